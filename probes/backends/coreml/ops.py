@@ -1,0 +1,73 @@
+"""Convert a traced op to an ML program, and run it where Core ML can."""
+
+from __future__ import annotations
+
+import platform
+from typing import Any
+
+import coremltools as ct
+import numpy as np
+
+from probes.backends.coreml import devices, stored_type
+from probes.backends.spec import Execution
+from probes.backends.torch.expression import traced
+from probes.case import Case
+from probes.outcome import UNVERIFIED
+from probes.stages import Stopped, stage
+
+
+def _target() -> Any:
+    """iOS 17, which is macOS 14, unless this coremltools or this Mac is older."""
+    older_mac = devices.CAN_PREDICT and int(platform.mac_ver()[0].partition(".")[0]) < 14
+    return ct.target.iOS16 if older_mac else getattr(ct.target, "iOS17", ct.target.iOS16)
+
+
+def convert(module: Any, feeds: dict[str, np.ndarray], dtype: str) -> Any:
+    inputs = [
+        ct.TensorType(name=name, shape=values.shape or (1,), dtype=np.dtype(stored_type(values.dtype.kind)).type)
+        for name, values in feeds.items()
+    ]
+    return ct.convert(
+        module,
+        inputs=inputs,
+        convert_to="mlprogram",
+        minimum_deployment_target=_target(),
+        compute_precision=ct.precision.FLOAT16 if dtype == "float16" else ct.precision.FLOAT32,
+        compute_units=ct.ComputeUnit.CPU_ONLY,
+        skip_model_load=not devices.CAN_PREDICT,
+    )
+
+
+def predict(model: Any, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+    if not devices.CAN_PREDICT:
+        raise Stopped(UNVERIFIED, None, devices.NOT_RUN)
+    stored = {name: np.atleast_1d(values).astype(stored_type(values.dtype.kind)) for name, values in feeds.items()}
+    with stage("run"):
+        results = model.predict(stored)
+    return [results[output.name] for output in model.get_spec().description.output]
+
+
+def _with_int8_weights(model: Any) -> Any:
+    optimize = ct.optimize.coreml
+    config = optimize.OptimizationConfig(optimize.OpLinearQuantizerConfig(weight_threshold=0))
+    return optimize.linear_quantize_weights(model, config)
+
+
+class _Runner:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        with stage("convert"):
+            module, _ = traced(case, "float32" if case.dtype == "float16" else None)
+            self._model = convert(module, case.feeds, case.dtype)
+            if case.quantized:
+                self._model = _with_int8_weights(self._model)
+
+    def run(self) -> list[np.ndarray]:
+        return predict(self._model, self._case.feeds)
+
+    def executed(self) -> Execution:
+        return Execution("float32" if self._case.quantized else None)  # only the weights are int8
+
+
+def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
+    return _Runner(case)

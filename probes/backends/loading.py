@@ -1,0 +1,80 @@
+"""Import a backend once, quickly and without telemetry, and describe it."""
+
+from __future__ import annotations
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+from probes.backends import BACKENDS
+from probes.outcome import UNAVAILABLE
+from probes.stages import Stopped, message_of
+
+_loaded: set[str] = set()
+
+
+def switch_off_telemetry() -> None:
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    for spec in BACKENDS.values():
+        os.environ.update(spec.environment)
+
+
+@contextmanager
+def _hidden(modules: tuple[str, ...]) -> Iterator[None]:
+    absent = [name for name in modules if name not in sys.modules]
+    sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]  # None makes an import fail
+    try:
+        yield
+    finally:
+        for name in absent:
+            del sys.modules[name]
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """What an import makes lives on, and coremltools walks it all again for every conversion."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def load(backend: str) -> None:
+    if backend in _loaded:
+        return
+    spec = BACKENDS[backend]
+    for needed in spec.needs:
+        require(needed, spec.title)
+    try:
+        with _without_collection(), _hidden(spec.hidden_at_import):
+            import_module(spec.module)
+            spec.part("devices")
+            spec.part("ops")
+    except (Exception, SystemExit) as error:
+        raise Stopped(UNAVAILABLE, "load", message_of(error)) from error
+    _loaded.add(backend)
+
+
+def require(backend: str, user: str) -> None:
+    """Load a backend on which ``user`` depends."""
+    try:
+        load(backend)
+    except Stopped as stop:
+        raise Stopped(UNAVAILABLE, "load", f"{user} needs {BACKENDS[backend].title}: {stop.message}") from stop
+
+
+def describe(backend: str) -> dict[str, Any]:
+    """The job that finds a loaded backend's version, build and devices."""
+    spec = BACKENDS[backend]
+    devices = spec.part("devices")
+    return {
+        "version": str(getattr(sys.modules[spec.module], "__version__", "")),
+        "build": devices.compiled_for() if hasattr(devices, "compiled_for") else {},
+        "devices": devices.discover(),
+    }

@@ -1,0 +1,32 @@
+"""The providers that ONNX Runtime lists, each tried with a session: being listed proves nothing."""
+
+from __future__ import annotations
+
+import onnxruntime as ort
+
+from probes.backends.onnxruntime import device_of, sessions
+from probes.backends.spec import Device
+from probes.capture import printed
+from probes.case import Case
+from probes.onnx_graph import expression
+from probes.ops import OPS
+from probes.stages import Stopped, plain
+
+#: It calls web services and computes nothing here.
+_NOT_A_DEVICE = "AzureExecutionProvider"
+
+
+def _problem(device: str) -> str:
+    case = Case(OPS["add"], "float32")
+    try:
+        with printed() as log:  # the reason is only ever printed
+            sessions.open_session(expression.build(case), device, ort.SessionOptions())
+    except Stopped as stop:
+        return plain(f"{stop.message}\n{log.getvalue()}")
+    return ""
+
+
+def discover() -> list[Device]:
+    listed = [provider for provider in ort.get_available_providers() if provider != _NOT_A_DEVICE]
+    listed.sort(key=lambda provider: provider != sessions.CPU)
+    return [Device(device_of(provider), provider, _problem(device_of(provider))) for provider in listed]

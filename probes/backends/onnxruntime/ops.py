@@ -1,0 +1,63 @@
+"""Run an op as a small ONNX model, at the default optimization level."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from probes.backends.onnxruntime import sessions
+from probes.backends.spec import Execution
+from probes.case import Case
+from probes.dtypes import HALVES
+from probes.onnx_graph.expression import BFLOAT16_OPSET, build
+from probes.stages import Stopped, stage
+
+_PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost", "QuantizeLinear", "DequantizeLinear")
+
+
+def execution_of(kernels: list[sessions.Kernel], dtype: str, device: str) -> Execution:
+    """Judge a profile. A kernel that touches float32 and never the narrower dtype emulates it."""
+    work = [kernel for kernel in kernels if kernel.op_type not in _PLUMBING]
+    narrow = {"int8", "uint8"} if dtype == "int8" else {dtype}
+    # A compiling provider runs the whole graph as one kernel, whose ends say nothing of its inside.
+    visible = [kernel for kernel in work if kernel.provider in (sessions.CPU, "CUDAExecutionProvider")]
+    widened = any("float" in kernel.types and not kernel.types & narrow for kernel in visible)
+    return Execution(
+        dtype="float32" if widened and dtype in (*HALVES, "int8") else None,
+        on_cpu=device != "cpu" and any(kernel.provider == sessions.CPU for kernel in work or kernels),
+        tfloat32=device in ("cuda", "tensorrt"),
+    )
+
+
+class _Runner:
+    def __init__(self, case: Case, device: str, timed: bool) -> None:
+        self._case = case
+        self._device = device
+        # The CPU provider widens only these; any other dtype has its kernel or is refused.
+        self._profiled = not timed and (device != "cpu" or case.quantized or case.dtype in HALVES)
+        self._session = self._open(sessions.options(self._profiled, tiny=not timed))
+
+    def _open(self, settings: Any) -> Any:
+        try:
+            return sessions.open_session(build(self._case), self._device, settings)
+        except Stopped as first:
+            if self._case.dtype != "bfloat16" or "Type Error" not in first.message:
+                raise
+            try:
+                return sessions.open_session(build(self._case, BFLOAT16_OPSET), self._device, settings)
+            except Stopped as second:
+                raise (second if "NOT_IMPLEMENTED" in second.message else first) from None
+
+    def run(self) -> list[np.ndarray]:
+        with stage("run"):
+            return list(self._session.run(None, self._case.feeds))
+
+    def executed(self) -> Execution:
+        if not self._profiled:
+            return Execution()
+        return execution_of(sessions.kernels_run(self._session), self._case.asked, self._device)
+
+
+def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
+    return _Runner(case, device, timed)

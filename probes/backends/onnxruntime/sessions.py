@@ -1,0 +1,70 @@
+"""Open sessions, and read from the profiler what they really executed."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any, NamedTuple
+
+import onnxruntime as ort
+
+from probes import scratch
+from probes.backends.onnxruntime import device_of
+from probes.outcome import UNAVAILABLE
+from probes.stages import Stopped, stage
+
+CPU = "CPUExecutionProvider"
+
+
+class Kernel(NamedTuple):
+    node: str
+    op_type: str
+    provider: str
+    #: ONNX Runtime's names for the element types of its inputs and outputs.
+    types: frozenset[str]
+
+
+def providers_for(device: str) -> list[str]:
+    """The device's provider, then those that take the nodes that it leaves."""
+    listed = {device_of(provider): provider for provider in ort.get_available_providers()}
+    chain = dict.fromkeys((device, "cuda" if device == "tensorrt" else "cpu", "cpu"))
+    return [listed[name] for name in chain if name in listed]
+
+
+def options(profile: bool = False, tiny: bool = False) -> Any:
+    settings = ort.SessionOptions()
+    settings.log_severity_level = 4
+    if tiny:  # starting threads and an arena costs more than a tiny op does
+        settings.intra_op_num_threads = 1
+        settings.enable_cpu_mem_arena = False
+    if profile:
+        settings.enable_profiling = True
+        settings.profile_file_prefix = os.path.join(scratch.folder(), "profile")
+    return settings
+
+
+def open_session(model: bytes | str, device: str, settings: Any) -> Any:
+    """A session on that device, and on no other in its place."""
+    providers = providers_for(device)
+    with stage("load"):
+        session = ort.InferenceSession(model, settings, providers=providers)
+    session.disable_fallback()
+    if device not in map(device_of, session.get_providers()):
+        raise Stopped(UNAVAILABLE, "load", f"ONNX Runtime accepted {device} and used {session.get_providers()[0]}")
+    return session
+
+
+def kernels_run(session: Any) -> list[Kernel]:
+    """End a profiled session's profile, and list the kernels in it."""
+    path = session.end_profiling()
+    with open(path, encoding="utf-8", errors="replace") as file:
+        events = json.load(file, strict=False)
+    os.unlink(path)
+    return [_kernel(event) for event in events if event["name"].endswith("_kernel_time")]
+
+
+def _kernel(event: dict[str, Any]) -> Kernel:
+    args = event["args"]
+    tensors = [*args.get("input_type_shape", ()), *args.get("output_type_shape", ())]
+    types = frozenset(name for tensor in tensors for name in tensor)
+    return Kernel(event["name"][: -len("_kernel_time")], args["op_name"], args["provider"], types)

@@ -1,0 +1,50 @@
+"""An OpenVINO cell as a script."""
+
+from __future__ import annotations
+
+from probes import dtypes
+from probes.backends.openvino import HINTS, PLUMBING
+from probes.backends.torch.script import module_lines
+from probes.case import Case
+from probes.script_parts import around, model_lines
+
+IMPORTS = """import openvino as ov
+if not hasattr(ov, "Core"):
+    import openvino.runtime as ov
+core = ov.Core()
+"""
+
+_RUN = """try:
+    compiled = core.compile_model(model, "{device}", {{"INFERENCE_PRECISION_HINT": "{hint}"}})
+except RuntimeError:
+    compiled = core.compile_model(model, "{device}", {{"INFERENCE_PRECISION_HINT": "f32"}})
+outputs = list(compiled([inputs[name] for name in {fed}]).values())
+layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
+layers = [[str(getattr(info[key], "value", info[key])) for key in ("layerType", "runtimePrecision")] for info in layers]
+print(layers)
+used = {{precision.lower().replace("fp", "f") for kind, precision in layers if kind not in {plumbing}}}
+ran_as = {substitute}"""
+
+_SHORT = {"float64": "f64", "int64": "i64", "int32": "i32", "int8": "i8", "uint8": "u8", "bool": "boolean", **HINTS}
+
+
+def run_lines(case: Case, device: str) -> str:
+    own = {_SHORT[case.asked], *(["u8"] if case.quantized or case.asked == "bool" else [])}
+    if case.asked in dtypes.FLOATS:
+        substitute = f"sorted(used.intersection({sorted({_SHORT[dtype] for dtype in dtypes.FLOATS} - own)}))"
+    else:
+        substitute = f"sorted(used) if used.isdisjoint({sorted(own)}) else None"
+    hint = HINTS.get(case.dtype, "f32")
+    return _RUN.format(device=device.upper(), hint=hint, fed=list(case.feeds), plumbing=PLUMBING, substitute=substitute)
+
+
+def read_lines(case: Case) -> str:
+    return f'{model_lines(case)}\nmodel = core.read_model(model, b"")\n'
+
+
+def script(case: Case, device: str) -> str:
+    if case.onnx:
+        return around(f"{IMPORTS}\n{read_lines(case)}{run_lines(case, device)}", case, device, case.feeds)
+    module = module_lines(case, "float32" if case.dtype in dtypes.HALVES else None)
+    convert = "model = ov.convert_model(module, example_input=examples, input=[list(x.shape) for x in examples])\n"
+    return around(f"{IMPORTS}{module}{convert}{run_lines(case, device)}", case, device, case.inputs)

@@ -1,0 +1,60 @@
+"""Run an op by calling it."""
+
+from __future__ import annotations
+
+import warnings
+from importlib import import_module
+
+import numpy as np
+import torch
+
+from probes.backends.spec import Execution
+from probes.backends.torch.expression import Call, tensors_of
+from probes.case import WEIGHT_LEVELS, Case, quantization_step
+from probes.stages import stage
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    tensor = tensor.detach().cpu()
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
+    values = case.inputs[name]
+    if name in case.feeds:
+        return torch.quantize_per_tensor(tensor, quantization_step(values), 128, torch.quint8)
+    if values.ndim == 1:  # a bias stays float
+        return tensor
+    return torch.quantize_per_tensor(tensor, quantization_step(values, WEIGHT_LEVELS), 0, torch.qint8)
+
+
+class _Runner:
+    def __init__(self, case: Case, device: str) -> None:
+        self._tfloat32 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+        self._on_cpu = False
+        self._call = Call(case.torch)
+        with stage("build"):
+            self._tensors = tensors_of(case, device)
+            if case.quantized:
+                self._tensors = {name: _quantized(case, name, value) for name, value in self._tensors.items()}
+                functional = import_module("torch.ao.nn.quantized.functional")
+                self._call = Call(case.op.torch_int8, QF=functional, scale=quantization_step(case.expected[0]), zero=128)
+
+    def run(self) -> list[np.ndarray]:
+        with warnings.catch_warnings(record=True) as caught, stage("run"), torch.no_grad():
+            warnings.simplefilter("always")
+            outputs = [to_numpy(output) for output in self._call(self._tensors)]
+        # MPS and XPU only say by a warning that they sent an op to the CPU.
+        texts = [str(warning.message) for warning in caught]
+        self._on_cpu = any("fall back to run on the CPU" in text or "fallback from XPU to CPU" in text for text in texts)
+        return outputs
+
+    def executed(self) -> Execution:
+        return Execution(on_cpu=self._on_cpu, tfloat32=self._tfloat32)
+
+
+def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
+    torch.set_warn_always(True)  # or only the first dtype of an op would show its CPU fallback
+    return _Runner(case, device)

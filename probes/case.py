@@ -1,0 +1,90 @@
+"""An op made concrete for one cell: its input values, its expression and the right answer."""
+
+from __future__ import annotations
+
+import zlib
+from functools import cached_property
+
+import numpy as np
+
+from probes import dtypes
+from probes.ops.record import USUAL_OPSET, Input, Op
+
+REWRITE = "rewrite"
+_random = np.random.RandomState()
+
+
+def round_to(values: np.ndarray, dtype: str) -> np.ndarray:
+    """Round to a dtype. numpy has no bfloat16, so float32 carries those values."""
+    if dtype != "bfloat16":
+        return np.asarray(values).astype(dtype)
+    bits = np.array(values, dtype=np.float32).view(np.uint32)
+    nearest_even = bits + np.uint32(0x7FFF) + ((bits >> np.uint32(16)) & np.uint32(1))
+    return np.asarray(nearest_even & np.uint32(0xFFFF0000)).view(np.float32)
+
+
+def _draw(spec: Input, dtype: str) -> np.ndarray:
+    if spec.values is not None:
+        return round_to(np.array(spec.values), dtype)
+    if dtype in dtypes.FLOATS:
+        return round_to(_random.uniform(spec.low, spec.high, spec.shape), dtype)
+    if dtype == "bool":
+        return np.asarray(_random.randint(0, 2, spec.shape)).astype(bool)
+    # A range that was written for floats is doubled, so that it holds enough integers.
+    low, high = (spec.low, spec.high) if spec.dtype else (2 * spec.low, 2 * spec.high)
+    low = max(low, 0) if dtype == "uint8" else low
+    return np.asarray(_random.randint(int(low), int(high) + 1, spec.shape)).astype(dtype)
+
+
+def _widen(values: object) -> np.ndarray:
+    array = np.asarray(values)
+    return array.astype({"f": np.float64, "b": np.bool_}.get(array.dtype.kind, np.int64))
+
+
+class Case:
+    """Inputs are rounded to the dtype before the reference sees them, so only the op's error counts."""
+
+    def __init__(self, op: Op, dtype: str, variant: str = "", quantized: bool = False) -> None:
+        self.op = op
+        self.variant = variant
+        #: Inputs and result are float32, and the op between them computes in 8 bits.
+        self.quantized = quantized
+        self.asked = dtype
+        self.dtype = "float32" if quantized else dtype
+        form = op.rewrite if variant == REWRITE and op.rewrite else op
+        self.torch = form.torch
+        self.onnx = form.onnx
+        self.opset = op.opset if form is op else USUAL_OPSET
+        self.input_dtypes = self.dtypes_with(None)
+        _random.seed(zlib.crc32(op.name.encode()))
+        self.inputs = {name: _draw(spec, self.input_dtypes[name]) for name, spec in op.inputs.items()}
+
+    def dtypes_with(self, floats: str | None) -> dict[str, str]:
+        """The inputs' dtypes, with ``floats`` in place of the cell's own if it is given."""
+        return {name: spec.dtype or floats or self.dtype for name, spec in self.op.inputs.items()}
+
+    @cached_property
+    def feeds(self) -> dict[str, np.ndarray]:
+        return {name: value for name, value in self.inputs.items() if not self.op.inputs[name].weight}
+
+    @cached_property
+    def expected(self) -> list[np.ndarray]:
+        result = self.op.reference(*map(_widen, self.inputs.values()))
+        return [_widen(part) for part in (result if isinstance(result, tuple) else (result,))]
+
+    @property
+    def tolerance(self) -> float:
+        if self.quantized:
+            return dtypes.QUANTIZED_TOLERANCE
+        # An op on integers may still give floats (dequantize), and those are float32.
+        return dtypes.TOLERANCE.get(self.dtype, dtypes.TOLERANCE["float32"])
+
+
+def quantization_step(values: np.ndarray, levels: int = 127) -> float:
+    """The scale that fits ``values`` into plus and minus ``levels`` steps."""
+    return float(np.float32(np.abs(values).max() / levels))
+
+
+#: Weights get 7 bits, as in the quantizers' own advice: without VNNI, x86 saturates on 8.
+#: The int8_saturation scenario tells whether this machine does.
+WEIGHT_LEVELS = 63

@@ -1,0 +1,111 @@
+"""The result model: a cell, and what running it showed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from probes import dtypes
+
+OK = "ok"
+EMULATED = "emulated"
+WRONG = "wrong"
+UNSUPPORTED = "unsupported"
+CRASHED = "crashed"
+TIMEOUT = "timeout"
+UNVERIFIED = "unverified"
+UNAVAILABLE = "unavailable"
+SKIPPED = "skipped"
+ERROR = "error"
+
+#: The op was tried and did not deliver, so a fallback is looked for.
+FAILURES = (WRONG, UNSUPPORTED, CRASHED, TIMEOUT)
+STATUSES = (OK, EMULATED, UNVERIFIED, *FAILURES, UNAVAILABLE, SKIPPED, ERROR)
+
+
+def works(status: str, runs_as: str | None, native: bool = False) -> bool:
+    """The rule behind every gate: ok, or emulated in another dtype on the device asked for."""
+    return status == OK or (not native and status == EMULATED and runs_as != "cpu")
+
+
+class Cell(NamedTuple):
+    """A probe on one backend, device and dtype. ``variant`` names another way to compute it."""
+
+    backend: str
+    device: str
+    dtype: str
+    op: str
+    variant: str = ""
+
+    @property
+    def id(self) -> str:
+        plain = f"{self.backend}/{self.device}/{self.dtype}/{self.op}"
+        return f"{plain}#{self.variant}" if self.variant else plain
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """Another way to the same result. It is ``verified`` if it was run and matched the reference."""
+
+    summary: str
+    verified: bool
+    cell: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What running a cell showed. It is true if the cell works."""
+
+    cell: Cell
+    status: str
+    stage: str | None = None
+    message: str = ""
+    runs_as: str | None = None
+    error: float | None = None
+    fallback: Fallback | None = None
+    cached: bool = False
+    #: The verdict may differ on the next try (memory ran out, say), so it is not remembered.
+    transient: bool = False
+
+    def works(self, native: bool = False) -> bool:
+        return works(self.status, self.runs_as, native)
+
+    def __bool__(self) -> bool:
+        return self.works()
+
+    @property
+    def emulated_dtype(self) -> bool:
+        return self.status == EMULATED and self.runs_as in (*dtypes.ALL, "tfloat32")
+
+    def to_json(self) -> dict[str, Any]:
+        backend, device, dtype, op, _ = self.cell
+        return {
+            "id": self.cell.id,
+            "backend": backend,
+            "device": device,
+            "dtype": dtype,
+            "op": op,
+            "status": self.status,
+            "stage": self.stage,
+            "message": self.message,
+            "runs_as": self.runs_as,
+            "error": self.error,
+            "fallback": self.fallback and dict(vars(self.fallback)),
+            "cached": self.cached,
+        }
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any], cached: bool = False) -> Outcome:
+        variant = data["id"].partition("#")[2]
+        way = data.get("fallback")
+        return cls(
+            Cell(data["backend"], data["device"], data["dtype"], data["op"], variant),
+            data["status"],
+            data.get("stage"),
+            data.get("message") or "",
+            data.get("runs_as"),
+            data.get("error"),
+            Fallback(way["summary"], way["verified"], way.get("cell", "")) if way else None,
+            cached or data.get("cached", False),
+            data.get("transient", False),
+        )

@@ -1,0 +1,68 @@
+"""The worker loop: read a job, run it, write the answer, until the pool closes the pipe."""
+
+from __future__ import annotations
+
+import faulthandler
+import json
+import os
+import queue
+import sys
+import threading
+import traceback
+import warnings
+from importlib import import_module
+from typing import IO, Any
+
+from probes.backends import loading
+from probes.outcome import ERROR
+from probes.protocol import MARK
+from probes.stages import Stopped
+
+
+def _private_channel() -> tuple[IO[bytes], IO[bytes]]:
+    """Keep the pipes for the protocol. What libraries print goes to the log, and they read nothing."""
+    requests, answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return requests, answers
+
+
+def _die_with_parent() -> None:
+    """Have Linux end this process with its parent, even if a library hangs holding the GIL."""
+    if sys.platform == "linux":
+        import ctypes
+
+        pr_set_pdeathsig, sigkill = 1, 9
+        ctypes.CDLL(None).prctl(pr_set_pdeathsig, sigkill)
+
+
+def _listen(requests: IO[bytes], batches: queue.SimpleQueue[bytes]) -> None:
+    """The pipe closes when the pool is gone, however it went; this ends a busy worker too."""
+    for line in requests:
+        batches.put(line)
+    os._exit(0)
+
+
+def answer(job: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    module, _, function = job.partition(":")
+    try:
+        return {"value": getattr(import_module(module), function)(**arguments)}
+    except Stopped as stop:
+        fields = ("status", "stage", "message", "transient", "spoils_process")
+        return {name: getattr(stop, name) for name in fields}
+    except Exception:
+        return {"status": ERROR, "message": traceback.format_exc(), "transient": True}
+
+
+def main() -> None:
+    requests, answers = _private_channel()
+    _die_with_parent()
+    faulthandler.enable(all_threads=False)
+    warnings.simplefilter("ignore")
+    loading.switch_off_telemetry()
+    batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, batches), daemon=True).start()
+    while True:
+        for job, arguments in json.loads(batches.get()):
+            answers.write(b"\n" + MARK + json.dumps(answer(job, arguments)).encode() + b"\n")
+            answers.flush()

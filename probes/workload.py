@@ -1,0 +1,54 @@
+"""A small convolution and attention model, timed to choose among the paths that work."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from typing import Any
+
+import numpy as np
+
+from probes.backends import BACKENDS
+from probes.case import Case
+from probes.compare import difference
+from probes.dtypes import QUANTIZED_TOLERANCE, TOLERANCE
+from probes.ops.record import Op, data, weight
+from probes.outcome import WRONG
+from probes.reference import layers
+from probes.reference.windows import conv
+from probes.stages import Stopped
+
+_SECONDS = 0.03
+_LEAST_RUNS = 5
+
+
+def _reference(x: np.ndarray, w: np.ndarray, projection: np.ndarray) -> np.ndarray:
+    tokens = np.maximum(conv(x, w, pad=1), 0).reshape(1, 64, 256).swapaxes(1, 2)
+    return layers.attention(tokens @ projection, tokens, tokens)
+
+
+WORKLOAD = Op(
+    "workload",
+    {"x": data(1, 32, 16, 16), "w": weight(64, 32, 3, 3, low=-0.08, high=0.08), "p": weight(64, 64, low=-0.2, high=0.2)},
+    _reference,
+    torch="F.softmax((t := F.relu(F.conv2d(x, w, padding=1)).flatten(2).transpose(1, 2)) @ p @ t.transpose(1, 2) / 8, -1) @ t",
+    onnx="MatMul(Softmax(Div(MatMul(MatMul(t := Transpose(c := Reshape(Relu(Conv(x, w, pads=[1, 1, 1, 1])), [1, 64, 256]),"
+    " perm=[0, 2, 1]), p), c), 8.0)), t)",
+)
+
+
+def measure(backend: str, device: str, dtype: str) -> dict[str, Any]:
+    """Check the result, then give the median time of a run in milliseconds."""
+    case = Case(WORKLOAD, dtype, quantized=dtype == "int8")
+    runner = BACKENDS[backend].part("ops").prepare(case, device, timed=True)
+    found = difference(runner.run(), case.expected)
+    # Errors add up over the layers, and a GPU may multiply in TensorFloat-32.
+    tolerance = 2 * (QUANTIZED_TOLERANCE if case.quantized else max(TOLERANCE[dtype], TOLERANCE["tfloat32"]))
+    if not found.within(tolerance):
+        raise Stopped(WRONG, "compare", found.describe(tolerance))
+    times: list[float] = []
+    while len(times) < _LEAST_RUNS or sum(times) < _SECONDS:
+        start = time.perf_counter()
+        runner.run()
+        times.append(time.perf_counter() - start)
+    return {"milliseconds": 1000 * statistics.median(times)}
