@@ -52,5 +52,7 @@ def run(cell: Cell) -> Outcome:
     return judge(cell, found, runner.executed(), case.tolerance)
 
 
-def job(cell: list[str]) -> dict[str, Any]:
-    return run(Cell(*cell)).to_json()
+def job(cell: list[str]) -> list[Any]:
+    """The fields of the outcome that follow its cell."""
+    outcome = run(Cell(*cell))
+    return [outcome.status, outcome.stage, outcome.message, outcome.runs_as, outcome.error]

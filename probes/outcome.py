@@ -5,8 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from probes import dtypes
-
 OK = "ok"
 EMULATED = "emulated"
 WRONG = "wrong"
@@ -43,8 +41,7 @@ class Cell(NamedTuple):
         return f"{plain}#{self.variant}" if self.variant else plain
 
 
-@dataclass(frozen=True)
-class Fallback:
+class Fallback(NamedTuple):
     """Another way to the same result. It is ``verified`` if it was run and matched the reference."""
 
     summary: str
@@ -64,18 +61,12 @@ class Outcome:
     error: float | None = None
     fallback: Fallback | None = None
     cached: bool = False
-    #: The verdict may differ on the next try (memory ran out, say), so it is not remembered.
-    transient: bool = False
 
     def works(self, native: bool = False) -> bool:
         return works(self.status, self.runs_as, native)
 
     def __bool__(self) -> bool:
         return self.works()
-
-    @property
-    def emulated_dtype(self) -> bool:
-        return self.status == EMULATED and self.runs_as in (*dtypes.ALL, "tfloat32")
 
     def to_json(self) -> dict[str, Any]:
         backend, device, dtype, op, _ = self.cell
@@ -90,22 +81,6 @@ class Outcome:
             "message": self.message,
             "runs_as": self.runs_as,
             "error": self.error,
-            "fallback": self.fallback and dict(vars(self.fallback)),
+            "fallback": self.fallback and self.fallback._asdict(),
             "cached": self.cached,
         }
-
-    @classmethod
-    def from_json(cls, data: dict[str, Any], cached: bool = False) -> Outcome:
-        variant = data["id"].partition("#")[2]
-        way = data.get("fallback")
-        return cls(
-            Cell(data["backend"], data["device"], data["dtype"], data["op"], variant),
-            data["status"],
-            data.get("stage"),
-            data.get("message") or "",
-            data.get("runs_as"),
-            data.get("error"),
-            Fallback(way["summary"], way["verified"], way.get("cell", "")) if way else None,
-            cached or data.get("cached", False),
-            data.get("transient", False),
-        )

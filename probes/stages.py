@@ -28,6 +28,7 @@ class Stopped(Exception):  # noqa: N818
 
     @property
     def transient(self) -> bool:
+        """The next try may go otherwise, so this is not remembered."""
         return bool(_NO_RESOURCES.search(self.message))
 
     @property

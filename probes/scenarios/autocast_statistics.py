@@ -6,12 +6,16 @@ quantizers, so the verdict comes from their count against a control.
 
 from __future__ import annotations
 
+import os
 from functools import lru_cache, wraps
 from importlib import import_module
 from typing import Any
+from unittest import mock
 
 import nncf
+from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters
 
+from probes import scratch
 from probes.backends import loading
 from probes.outcome import OK, WRONG, Cell, Outcome
 from probes.stages import stage
@@ -31,26 +35,31 @@ class TwoConvolutions(torch.nn.Module):
         return self.second(torch.relu(self.first(x)))
 
 
+def _autocast(dtype: str) -> Any:
+    """Before 2.2 torch has float16 autocast only for CUDA, so that is what wraps a model there."""
+    device = "cpu" if dtype == "bfloat16" or torch.__version__ >= "2.2" else "cuda"
+    return torch.autocast(device, dtype=getattr(torch, dtype))
+
+
 def wrap_for_mixed_precision(model: torch.nn.Module, dtype: str) -> None:
     """What accelerate's ``prepare`` does to a model."""
     original = model.forward
 
     @wraps(original)
     def forward(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", dtype=getattr(torch, dtype)):
+        with _autocast(dtype):
             return original(*args, **kwargs).float()
 
     model.forward = forward
 
 
 def count_quantizers(model: torch.nn.Module) -> int:
-    """Quantize, and count. Bias correction stays off: it runs the result, which compiles C++."""
-    advanced = import_module("nncf.quantization.advanced_parameters").AdvancedQuantizationParameters
     data = nncf.Dataset([torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)], torch.clone)
-    # Before 2.8 a torch model gets no bias correction, and the option is refused.
-    refused = tuple(map(int, nncf.__version__.split(".")[:2])) < (2, 8)
-    options = {} if refused else {"advanced_parameters": advanced(disable_bias_correction=True)}
-    quantized = nncf.quantize(model.eval(), data, subset_size=1, **options)
+    # Running a quantized model compiles C++ for half a minute. NNCF 3 runs it only to correct
+    # biases. NNCF 2 always runs it, and uses plain torch if its extension does not build.
+    advanced = None if nncf.__version__.startswith("2.") else AdvancedQuantizationParameters(disable_bias_correction=True)
+    with mock.patch("torch.utils.cpp_extension.load", side_effect=RuntimeError("not compiled")):
+        quantized = nncf.quantize(model.eval(), data, subset_size=1, advanced_parameters=advanced)
     return sum(type(module).__name__.endswith("Quantizer") for module in quantized.modules())
 
 
@@ -60,6 +69,7 @@ def _control() -> int:
 
 
 def run(cell: Cell) -> Outcome:
+    os.environ["TORCH_EXTENSIONS_DIR"] = scratch.folder()
     with stage("convert"):
         import_module("nncf.torch")  # old releases must patch torch before the model is made
         control = _control()

@@ -13,7 +13,10 @@ from probes.script_parts import around
 _AUTOCAST = '''import nncf
 import nncf.torch
 import torch
+import torch.utils.cpp_extension
 from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters
+
+torch.utils.cpp_extension.load = None  # NNCF then uses plain torch, and compiles no C++
 
 class Net(torch.nn.Module):
     def __init__(self):
@@ -25,8 +28,7 @@ class Net(torch.nn.Module):
 
 def quantizers(model):
     data = nncf.Dataset([torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)], torch.clone)
-    refused = tuple(map(int, nncf.__version__.split(".")[:2])) < (2, 8)
-    advanced = None if refused else AdvancedQuantizationParameters(disable_bias_correction=True)
+    advanced = None if nncf.__version__.startswith("2.") else AdvancedQuantizationParameters(disable_bias_correction=True)
     model = nncf.quantize(model.eval(), data, subset_size=1, advanced_parameters=advanced)
     return sum(type(module).__name__.endswith("Quantizer") for module in model.modules())
 
@@ -35,7 +37,8 @@ model = Net()
 original = model.forward
 
 def forward(x):  # what accelerate's mixed precision puts on the instance
-    with torch.autocast("cpu", dtype=torch.{dtype}):
+    on_cpu = "{dtype}" == "bfloat16" or torch.__version__ >= "2.2"
+    with torch.autocast("cpu" if on_cpu else "cuda", dtype=torch.{dtype}):
         return original(x).float()
 
 model.forward = forward

@@ -1,0 +1,77 @@
+"""The ``doctor`` command: parse, run, show, and turn the result into an exit status."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from doctor import __version__, shadowing
+
+WORKS, DOES_NOT_WORK, BAD_USAGE, OUR_BUG, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def _complain(text: str) -> None:
+    from doctor.privacy import scrubber
+    from doctor.reports.text import printable
+
+    print(printable(scrubber()(text)), file=sys.stderr)
+
+
+def _run(arguments: Sequence[str]) -> int:
+    from importlib import import_module
+
+    from doctor import reports
+    from doctor.cli.parser import parse
+    from doctor.report import Report
+
+    options = parse(arguments)
+    inputs = tuple(filter(None, (getattr(options, name, None) for name in ("old", "new", "model", "inputs", "output"))))
+    for path in options.report:
+        reports.ensure_savable(path, inputs)
+    result: Report | str = import_module(f"doctor.commands.{options.command}").run(options)
+    document = result.document() if isinstance(result, Report) else {"ok": True}
+    try:
+        with suppress(BrokenPipeError):  # the reader has seen enough, as `head` does
+            sys.stdout.write(result) if isinstance(result, str) else reports.show(document, options.json)
+            sys.stdout.flush()
+    finally:
+        for path in options.report:
+            reports.save(document, path)
+    return WORKS if document["ok"] else DOES_NOT_WORK
+
+
+def _guarded(arguments: Sequence[str]) -> int:
+    from matrix.errors import UsageError
+
+    try:
+        return _run(arguments)
+    except UsageError as error:
+        _complain(f"doctor: {error}")
+        return BAD_USAGE
+    except Exception:
+        import traceback
+
+        version = f"optdoctor {__version__}, Python {sys.version.split()[0]} on {sys.platform}"
+        _complain(f"{traceback.format_exc()}\ndoctor: this is a bug in optdoctor. Please report the lines above, your command, and: {version}")
+        return OUR_BUG
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    if complaint := shadowing.complaint():
+        print(f"doctor: {complaint}", file=sys.stderr)
+        return BAD_USAGE
+    try:
+        return _guarded(sys.argv[1:] if arguments is None else arguments)
+    except KeyboardInterrupt:
+        print("doctor: interrupted", file=sys.stderr)
+        return INTERRUPTED
+    finally:
+        try:
+            sys.stdout.flush()
+        except BrokenPipeError:  # or Python would complain when it flushes again on its way out
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -1,0 +1,133 @@
+"""The commands and their flags. A command is a module in ``doctor.commands`` with ``run(options)``."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+from doctor import __version__
+from matrix.errors import UsageError, suggestion
+
+
+def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            if (number := kind(text)) > 0:
+                return number
+        except ValueError:
+            pass
+        raise argparse.ArgumentTypeError(f"'{text}' is not a {'whole ' if kind is int else ''}number above zero")
+
+    return convert
+
+
+def _many(metavar: str, text: str) -> dict[str, Any]:
+    return {"action": "append", "default": [], "metavar": metavar, "help": text}
+
+
+def _switch(text: str) -> dict[str, Any]:
+    return {"action": "store_true", "help": text}
+
+
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "model": {"metavar": "MODEL", "help": "an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder"},
+    "old": {"metavar": "OLD", "help": "the baseline, a JSON report"},
+    "new": {"metavar": "NEW", "help": "the JSON report to compare with it"},
+    "cell": {"metavar": "CELL", "help": "a cell's id, such as torch/cpu/float16/conv2d"},
+    "--output": {"metavar": "FILE", "required": True, "help": "where the repaired model goes"},
+    "--backend": _many("NAME", "torch, onnxruntime, openvino, nncf or coreml"),
+    "--device": _many("NAME", "cpu, cuda, mps, tensorrt, gpu, npu, ..."),
+    "--dtype": _many("NAME", "float32, float16, bfloat16, int8, ..."),
+    "--op": _many("NAME", "conv2d, 'conv*', ...; `doctor list` shows them"),
+    "--require": _many("GLOB", "exit 1 unless the cells with these ids work"),
+    "--native": _switch("an emulated dtype does not count as working"),
+    "--inputs": {"metavar": "SOURCE", "help": "an .npz or a folder of them, a text file, a folder of images, or file.py:function"},
+    "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
+    "--task": {"metavar": "TASK", "help": "a hub model's task, such as feature-extraction"},
+    "--component": {"metavar": "NAME", "help": "one part of the model, such as encoder or unet"},
+    "--logits": _many("NAME", "an output that holds logits"),
+    "--trust": _switch("load pickles (.pt2) and a hub model's own code"),
+    "--python": {"metavar": "EXE", "help": "examine this interpreter; nothing is installed in it"},
+    "--no-cache": _switch("neither use nor store remembered results"),
+    "--jobs": {"type": _above_zero(int), "metavar": "N", "help": "workers that run at once (default: the cores, up to 8)"},
+    "--timeout": {"type": _above_zero(float), "metavar": "SECONDS", "help": "for each cell (default 60) or model job (default 600)"},
+    "--json": _switch("print one JSON document and nothing else"),
+    "--report": _many("FILE", "also write a .json, .md, .html or JUnit .xml report"),
+}
+
+_TARGET = ("--backend", "--device", "--dtype")
+_RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
+_CELLS = (*_TARGET, "--op", "--require", *_RUN)
+
+
+class Command(NamedTuple):
+    usage: str
+    summary: str
+    arguments: tuple[str, ...]
+
+
+COMMANDS = {
+    "overview": Command("doctor", "run the core matrix, say what is wrong, and pick a path that works", _CELLS),
+    "matrix": Command("doctor matrix", "run every cell, or those that the filters choose", _CELLS),
+    "check": Command(
+        "doctor check MODEL",
+        "say which paths a model can take here, and which nodes block the others",
+        ("model", *_TARGET, "--inputs", "--shape", "--task", "--component", "--logits", "--trust", "--require", *_RUN),
+    ),
+    "repair": Command(
+        "doctor repair MODEL -o FILE",
+        "rewrite an ONNX model so that it loads and is right on the target",
+        ("model", "--output", *_TARGET, "--inputs", "--shape", "--logits", "--trust", *_RUN),
+    ),
+    "diff": Command("doctor diff OLD NEW", "compare two JSON reports, and exit 1 if a cell got worse", ("old", "new", "--json", "--report")),
+    "reproduce": Command("doctor reproduce CELL", "print a script that shows a cell's result without optdoctor", ("cell",)),
+    "list": Command("doctor list", "show the ops, with their backends and dtypes", ("--backend", "--dtype", "--op", "--json")),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The command is the first word that is neither a flag nor a flag's value."""
+    takes_value = False
+    for position, word in enumerate(arguments):
+        if not takes_value and not word.startswith("-"):
+            if word not in COMMANDS:
+                meant_check = word.lower().endswith((".onnx", ".xml", ".pt2"))
+                hint = f"Did you mean `doctor check {word}`?" if meant_check else suggestion(word, COMMANDS, "See `doctor --help`.")
+                raise UsageError(f"unknown command '{word}'. {hint}")
+            return word, [*arguments[:position], *arguments[position + 1 :]]
+        takes_value = not takes_value and (word == "-o" or "metavar" in ARGUMENTS.get(word, {}))
+    return "overview", list(arguments)
+
+
+def _parser(name: str) -> _Parser:
+    command = COMMANDS[name]
+    others = "\n".join(f"  {other.usage:<29}{other.summary}" for other in COMMANDS.values() if other is not command)
+    parser = _Parser(
+        prog="doctor" if name == "overview" else f"doctor {name}",
+        usage=f"{command.usage} [options]",
+        description=f"{command.summary[0].upper()}{command.summary[1:]}.",
+        epilog=f"Filters can be repeated and take globs.\n\nother commands:\n{others}" if name == "overview" else None,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    for argument in command.arguments:
+        parser.add_argument(*(["-o"] if argument == "--output" else []), argument, **ARGUMENTS[argument])
+    parser.add_argument("--version", action="version", version=f"optdoctor {__version__}")
+    parser.set_defaults(command=name, report=[], json=False)
+    return parser
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    name, rest = _split(arguments)
+    parser = _parser(name)
+    options, unknown = parser.parse_known_args(rest)
+    if unknown:
+        hint = suggestion(unknown[0].partition("=")[0], COMMANDS[name].arguments, f"See `{parser.prog} --help`.")
+        raise UsageError(f"`{parser.prog}` does not take '{unknown[0]}'. {hint}")
+    return options

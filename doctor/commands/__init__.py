@@ -1,0 +1,23 @@
+"""One module a command. Its ``run(options)`` gives a report, or text to print as it is."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from doctor.cli.progress import Bars
+from matrix.lab import Lab, Settings
+from matrix.selection import Filters
+
+
+@contextmanager
+def open_lab(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Lab]:
+    settings = Settings(options.python, not options.no_cache, options.jobs, options.timeout or timeout)
+    with closing(Bars()) as bars, Lab(settings, bars if sys.stderr.isatty() else None) as lab:
+        yield lab
+
+
+def filters_of(options: Namespace) -> Filters:
+    return Filters(*(getattr(options, name, ()) for name in ("backend", "device", "dtype", "op")))

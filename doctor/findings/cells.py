@@ -1,0 +1,130 @@
+"""Fold failing and emulated cells into one finding for each cause."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from doctor.findings.evidence import Evidence
+from doctor.report import ERROR, INFO, WARNING, Finding
+from doctor.wording import count, gist, listed, place, some
+from probes import outcome as statuses
+from probes.backends import BACKENDS
+from probes.outcome import Outcome
+
+#: For each scenario: the title, what lies behind it, and the code that mends it.
+_SCENARIOS = {
+    "autocast_statistics": (
+        "NNCF loses its statistics under mixed precision",
+        "accelerate replaces forward on the model instance, which hides the model from NNCF's tracing.",
+        "model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # or: del model.forward",
+    ),
+    "int8_saturation": (
+        "NNCF's default int8 is inaccurate on this device",
+        "Without VNNI, x86 adds 8-bit products in 16 bits, where large values saturate.",
+        "advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)",
+    ),
+    "onnx_export": ("torch cannot export a model with a LayerNorm to ONNX", "The export runs the model in its own dtype.", ""),
+}
+
+
+def _ids(outcomes: Sequence[Outcome]) -> list[str]:
+    return [outcome.cell.id for outcome in outcomes]
+
+
+def _ops(outcomes: Sequence[Outcome]) -> str:
+    return some(outcome.cell.op for outcome in outcomes)
+
+
+def _by_dtype(outcomes: Sequence[Outcome]) -> str:
+    """``float16, bfloat16: rfft, cdist; int8: matmul``."""
+    ops: dict[str, list[Outcome]] = {}
+    for outcome in outcomes:
+        ops.setdefault(outcome.cell.dtype, []).append(outcome)
+    dtypes: dict[str, list[str]] = {}
+    for dtype, group in ops.items():
+        dtypes.setdefault(_ops(group), []).append(dtype)
+    return "; ".join(f"{names} in {listed(group)}" for names, group in dtypes.items())
+
+
+def _ways_round(outcomes: Sequence[Outcome]) -> str:
+    """Only what was run and compared is offered as checked."""
+    ways = Counter(outcome.fallback[:2] for outcome in outcomes if outcome.fallback)
+    without = [outcome for outcome in outcomes if not outcome.fallback]
+    parts = []
+    for (summary, verified), _ in ways.most_common(2):
+        served = [outcome for outcome in outcomes if outcome.fallback and outcome.fallback.summary == summary]
+        scope = "" if len(served) == len(outcomes) else f" for {some((outcome.cell.op for outcome in served), 2)}"
+        parts.append(f"{summary}{scope} ({'checked' if verified else 'converts'})")
+    if without:
+        parts.append(f"use another backend for {_ops(without)}")
+    text = "; ".join(parts)
+    return f"{text[0].upper()}{text[1:]}."
+
+
+def _folded(name: str, severity: str, title: str, outcomes: Sequence[Outcome], fix: str = "", command: str = "") -> Finding:
+    first = outcomes[0]
+    cause = f"{_by_dtype(outcomes)}. {first.cell.op} in {first.cell.dtype}: {gist(first.message, 160)}"
+    return Finding(name, severity, title, cause, f"{_ways_round(outcomes)} {fix}".strip(), command, evidence=_ids(outcomes))
+
+
+def _op_count(outcomes: Sequence[Outcome]) -> str:
+    return count(len({outcome.cell.op for outcome in outcomes}), "op")
+
+
+def missing_kernels(evidence: Evidence) -> Iterator[Finding]:
+    for (backend, device), outcomes in evidence.ops_with(statuses.UNSUPPORTED).items():
+        serious = evidence.hits_most_models(outcomes)
+        outcomes.sort(key=lambda outcome: not evidence.hits_most_models([outcome]))
+        dtypes = list(dict.fromkeys(outcome.cell.dtype for outcome in outcomes))
+        scope = f" in {listed(dtypes, 'or')}" if len(dtypes) < 3 else " in some dtypes"
+        title = f"{BACKENDS[backend].title} refuses {_op_count(outcomes)}{scope} on {place(device)}"
+        yield _folded("op-unsupported", WARNING if serious else INFO, title, outcomes)
+
+
+def wrong_results(evidence: Evidence) -> Iterator[Finding]:
+    for (backend, device), outcomes in evidence.ops_with(statuses.WRONG).items():
+        title = f"{BACKENDS[backend].title} gives wrong results for {_ops(outcomes)} on {place(device)}"
+        yield _folded("op-wrong", WARNING if evidence.hits_most_models(outcomes) else INFO, title, outcomes)
+
+
+def crashes(evidence: Evidence) -> Iterator[Finding]:
+    for status, verb in ((statuses.CRASHED, "crashes"), (statuses.TIMEOUT, "hangs")):
+        for (backend, device), outcomes in evidence.ops_with(status).items():
+            title = f"{BACKENDS[backend].title} {verb} on {_ops(outcomes)} on {place(device)}"
+            command = f"doctor reproduce {outcomes[0].cell.id}"
+            yield _folded(f"op-{status}", WARNING, title, outcomes, "This prints a script for a bug report:", command)
+
+
+def emulation(evidence: Evidence) -> Iterator[Finding]:
+    for (backend, device), outcomes in evidence.ops_with(statuses.EMULATED).items():
+        title = BACKENDS[backend].title
+        if moved := [outcome for outcome in outcomes if outcome.runs_as == "cpu"]:
+            cause = f"{_by_dtype(moved)}. Each use copies its tensors to the CPU and back."
+            fix = "Keep these ops out of hot loops, or use a dtype in which the device has them."
+            yield Finding("op-on-cpu", INFO, f"{title} runs {_op_count(moved)} on the CPU, not on {device}", cause, fix, evidence=_ids(moved))
+        if widened := [outcome for outcome in outcomes if outcome.runs_as != "cpu"]:
+            asked = listed(outcome.cell.dtype for outcome in widened)
+            actual = Counter(outcome.runs_as for outcome in widened).most_common(1)[0][0]
+            hides = any(outcome.cell.dtype == "float16" for outcome in widened)
+            cause = f"{_op_count(widened)} ({_ops(widened)}) ran in another dtype than asked, mostly {actual}."
+            cause += " That gains no speed, and hides float16 overflow that a GPU would hit." if hides else ""
+            fix = "Turn TF32 off where you need all of float32's precision." if actual == "tfloat32" else f"Use {actual} here."
+            yield Finding("dtype-emulated", INFO, f"{title} only emulates {asked} on {place(device)}", cause, fix, evidence=_ids(widened))
+
+
+def scenarios(evidence: Evidence) -> Iterator[Finding]:
+    for op, (title, cause, command) in _SCENARIOS.items():
+        failed = [outcome for outcome in evidence.outcomes if outcome.cell.op == op and outcome.status in statuses.FAILURES]
+        if explained := [outcome for outcome in failed if outcome.fallback]:
+            seen = f"{cause} In {explained[0].cell.dtype}: {gist(explained[0].message).rstrip(':')}"
+            yield Finding(op.replace("_", "-"), INFO, title, seen, _ways_round(explained), command, evidence=_ids(explained))
+        elif failed:  # the known remedy did not help, so the known cause is not claimed
+            yield _folded(op.replace("_", "-"), WARNING, f"The {op} scenario fails", failed)
+
+
+def our_bugs(evidence: Evidence) -> Iterator[Finding]:
+    if failed := [outcome for outcome in evidence.outcomes if outcome.status == statuses.ERROR]:
+        cause = f"This says nothing about the backend. {failed[0].cell.id}: {failed[0].message.strip().splitlines()[-1]}"
+        fix = "Please report it to optdoctor, with the output of --json."
+        yield Finding("probe-error", ERROR, f"optdoctor itself failed in {count(len(failed), 'cell')}", cause, fix, evidence=_ids(failed))

@@ -1,0 +1,39 @@
+"""What a rule looks at."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from doctor.wording import typed
+from matrix.catalog import Catalog
+from matrix.environment import Environment
+from probes.outcome import Outcome
+
+
+def pip(environment: Environment, arguments: str) -> str:
+    """A pip command for the interpreter under test. Environments that uv made have no pip."""
+    python = typed(environment.stack.executable)
+    if "pip" in environment.stack.packages:
+        return f"{python} -m pip {arguments}"
+    return f"uv pip {arguments.replace('uninstall -y', 'uninstall')} --python {python}"
+
+
+class Evidence(NamedTuple):
+    environment: Environment
+    outcomes: Sequence[Outcome]
+    catalog: Catalog
+
+    def pip(self, *commands: str) -> str:
+        return "\n".join(pip(self.environment, arguments) for arguments in commands)
+
+    def ops_with(self, *statuses: str) -> dict[tuple[str, str], list[Outcome]]:
+        """The op cells with these statuses, by backend and device."""
+        groups: dict[tuple[str, str], list[Outcome]] = {}
+        for outcome in self.outcomes:
+            if outcome.status in statuses and not self.catalog.is_scenario(outcome.cell.op):
+                groups.setdefault(outcome.cell[:2], []).append(outcome)
+        return groups
+
+    def hits_most_models(self, outcomes: Sequence[Outcome]) -> bool:
+        return any(outcome.cell.op in self.catalog.essential and outcome.cell.dtype in ("float32", "float16") for outcome in outcomes)

@@ -1,0 +1,42 @@
+"""What makes a run fail: a required cell that does not work, or an absent backend or device that was asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from doctor.wording import count, gist, some
+from matrix.environment import Environment
+from matrix.selection import Filters, Selection
+from probes.backends import BACKENDS
+from probes.outcome import Cell, Outcome
+
+
+def absent(filters: Filters, environment: Environment) -> str:
+    """A sentence on what was asked for and is not here, or nothing."""
+    backends = environment.backends
+    for pattern in filters.backends:
+        problems = {name: info.problem for name, info in backends.items() if fnmatchcase(name, pattern)}
+        if problems and all(problems.values()):
+            name = next(iter(problems))
+            return f"{BACKENDS[name].title} was asked for and is unavailable: {gist(problems[name])}"
+    usable = {device.name for info in backends.values() for device in info.devices if not device.problem}
+    for pattern in filters.devices:
+        if not any(fnmatchcase(device, pattern) for device in usable):
+            return f"The device {pattern} was asked for and is not available here"
+    return ""
+
+
+def unmatched(selection: Selection, cells: Sequence[Cell]) -> str:
+    """A sentence on a requirement that no cell here can meet, or nothing."""
+    unmet = [glob for glob in selection.required if not any(fnmatchcase(cell.id, glob) for cell in cells)]
+    return f"{unmet[0]} is required, and no such cell is here" if unmet else ""
+
+
+def failure(selection: Selection, environment: Environment, outcomes: Sequence[Outcome], native: bool) -> str:
+    """A sentence on why the run fails, or nothing."""
+    required = [outcome for outcome in outcomes if selection.is_required(outcome.cell)]
+    if failed := [outcome for outcome in required if not outcome.works(native)]:
+        names = some((f"{outcome.cell.id} is {outcome.status}" for outcome in failed), 2)
+        return f"{count(len(failed), 'required cell')} of {len(required)} failed: {names}"
+    return unmatched(selection, [outcome.cell for outcome in required]) or absent(selection.filters, environment)

@@ -1,0 +1,97 @@
+"""Choose the backend, device and precision to use: the cells admit paths, and a timing ranks them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from doctor.report import Path
+from doctor.wording import gist, place, some
+from matrix.jobs import Request
+from matrix.lab import Lab
+from matrix.selection import CORE_DTYPES
+from probes.backends import BACKENDS
+from probes.outcome import EMULATED, OK, SKIPPED, UNAVAILABLE, UNVERIFIED, Outcome, works
+
+#: A 16-bit path gives up precision, so it must be this much faster than float32 to be chosen.
+_WORTH_A_NARROWER_DTYPE = 1.15
+
+
+def describe(path: Path) -> str:
+    return f"{BACKENDS[path.backend].title} on {place(path.device)} in {path.dtype}"
+
+
+def _by_cells(key: tuple[str, str, str], cells: Sequence[Outcome], native: bool) -> Path:
+    statuses = {outcome.status for outcome in cells}
+    if statuses == {UNAVAILABLE}:
+        return Path(*key, UNAVAILABLE, gist(cells[0].message, 100))
+    failed = [outcome for outcome in cells if not outcome.works(native) and outcome.status != UNVERIFIED]
+    if failed:
+        others = f" (also {some(outcome.cell.op for outcome in failed[1:])})" if failed[1:] else ""
+        return Path(*key, SKIPPED, f"{failed[0].cell.id} is {failed[0].status}{others}")
+    if UNVERIFIED in statuses:
+        return Path(*key, UNVERIFIED, "converts, and cannot be run here")
+    emulated = [outcome for outcome in cells if outcome.status == EMULATED and outcome.runs_as != "tfloat32"]
+    if emulated:
+        return Path(*key, EMULATED, f"runs {some(outcome.cell.op for outcome in emulated)} in {emulated[0].runs_as}", emulated[0].runs_as)
+    return Path(*key, OK)
+
+
+def admitted(lab: Lab, outcomes: Sequence[Outcome], ops_were_chosen: bool, native: bool) -> list[Path]:
+    """Each path as its cells judge it: the user's ops if any were chosen, else the essential ones."""
+    groups: dict[tuple[str, str, str], list[Outcome]] = {}
+    for outcome in outcomes:
+        op = outcome.cell.op
+        if not lab.catalog.is_scenario(op) and (ops_were_chosen or op in lab.catalog.essential):
+            groups.setdefault(outcome.cell[:3], []).append(outcome)
+    return [_by_cells(key, cells, native) for key, cells in groups.items()]
+
+
+def tier(path: Path) -> int:
+    """Only the best tier competes. Quantizing is last: its accuracy depends on the model and its data."""
+    if path.dtype not in CORE_DTYPES:
+        return 2
+    # An accelerator that widens a few ops is still worth timing.
+    return int(path.status == EMULATED and path.device == "cpu")
+
+
+def usable(path: Path, native: bool = False) -> bool:
+    return works(path.status, path.runs_as, native)
+
+
+def _timed(lab: Lab, path: Path) -> Path:
+    """One at a time, so that no other worker competes for the cores."""
+    request = Request(path.backend, "probes.workload:measure", {"backend": path.backend, "device": path.device, "dtype": path.dtype})
+    (reply,) = lab.remembered({f"workload {path.id}": request}).values()
+    if reply.status:
+        return path._replace(status=reply.status, reason=f"fails on the test workload: {gist(reply.message, 100)}")
+    return path._replace(milliseconds=reply.value["milliseconds"])
+
+
+def with_timings(lab: Lab, paths: Sequence[Path]) -> list[Path]:
+    for level in (0, 1):
+        paths = [_timed(lab, path) if usable(path) and tier(path) == level else path for path in paths]
+        if any(path.milliseconds for path in paths):
+            break
+    return list(paths)
+
+
+def _cost(path: Path) -> tuple[int, float]:
+    return tier(path), (path.milliseconds or float("inf")) * (1 if path.dtype == "float32" else _WORTH_A_NARROWER_DTYPE)
+
+
+def _why_it_lost(path: Path, winner: Path) -> str:
+    if tier(path) > tier(winner):
+        return path.reason or ("works; its accuracy depends on your model" if path.dtype == "int8" else "works, and was not timed")
+    if not (path.milliseconds and winner.milliseconds):
+        return path.reason or "works too"
+    ratio = path.milliseconds / winner.milliseconds
+    return f"{ratio:.1f}x slower" if ratio >= 1.05 else "about as fast"
+
+
+def choose(paths: Sequence[Path], backends_asked: Sequence[str], native: bool = False) -> tuple[list[Path], Path | None]:
+    """The paths with the reason why each lost, and the winner. One that cannot be run wins only if asked for."""
+    winner = min((path for path in paths if usable(path, native)), key=_cost, default=None)
+    if winner is None:
+        return list(paths), next((path for path in paths if path.status == UNVERIFIED and path.backend in backends_asked), None)
+    explained = [path._replace(reason=_why_it_lost(path, winner)) if usable(path, native) and path is not winner else path for path in paths]
+    return explained, winner

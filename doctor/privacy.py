@@ -1,0 +1,44 @@
+"""Reports get pasted into public trackers: no home folder, and no tokens."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+_TOKEN = r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|sk-[\w-]{20,})|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+_SECRET_NAMES = ("TOKEN", "SECRET", "PASSWORD", "API_KEY")
+_SHORTEST_SECRET = 12
+
+
+def scrubber() -> Callable[[str], str]:
+    home = os.path.expanduser("~").rstrip("/\\")
+    homes = sorted({home, os.path.realpath(home), home.replace("\\", "/")}, key=len, reverse=True) if len(home) > 2 else []
+    secrets = [value for name, value in os.environ.items() if name.upper().endswith(_SECRET_NAMES) and len(value) >= _SHORTEST_SECRET]
+
+    def scrub(text: str) -> str:
+        for folder in homes:
+            if folder in text:
+                text = re.sub(rf"(?<![\w.~-]){re.escape(folder)}(?![\w-]|\.\w)", "~", text)
+        for secret in secrets:
+            text = text.replace(secret, "<secret>")
+        suspect = "hf_" in text or "gh" in text or "github_" in text or "sk-" in text or "@" in text
+        return re.sub(_TOKEN, "<secret>", text) if suspect else text
+
+    return scrub
+
+
+def scrubbed(value: Any) -> Any:
+    """A copy of a JSON value with every text in it scrubbed."""
+    scrub = scrubber()
+    seen: dict[str, str] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, str):
+            return seen.get(item) or seen.setdefault(item, scrub(item))
+        if isinstance(item, dict):
+            return {key: visit(part) for key, part in item.items()}
+        return [visit(part) for part in item] if isinstance(item, list | tuple) else item
+
+    return visit(value)

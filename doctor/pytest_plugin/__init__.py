@@ -1,0 +1,48 @@
+"""The pytest plugin. Every pytest run loads this file, so the rest waits until it is used."""
+
+from __future__ import annotations
+
+import pytest
+
+_FILTERS = ("backend", "device", "dtype", "op")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("doctor", "optdoctor").addoption
+    add("--doctor-matrix", action="store_true", help="run the chosen cells as the tests")
+    add("--doctor-core", action="store_true", help="choose only the core ops and dtypes")
+    for name in _FILTERS:
+        add(f"--doctor-{name}", action="append", default=[], metavar="NAME", help=f"choose cells by {name}; takes a glob")
+    add("--doctor-require", action="append", default=[], metavar="GLOB", help="fail the cells with these ids unless they work")
+    add("--doctor-native", action="store_true", help="an emulated dtype does not count as working")
+    add("--doctor-report", action="append", default=[], metavar="FILE", help="write a .json, .md, .html or .xml report of the cells")
+    add("--doctor-python", metavar="EXE", help="examine this interpreter (default: DOCTOR_PYTHON, or the one running the tests)")
+    add("--doctor-no-cache", action="store_true", help="neither use nor store remembered results")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line(
+        "markers",
+        "requires_ops(*ops, dtype='float32', backend='torch', device='cpu', native=False): skip the test unless these ops work here",
+    )
+    if config.getoption("doctor_matrix"):
+        _ensure_unshadowed()
+        from doctor.pytest_plugin import items
+
+        items.configure(config)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    for marker in item.iter_markers("requires_ops"):
+        _ensure_unshadowed()
+        from doctor.pytest_plugin.marker import enforce
+
+        enforce(item, marker)
+
+
+def _ensure_unshadowed() -> None:
+    from doctor import shadowing
+
+    if complaint := shadowing.complaint():
+        raise pytest.UsageError(complaint)

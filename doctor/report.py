@@ -1,0 +1,89 @@
+"""The one result model that every command returns and every format shows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from doctor import __version__
+from doctor.privacy import scrubbed
+from matrix.environment import Environment
+from probes.outcome import Outcome
+
+SCHEMA = 1
+ERROR, WARNING, INFO = "error", "warning", "info"
+
+
+class Finding(NamedTuple):
+    """A problem in a person's words. ``command`` is the part of the fix that is typed, if any."""
+
+    id: str
+    severity: str
+    title: str
+    cause: str
+    fix: str
+    command: str = ""
+    nodes: Sequence[str] = ()
+    #: The ids of the cells, or of the paths, that show it.
+    evidence: Sequence[str] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {**self._asdict(), "fix": f"{self.fix}\n{self.command}".strip()}
+
+
+class Path(NamedTuple):
+    """A way to run a whole model, and how it fared."""
+
+    backend: str
+    device: str
+    dtype: str
+    status: str
+    reason: str = ""
+    runs_as: str | None = None
+    milliseconds: float | None = None
+    snr_db: float | None = None
+    #: Lines of Python that load the model this way.
+    code: str = ""
+
+    @property
+    def id(self) -> str:
+        return f"{self.backend}/{self.device}/{self.dtype}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {"id": self.id, **self._asdict()}
+
+
+@dataclass
+class Report:
+    command: str
+    #: What was asked for works. It decides between exit status 0 and 1.
+    ok: bool
+    verdict: str
+    environment: Environment | None = None
+    findings: Sequence[Finding] = ()
+    cells: Sequence[Outcome] = ()
+    paths: Sequence[Path] = ()
+    chosen: Path | None = None
+    #: Further fields of the document, which belong to the command.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def document(self) -> dict[str, Any]:
+        """The JSON form, fit to be posted in public. Every other format is drawn from it."""
+        by_severity = sorted(self.findings, key=lambda finding: (ERROR, WARNING, INFO).index(finding.severity))
+        document: dict[str, Any] = scrubbed(
+            {
+                "schema": SCHEMA,
+                "optdoctor": __version__,
+                "command": self.command,
+                "ok": self.ok,
+                "verdict": self.verdict,
+                "environment": self.environment and self.environment.to_json(),
+                "findings": [finding.to_json() for finding in by_severity],
+                "cells": [cell.to_json() for cell in self.cells],
+                "paths": [path.to_json() for path in self.paths],
+                "chosen": self.chosen and self.chosen.to_json(),
+                **self.details,
+            }
+        )
+        return document

@@ -1,0 +1,63 @@
+"""The report as JUnit XML: a test case for each cell, path and change.
+
+What works passes. What is wrong, crashes, hangs, got worse or is required and does not work
+fails. A refusal that nobody required, and all that was not tested, is skipped.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+from xml.etree import ElementTree
+
+from doctor.reports import Document, summary
+from doctor.reports.text import printable
+from probes.outcome import CRASHED, ERROR, TIMEOUT, WRONG, works
+
+_TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
+
+
+class _Case(NamedTuple):
+    group: str
+    name: str
+    #: The element that says why it did not pass, if it did not.
+    result: str | None
+    message: str
+
+
+def _result(item: dict[str, Any], document: Document) -> str | None:
+    if works(item["status"], item["runs_as"], document.get("native", False)):
+        return None
+    if item["status"] == ERROR:
+        return "error"
+    required = any(fnmatchcase(item["id"], glob) for glob in document.get("required", ()))
+    return "failure" if required or item["status"] in (WRONG, CRASHED, TIMEOUT) else "skipped"
+
+
+def _cases(document: Document) -> Iterator[_Case]:
+    for cell in document["cells"]:
+        group = ".".join(filter(None, (cell.get("stack"), cell["backend"], cell["device"])))
+        way = f"\nFallback: {summary.fallback_text(cell)}" if cell["fallback"] else ""
+        yield _Case(group, cell["id"], _result(cell, document), f"{cell['status']}: {cell['message']}{way}")
+    for path in document["paths"] if document["command"] != "doctor" else ():
+        yield _Case("paths", path["id"], _result(path, document), f"{path['status']}: {path['reason']}")
+    for change in document.get("changes", ()):
+        result = {"worse": "failure", "missing": "skipped"}.get(change["kind"])
+        yield _Case("changes", change["id"], result, f"{change['old']} -> {change['new']}: {change['message']}")
+    if not document["ok"] or not document["cells"]:
+        yield _Case("doctor", document["command"], None if document["ok"] else "failure", document["verdict"])
+
+
+def render(document: Document) -> str:
+    cases = list(_cases(document))
+    totals = {total: str(sum(case.result == result for case in cases)) for result, total in _TOTALS.items()}
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", {"name": "optdoctor", "tests": str(len(cases)), **totals})
+    for case in cases:
+        element = ElementTree.SubElement(suite, "testcase", classname=printable(case.group), name=printable(case.name))
+        if case.result:
+            message = printable(case.message)
+            ElementTree.SubElement(element, case.result, message=message.partition("\n")[0]).text = message
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'

@@ -1,0 +1,91 @@
+"""The report as Markdown, for an issue or a job summary."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+
+from doctor.reports import Document, summary
+from doctor.reports.summary import MARKS, SHORT
+from doctor.reports.text import printable
+from doctor.wording import gist, some
+from probes.outcome import FAILURES
+
+#: A GitHub issue holds 65,536 characters, so long tables are cut.
+_MOST_ROWS = 80
+_SPECIAL = re.compile(r"[\\`*\[\]|~!#$]|(?<![A-Za-z0-9])_|_(?![A-Za-z0-9])")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+
+
+def _text(value: object) -> str:
+    """On one line, and inert: no markup, no HTML, and nobody is mentioned."""
+    return _SPECIAL.sub(r"\\\g<0>", printable(" ".join(str(value).split()))).translate(_ENTITIES)
+
+
+def _fenced(code: str) -> str:
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}\n{printable(code)}\n{fence}"
+
+
+def _table(head: Sequence[str], rows: Iterable[Sequence[object]], most: int = _MOST_ROWS) -> Iterator[str]:
+    body = ["| " + " | ".join(_text(value) for value in row) + " |" for row in rows]
+    if body:
+        yield "\n".join(["| " + " | ".join(map(_text, head)) + " |", "|" + "---|" * len(head), *body[:most]])
+    if body[most:]:
+        yield f"And {len(body) - most:,} more, which the JSON and HTML reports have."
+
+
+def _folded(title: str, parts: Iterable[str]) -> Iterator[str]:
+    if content := list(parts):
+        yield from (f"<details><summary>{title}</summary>", *content, "</details>")
+
+
+def _findings(document: Document) -> Iterator[str]:
+    for finding in document["findings"]:
+        yield f"### {finding['severity'].capitalize()}: {_text(finding['title'])}"
+        yield _text(finding["cause"])
+        if finding["nodes"]:
+            yield f"**Nodes:** {_text(some(finding['nodes'], 50))}"
+        yield f"**Fix:** {_text(summary.advice_of(finding))}"
+        if finding["command"]:
+            yield _fenced(finding["command"])
+
+
+def _grid(document: Document) -> Iterator[str]:
+    """A column for each backend, device and stack; in it, a mark for each dtype."""
+    blocks = summary.blocks(document)
+    head = ["op", *(f"{block.title} ({' '.join(SHORT[dtype] for dtype in block.dtypes)})" for block in blocks)]
+
+    def marks(block: summary.Block, op: str) -> str:
+        cells = [block.cells.get((op, dtype)) for dtype in block.dtypes]
+        return " ".join(MARKS[cell["status"]][0] if cell else "." for cell in cells) if any(cells) else ""
+
+    ops = summary.ops_of(blocks)
+    yield from _table(head, ([op, *(marks(block, op) for block in blocks)] for op in ops), len(ops))
+    if ops:
+        yield _text(", ".join([*(f"{mark} {status}" for status, (mark, _) in MARKS.items()), ". no such cell"]))
+
+
+def _parts(document: Document) -> Iterator[str]:
+    yield f"## {'✓' if document['ok'] else '✗'} {_text(document['verdict'])}"
+    yield from map(_text, filter(None, [*document.get("notes", ()), summary.cache_note(document)]))
+    if code := (document["chosen"] or {}).get("code"):
+        yield _fenced(code)
+    for stack, environment in summary.environments(document).items():
+        packages = ", ".join(f"{name} {version}" for name, version in environment["packages"].items())
+        yield _text(f"{stack} {summary.machine_line(environment)}. {packages}")
+    yield from _table(("package", "old", "new"), ((name, *(v or "absent" for v in pair.values())) for name, pair in document.get("versions", {}).items()))
+    changes = ((change["id"], change["kind"], change["old"] or "not run", change["new"] or "not run", gist(change["message"])) for change in document.get("changes", ()))
+    yield from _table(("cell", "change", "old", "new", "message"), changes)
+    yield from _table(("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ())))
+    yield from _findings(document)
+    paths = ((path["id"], path["status"], f"{path['milliseconds']:.3g}" if path["milliseconds"] else "", path["reason"]) for path in document["paths"])
+    yield from _table(("path", "status", "ms", "reason"), paths)
+    yield from _folded("The matrix", _grid(document))
+    failed = (cell for cell in document["cells"] if cell["status"] in FAILURES)
+    rows = ((f"{cell['id']} {cell.get('stack', '')}", cell["status"], gist(cell["message"], 160), summary.fallback_text(cell)) for cell in failed)
+    yield from _folded("Cells that fail", _table(("cell", "status", "message", "fallback"), rows))
+
+
+def render(document: Document) -> str:
+    return "\n\n".join(_parts(document)) + "\n"

@@ -1,0 +1,63 @@
+"""The JSON form: write it, and read it back."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from doctor import files
+from doctor.report import SCHEMA
+from doctor.reports import Document
+from matrix.errors import UsageError
+from probes.outcome import STATUSES
+
+
+def render(document: Document) -> str:
+    """A line for each item of a list, so that a baseline under version control diffs well."""
+    fields = []
+    for name, value in document.items():
+        rows = isinstance(value, list) and value
+        body = "[\n" + ",\n".join(f"  {json.dumps(item)}" for item in value) + "\n ]" if rows else json.dumps(value)
+        fields.append(f" {json.dumps(name)}: {body}")
+    return "{\n" + ",\n".join(fields) + "\n}\n"
+
+
+def _is_cell(cell: Any) -> bool:
+    texts = ("message", "runs_as", "stack")
+    return (
+        isinstance(cell, dict)
+        and isinstance(cell.get("id"), str)
+        and cell.get("status") in STATUSES
+        and all(isinstance(cell.get(name), str | None) for name in texts)
+    )
+
+
+def _is_environment(found: Any) -> bool:
+    packages = found.get("packages", {}) if isinstance(found, dict) else None
+    return isinstance(packages, dict) and all(isinstance(version, str | None) for version in (found.get("python"), *packages.values()))
+
+
+def _fault(document: Any) -> str:
+    if not isinstance(document, dict) or type(document.get("schema")) is not int:
+        return 'it has no "schema" number'
+    if document["schema"] != SCHEMA:
+        return f"it has schema {document['schema']}, and this optdoctor reads schema {SCHEMA}"
+    if not isinstance(document.get("cells"), list) or document.get("command") in ("diff", "list"):
+        return "it holds no cells"
+    if damaged := [number for number, cell in enumerate(document["cells"], 1) if not _is_cell(cell)]:
+        return f"cell {damaged[0]} has no id or no known status"
+    stacks = document.get("stacks", {})
+    whole = isinstance(stacks, dict) and all(map(_is_environment, (document.get("environment") or {}, *stacks.values())))
+    return "" if whole else "its environment is damaged"
+
+
+def load(path: str) -> Document:
+    text = files.read_text(path)
+    try:
+        document: Document = json.loads(text)
+        fault = _fault(document)
+    except (ValueError, RecursionError) as error:
+        fault = f"it is not JSON ({error})" if text.strip() else "it is empty"
+    if fault:
+        raise UsageError(f"{path} is not a report from `doctor --json` or `--report`: {fault}")
+    return document

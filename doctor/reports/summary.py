@@ -1,0 +1,79 @@
+"""Ways to arrange a document's cells, shared by the formats."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from doctor.reports import Document
+from probes import dtypes
+from probes.outcome import STATUSES
+
+#: For each status: its mark, and its colour in a terminal.
+MARKS = {
+    "ok": ("✓", "green"),
+    "emulated": ("~", "yellow"),
+    "unverified": ("?", "cyan"),
+    "wrong": ("W", "bold red"),
+    "unsupported": ("✗", "red"),
+    "crashed": ("C", "bold magenta"),
+    "timeout": ("T", "bold magenta"),
+    "unavailable": ("-", "dim"),
+    "skipped": ("/", "dim"),
+    "error": ("E", "bold red"),
+}
+SHORT = dict(zip(dtypes.ALL, ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool"), strict=True))
+
+
+def counts(statuses: Iterable[str]) -> str:
+    found = Counter(statuses)
+    return ", ".join(f"{found[status]:,} {status}" for status in STATUSES if found[status])
+
+
+class Block(NamedTuple):
+    """The cells of one backend and device on one stack, by op and dtype."""
+
+    title: str
+    dtypes: list[str]
+    cells: dict[tuple[str, str], dict[str, Any]]
+
+
+def blocks(document: Document) -> list[Block]:
+    groups: dict[tuple[str, str], dict[tuple[str, str], dict[str, Any]]] = {}
+    for cell in document["cells"]:
+        place = f"{cell['backend']}/{cell['device']}", cell.get("stack", "")
+        groups.setdefault(place, {})[cell["op"], cell["dtype"]] = cell
+    return [
+        Block(" ".join(place).strip(), sorted({dtype for _, dtype in cells}, key=dtypes.ALL.index), cells)
+        for place, cells in groups.items()
+    ]
+
+
+def ops_of(shown: Iterable[Block]) -> list[str]:
+    return list(dict.fromkeys(op for block in shown for op, _ in block.cells))
+
+
+def environments(document: Document) -> dict[str, dict[str, Any]]:
+    """By stack. The name is empty in a report on one stack."""
+    return dict(document.get("stacks") or ({"": document["environment"]} if document.get("environment") else {}))
+
+
+def machine_line(environment: dict[str, Any]) -> str:
+    parts = [f"Python {environment['python']}", environment["system"].split()[0], environment["cpu"]]
+    return ", ".join(filter(None, [*parts, *(gpu["name"] for gpu in environment["gpus"])]))
+
+
+def fallback_text(cell: dict[str, Any]) -> str:
+    way = cell["fallback"]
+    return f"{way['summary']} ({'checked' if way['verified'] else 'converts; not run'})" if way else ""
+
+
+def advice_of(finding: dict[str, Any]) -> str:
+    """The fix without its command."""
+    return str(finding["fix"].removesuffix(finding["command"]).strip())
+
+
+def cache_note(document: Document) -> str:
+    cached = sum(cell["cached"] for cell in document["cells"])
+    return f"{cached:,} of {len(document['cells']):,} cells are cached; --no-cache runs them again." if cached else ""

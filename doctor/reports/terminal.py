@@ -1,0 +1,123 @@
+"""The report in a terminal: the verdict first, a line for what is fine, a paragraph for what is not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from doctor.reports import Document, grid, summary
+from doctor.reports.summary import MARKS, SHORT
+from doctor.reports.text import Line, paragraph
+from doctor.wording import gist, some
+
+_SEVERITIES = {"error": ("✗ ", "bold red"), "warning": ("! ", "bold yellow"), "info": ("• ", "cyan")}
+_MOST_CHANGES = 40
+
+
+def _verdict(document: Document, columns: int) -> Iterator[Line]:
+    lead = ("✓ ", "bold green") if document["ok"] else ("✗ ", "bold red")
+    yield from paragraph([lead], document["verdict"], columns, "bold")
+    for note in document.get("notes", ()):
+        yield from paragraph([("  ", "")], note, columns, "dim")
+
+
+def _code(document: Document, columns: int) -> Iterator[Line]:
+    for row in ((document["chosen"] or {}).get("code") or "").splitlines():
+        yield [(f"    {row}", "cyan")]
+
+
+def _backends(document: Document, columns: int) -> Iterator[Line]:
+    for stack, environment in summary.environments(document).items():
+        yield [(f"{stack} {summary.machine_line(environment)}".strip()[:columns], "dim")]
+        names = {name: f"{info['title']} {info['version']}" for name, info in environment["backends"].items()}
+        for name, info in environment["backends"].items():
+            statuses = [cell["status"] for cell in document["cells"] if cell["backend"] == name and cell.get("stack", "") == stack]
+            devices = ", ".join(device["name"] for device in info["devices"] if not device["problem"])
+            problem = gist(info["problem"], 80) if info["installed"] else "not installed"
+            mark = MARKS["unavailable" if not info["installed"] else "unsupported" if info["problem"] else "unverified" if "unverified" in statuses and "ok" not in statuses else "ok"]
+            lead = [(f"{mark[0]} ", mark[1]), (names[name].ljust(max(map(len, names.values())) + 2), "")]
+            yield from paragraph(lead, problem or f"{devices}: {summary.counts(statuses)}", columns, "dim")
+
+
+def _finding(finding: dict[str, Any], columns: int, brief: bool) -> Iterator[Line]:
+    indent = [("  ", "")]
+    if brief and finding["id"] != "backend-missing":
+        yield from paragraph([_SEVERITIES["info"]], finding["title"], columns)
+        return
+    yield from paragraph([_SEVERITIES[finding["severity"]]], finding["title"], columns, "bold")
+    if not brief:
+        yield from paragraph(indent, finding["cause"], columns)
+        if finding["nodes"]:
+            yield from paragraph([("  Nodes: ", "dim")], some(finding["nodes"], 12), columns)
+        yield from paragraph([("  Fix: ", "green")], summary.advice_of(finding), columns)
+    for row in finding["command"].splitlines():
+        yield [(f"    {row}", "cyan")]
+
+
+def _findings(document: Document, columns: int) -> Iterator[Line]:
+    """In an overview, what is only good to know gets a line. ``doctor matrix`` has the rest."""
+    for finding in document["findings"]:
+        yield from _finding(finding, columns, brief=finding["severity"] == "info" and document["command"] == "doctor")
+
+
+def _paths(document: Document, columns: int) -> Iterator[Line]:
+    chosen = (document["chosen"] or {}).get("id")
+    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    for path in sorted(document["paths"], key=lambda path: (path["id"] != chosen, path["milliseconds"] or float("inf"))):
+        if path["status"] != "unavailable" or (path["device"] != "cpu" and document["command"] != "doctor"):
+            time = f"{path['milliseconds']:.3g} ms" if path["milliseconds"] else ""
+            reason = ", ".join(filter(None, (time, "chosen" if path["id"] == chosen else "", path["reason"])))
+            groups.setdefault((f"{path['backend']}/{path['device']}", path["status"], reason), []).append(path)
+    names = {key: f"{key[0]} {' '.join(SHORT[path['dtype']] for path in paths)}" for key, paths in groups.items()}
+    for (_, status, reason), name in names.items():
+        mark, style = MARKS[status]
+        yield from paragraph([(f"{mark} ", style), (name.ljust(max(map(len, names.values())) + 2), "")], reason, columns, "dim")
+
+
+def _changes(document: Document, columns: int) -> Iterator[Line]:
+    for name, versions in document.get("versions", {}).items():
+        yield [(f"{name}: ", "bold"), (f"{versions['old'] or 'absent'} -> {versions['new'] or 'absent'}", "")]
+    changes = document.get("changes", [])
+    for change in changes[:_MOST_CHANGES]:
+        style = {"worse": "red", "missing": "yellow", "better": "green"}.get(change["kind"], "dim")
+        yield [(change["kind"].ljust(8), style), (f"{change['id']}: {change['old'] or 'not run'} -> {change['new'] or 'not run'}", "")]
+        if change["kind"] == "worse" and change["message"]:
+            yield from paragraph([(" " * 8, "")], gist(change["message"]), columns, "dim")
+    if changes[_MOST_CHANGES:]:
+        yield [(f"and {len(changes) - _MOST_CHANGES:,} more; --json or --report has them all", "dim")]
+
+
+def _repairs(document: Document, columns: int) -> Iterator[Line]:
+    for repair in document.get("repairs", ()):
+        nodes = f": {some(repair['nodes'], 6)}" if repair["nodes"] else ""
+        yield from paragraph([("• ", "green")], f"{repair['summary']}{nodes}", columns)
+
+
+def _ops(document: Document, columns: int) -> Iterator[Line]:
+    for entry in document["ops"]:
+        dtypes = " ".join(short for dtype, short in SHORT.items() if any(dtype in found for found in entry["dtypes"].values()))
+        yield from paragraph([(entry["op"].ljust(26), "bold")], f"{dtypes}; {', '.join(entry['dtypes'])}", columns, "dim")
+
+
+def _footer(document: Document, columns: int) -> Iterator[Line]:
+    more = "Each finding's cause and fix, and the grid: doctor matrix" if document["command"] == "doctor" else ""
+    for note in filter(None, (more, summary.cache_note(document))):
+        yield from paragraph([], note, columns, "dim")
+
+
+_SECTIONS = {
+    "doctor": (_backends, _findings, _paths, _footer),
+    "matrix": (grid.lines, _backends, _findings, _footer),
+    "check": (_code, _findings, _paths),
+    "repair": (_repairs, _findings),
+    "diff": (_changes,),
+    "list": (_ops,),
+}
+
+
+def lines(document: Document, columns: int) -> Iterator[Line]:
+    yield from _verdict(document, columns)
+    for section in _SECTIONS[document["command"]]:
+        if rows := list(section(document, columns)):
+            yield []
+            yield from rows

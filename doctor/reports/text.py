@@ -1,0 +1,50 @@
+"""Styled lines for a terminal, or plain ones for a pipe. Text never passes through a markup parser."""
+
+from __future__ import annotations
+
+import os
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+#: Pieces of text, each with a Rich style.
+Line = list[tuple[str, str]]
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
+_ASCII = str.maketrans({"✓": "+", "✗": "x", "•": "*", "·": "."})
+_WIDEST = 120
+
+
+def printable(text: str) -> str:
+    """Show control characters as escapes, so that a node's name cannot steer the terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def width() -> int:
+    try:
+        return min(int(os.environ.get("COLUMNS") or os.get_terminal_size().columns) or 80, _WIDEST)
+    except (OSError, ValueError):
+        return 100
+
+
+def paragraph(lead: Line, text: str, columns: int, style: str = "") -> Iterator[Line]:
+    """``lead``, then the text, wrapped to hang under its own start."""
+    indent = sum(len(piece) for piece, _ in lead)
+    room = max(columns - indent, 20)
+    rows = [text] if len(text) <= room and "\n" not in text else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+    for number, row in enumerate(rows or [""]):
+        yield [*(lead if number == 0 else [(" " * indent, "")]), (row, style)]
+
+
+def write(lines: Iterable[Line], stream: TextIO) -> None:
+    fancy = (stream.encoding or "").lower().startswith("utf")
+    safe = [[(printable(text if fancy else text.translate(_ASCII)), style) for text, style in line] for line in lines]
+    if os.environ.get("NO_COLOR") or not (stream.isatty() or os.environ.get("FORCE_COLOR")):
+        stream.write("".join("".join(text for text, _ in line).rstrip() + "\n" for line in safe))
+        return
+    from rich.console import Console
+    from rich.text import Text
+
+    # Lines are wrapped already, and commands must stay whole to be copied.
+    Console(file=stream).print(Text("\n").join(Text.assemble(*line) for line in safe), soft_wrap=True)

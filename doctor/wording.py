@@ -1,0 +1,47 @@
+"""Small pieces of language that findings and reports share."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Iterable
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}" + ("" if number == 1 else "s")
+
+
+def some(names: Iterable[str], shown: int = 3) -> str:
+    """``conv2d, layer_norm, +5``."""
+    unique = list(dict.fromkeys(names))
+    return ", ".join(unique if len(unique) <= shown + 1 else [*unique[:shown], f"+{len(unique) - shown}"])
+
+
+def listed(names: Iterable[str], word: str = "and") -> str:
+    """``a, b and c``."""
+    *most, last = dict.fromkeys(names)
+    return f"{', '.join(most)} {word} {last}" if most else last
+
+
+def place(device: str) -> str:
+    return "the CPU" if device == "cpu" else device
+
+
+def gist(message: str, limit: int = 200) -> str:
+    """A library's message on one line, without the places in its own source that it names."""
+    text = " ".join(message.split())
+    text = re.sub(r"\w+: \[ONNXRuntimeError\] : \d+ : ", "", text)
+    text = re.sub(r"(Exception from|Check '.*?' failed at) \S+:\d+: ?", "", text)
+    text = re.sub(r"\S+\.(cc|h):\d+ [^()]*?onnxruntime::[^(]*\([^)]*\)( const)? ", "", text)
+    text = text.rpartition("Summary: -- ")[2]
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
+
+
+def typed(path: str) -> str:
+    """A path as one word of a command. Reports show the home folder as ``~``, which must stay unquoted."""
+    if sys.platform == "win32":
+        return f'"{path}"' if " " in path else path
+    home = os.path.expanduser("~").rstrip("/")
+    return f"~/{shlex.quote(path[len(home) + 1 :])}" if home and path.startswith(f"{home}/") else shlex.quote(path)

@@ -1,0 +1,1 @@
+"""Which cells, run where, and remembered how."""

@@ -1,0 +1,96 @@
+"""Remember results under a key made of all that can change them.
+
+A shelf is one file that is replaced whole, so a reader never sees half of one. Two runs that
+write at once can lose each other's additions, which costs only time. A file that fails its
+checksum, or a folder that cannot be written, is as good as an empty cache.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+from contextlib import suppress
+from functools import cache
+from hashlib import blake2b
+from typing import Any
+
+from matrix.machine import Machine
+from matrix.stack import PROBES, Stack
+from probes.backends import BACKENDS
+
+_COMMON_VARIABLES = ("LD_", "DYLD_", "OMP_", "KMP_", "GOMP_", "OPENBLAS", "NPY_", "PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE")
+_KEPT_SECONDS = 30 * 24 * 3600
+
+
+def _digest(data: bytes) -> str:
+    return blake2b(data, digest_size=12).hexdigest()
+
+
+@cache
+def code_key() -> str:
+    """Stands for the probes' own code."""
+    digest = blake2b(digest_size=12)
+    for folder, subfolders, files in os.walk(PROBES):
+        subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
+        for name in sorted(name for name in files if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb") as file:
+                digest.update(file.read())
+    return digest.hexdigest()
+
+
+def stack_key(stack: Stack, machine: Machine) -> str:
+    prefixes = (*_COMMON_VARIABLES, *(prefix for spec in BACKENDS.values() for prefix in spec.variables))
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
+    return _digest(json.dumps([code_key(), stack, machine, variables]).encode())
+
+
+def folder() -> str:
+    if moved := os.environ.get("DOCTOR_CACHE_DIR"):
+        return moved
+    from platformdirs import user_cache_dir
+
+    return user_cache_dir("optdoctor", appauthor=False)
+
+
+class Shelf:
+    """A dictionary of JSON values that outlives the run. Without a name it lives in memory only."""
+
+    def __init__(self, name: str | None) -> None:
+        self._path = name and os.path.join(folder(), f"{name}.shelf")
+        self.stored = self._read()
+        self.added: dict[str, Any] = {}
+
+    def _read(self) -> dict[str, Any]:
+        if self._path:
+            with suppress(OSError), open(self._path, "rb") as file:
+                checksum, _, body = file.read().partition(b"\n")
+                if checksum == _digest(body).encode():
+                    return dict(json.loads(body))
+        return {}
+
+    def get(self, key: str) -> Any:
+        return self.added.get(key) or self.stored.get(key)
+
+    def save(self) -> None:
+        if not self._path or not self.added:
+            return
+        body = json.dumps({**self._read(), **self.added}, separators=(",", ":")).encode()
+        partial = f"{self._path}.{os.urandom(4).hex()}.partial"
+        try:
+            os.makedirs(os.path.dirname(self._path), exist_ok=True)
+            with open(partial, "wb") as file:
+                file.write(_digest(body).encode() + b"\n" + body)
+            os.replace(partial, self._path)
+            _prune(os.path.dirname(self._path))
+        except OSError:
+            with suppress(OSError):
+                os.unlink(partial)
+
+
+def _prune(path: str) -> None:
+    """Drop shelves that nobody wrote for a month, and what a killed run left half written."""
+    ages = {".shelf": _KEPT_SECONDS, ".partial": 60}
+    for entry in os.scandir(path):
+        if ".shelf" in entry.name and time.time() - entry.stat().st_mtime > ages.get(os.path.splitext(entry.name)[1], float("inf")):
+            os.unlink(entry.path)

@@ -1,0 +1,55 @@
+"""What a report says of the machine, the stack and each backend."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from matrix.machine import Machine
+from matrix.stack import Stack
+from probes.backends import BACKENDS
+from probes.backends.spec import Device
+
+#: Beside the backends, these decide what runs.
+_OTHER_PACKAGES = ("numpy", "onnx", "onnxscript", "protobuf", "torchvision", "openvino-dev")
+
+
+class BackendInfo(NamedTuple):
+    """``problem`` says why the backend cannot be used, if it cannot."""
+
+    installed: bool
+    version: str = ""
+    problem: str = ""
+    devices: tuple[Device, ...] = ()
+    build: dict[str, Any] | None = None
+
+    def device(self, name: str) -> Device | None:
+        return next((device for device in self.devices if device.name == name), None)
+
+    def why_unavailable(self, name: str) -> str:
+        """Empty if the device can be used."""
+        device = self.device(name)
+        if self.problem or device is None:
+            return self.problem or f"no {name} device is listed"
+        return device.problem
+
+
+class Environment(NamedTuple):
+    stack: Stack
+    machine: Machine
+    #: Only the backends that the run looked at.
+    backends: dict[str, BackendInfo]
+
+    def to_json(self) -> dict[str, Any]:
+        shown = [*(name for spec in BACKENDS.values() for name in spec.distributions), *_OTHER_PACKAGES]
+        return {
+            "python": self.stack.python,
+            "executable": self.stack.executable,
+            "system": self.machine.system,
+            "cpu": self.machine.cpu,
+            "gpus": [gpu._asdict() for gpu in self.machine.gpus],
+            "packages": {name: self.stack.packages[name] for name in shown if name in self.stack.packages},
+            "backends": {
+                name: {**info._asdict(), "title": BACKENDS[name].title, "devices": [device._asdict() for device in info.devices]}
+                for name, info in self.backends.items()
+            },
+        }

@@ -1,0 +1,79 @@
+"""The hardware and drivers, as the operating system shows them."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+#: Files and folders that change with a driver, an accelerator or a system library.
+_WATCHED = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/opt/rocm", "/usr/local/cuda")
+_DEVICE_NODES = ("/dev/dri", "/dev/accel")
+
+
+class Gpu(NamedTuple):
+    name: str
+    driver: str
+
+
+class Machine(NamedTuple):
+    system: str
+    cpu: str
+    cpu_features: str
+    gpus: list[Gpu]
+    stamps: list[str]
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _output(*command: str) -> str:
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=15, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return ""
+    return done.stdout.decode(errors="replace").strip()
+
+
+def _gpus() -> list[Gpu]:
+    listing = _output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    rows = [[*map(str.strip, line.split(",")), ""] for line in listing.splitlines() if line.strip()]
+    return [Gpu(row[0], row[1]) for row in rows if "No devices" not in row[0]]
+
+
+def _linux_cpu() -> tuple[str, str]:
+    fields = {}
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
+            for line in iter(file.readline, ""):
+                if not line.strip():
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:
+        pass
+    return fields.get("model name", ""), fields.get("flags") or fields.get("Features", "")
+
+
+def _system_and_cpu() -> tuple[str, str, str]:
+    if sys.platform == "win32":
+        import platform
+
+        return platform.platform(), platform.processor(), ""
+    name = os.uname()
+    system = f"{name.sysname} {name.release} {name.machine}"
+    if sys.platform == "darwin":  # there the chip's name settles its features
+        return system, _output("sysctl", "-n", "machdep.cpu.brand_string"), ""
+    return system, *_linux_cpu()
+
+
+def _stamps() -> list[str]:
+    search = os.environ.get("PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH", "").split(os.pathsep)
+    stamps = [f"{path} {os.stat(path).st_mtime_ns}" for path in (*_WATCHED, *search) if os.path.exists(path)]
+    return stamps + [str(sorted(os.listdir(path))) for path in _DEVICE_NODES if os.access(path, os.R_OK)]
+
+
+def examine() -> Machine:
+    return Machine(*_system_and_cpu(), _gpus(), _stamps())
