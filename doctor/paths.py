@@ -26,13 +26,14 @@ def _by_cells(key: tuple[str, str, str], cells: Sequence[Outcome], native: bool)
         return Path(*key, UNAVAILABLE, gist(cells[0].message, 100))
     failed = [outcome for outcome in cells if not outcome.works(native) and outcome.status != UNVERIFIED]
     if failed:
-        others = f" (also {some(outcome.cell.op for outcome in failed[1:])})" if failed[1:] else ""
-        return Path(*key, SKIPPED, f"{failed[0].cell.id} is {failed[0].status}{others}")
+        others = f", +{len(failed) - 1}" if failed[1:] else ""
+        return Path(*key, SKIPPED, f"{failed[0].cell.id}: {failed[0].status}{others}")
     if UNVERIFIED in statuses:
         return Path(*key, UNVERIFIED, "converts, and cannot be run here")
     emulated = [outcome for outcome in cells if outcome.status == EMULATED and outcome.runs_as != "tfloat32"]
     if emulated:
-        return Path(*key, EMULATED, f"runs {some(outcome.cell.op for outcome in emulated)} in {emulated[0].runs_as}", emulated[0].runs_as)
+        what = "" if 2 * len(emulated) >= len(cells) else f"{some(outcome.cell.op for outcome in emulated)} "
+        return Path(*key, EMULATED, f"runs {what}in {emulated[0].runs_as}", emulated[0].runs_as)
     return Path(*key, OK)
 
 
@@ -60,7 +61,9 @@ def usable(path: Path, native: bool = False) -> bool:
 
 def _timed(lab: Lab, path: Path) -> Path:
     """One at a time, so that no other worker competes for the cores."""
-    request = Request(path.backend, "probes.workload:measure", {"backend": path.backend, "device": path.device, "dtype": path.dtype})
+    request = Request(
+        path.backend, "probes.workload:measure", {"backend": path.backend, "device": path.device, "dtype": path.dtype}
+    )
     (reply,) = lab.remembered({f"workload {path.id}": request}).values()
     if reply.status:
         return path._replace(status=reply.status, reason=f"fails on the test workload: {gist(reply.message, 100)}")
@@ -81,17 +84,24 @@ def _cost(path: Path) -> tuple[int, float]:
 
 def _why_it_lost(path: Path, winner: Path) -> str:
     if tier(path) > tier(winner):
-        return path.reason or ("works; its accuracy depends on your model" if path.dtype == "int8" else "works, and was not timed")
+        return path.reason or ("accuracy depends on your model" if path.dtype == "int8" else "works, and was not timed")
     if not (path.milliseconds and winner.milliseconds):
         return path.reason or "works too"
     ratio = path.milliseconds / winner.milliseconds
     return f"{ratio:.1f}x slower" if ratio >= 1.05 else "about as fast"
 
 
-def choose(paths: Sequence[Path], backends_asked: Sequence[str], native: bool = False) -> tuple[list[Path], Path | None]:
+def choose(
+    paths: Sequence[Path], backends_asked: Sequence[str], native: bool = False
+) -> tuple[list[Path], Path | None]:
     """The paths with the reason why each lost, and the winner. One that cannot be run wins only if asked for."""
     winner = min((path for path in paths if usable(path, native)), key=_cost, default=None)
     if winner is None:
-        return list(paths), next((path for path in paths if path.status == UNVERIFIED and path.backend in backends_asked), None)
-    explained = [path._replace(reason=_why_it_lost(path, winner)) if usable(path, native) and path is not winner else path for path in paths]
+        return list(paths), next(
+            (path for path in paths if path.status == UNVERIFIED and path.backend in backends_asked), None
+        )
+    explained = [
+        path._replace(reason=_why_it_lost(path, winner)) if usable(path, native) and path is not winner else path
+        for path in paths
+    ]
     return explained, winner

@@ -14,8 +14,14 @@ _SHORTEST_SECRET = 12
 
 def scrubber() -> Callable[[str], str]:
     home = os.path.expanduser("~").rstrip("/\\")
-    homes = sorted({home, os.path.realpath(home), home.replace("\\", "/")}, key=len, reverse=True) if len(home) > 2 else []
-    secrets = [value for name, value in os.environ.items() if name.upper().endswith(_SECRET_NAMES) and len(value) >= _SHORTEST_SECRET]
+    homes = (
+        sorted({home, os.path.realpath(home), home.replace("\\", "/")}, key=len, reverse=True) if len(home) > 2 else []
+    )
+    secrets = [
+        value
+        for name, value in os.environ.items()
+        if name.upper().endswith(_SECRET_NAMES) and len(value) >= _SHORTEST_SECRET
+    ]
 
     def scrub(text: str) -> str:
         for folder in homes:

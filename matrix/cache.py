@@ -19,7 +19,18 @@ from matrix.machine import Machine
 from matrix.stack import PROBES, Stack
 from probes.backends import BACKENDS
 
-_COMMON_VARIABLES = ("LD_", "DYLD_", "OMP_", "KMP_", "GOMP_", "OPENBLAS", "NPY_", "PYTHONPATH", "PYTHONHOME", "PYTHONOPTIMIZE")
+_COMMON_VARIABLES = (
+    "LD_",
+    "DYLD_",
+    "OMP_",
+    "KMP_",
+    "GOMP_",
+    "OPENBLAS",
+    "NPY_",
+    "PYTHONPATH",
+    "PYTHONHOME",
+    "PYTHONOPTIMIZE",
+)
 _KEPT_SECONDS = 30 * 24 * 3600
 
 
@@ -92,5 +103,7 @@ def _prune(path: str) -> None:
     """Drop shelves that nobody wrote for a month, and what a killed run left half written."""
     ages = {".shelf": _KEPT_SECONDS, ".partial": 60}
     for entry in os.scandir(path):
-        if ".shelf" in entry.name and time.time() - entry.stat().st_mtime > ages.get(os.path.splitext(entry.name)[1], float("inf")):
+        if ".shelf" in entry.name and time.time() - entry.stat().st_mtime > ages.get(
+            os.path.splitext(entry.name)[1], float("inf")
+        ):
             os.unlink(entry.path)

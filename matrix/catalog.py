@@ -10,12 +10,14 @@ from probes.outcome import Cell
 
 class Catalog:
     def __init__(self, use_cache: bool = True) -> None:
-        shelf = Shelf(f"catalog-{code_key()}" if use_cache else None)
+        """The summary holds no verdict, so it is read even when nothing may be stored."""
+        shelf = Shelf(f"catalog-{code_key()}")
         if not shelf.stored:
             from probes.catalog import describe
 
             shelf.added = describe()
-            shelf.save()
+            if use_cache:
+                shelf.save()
         self.ops: dict[str, dict[str, Any]] = shelf.get("ops")
         self.core: list[str] = shelf.get("core")
         self.essential: list[str] = shelf.get("essential")

@@ -35,7 +35,9 @@ def _change(name: str, old: dict[str, Any] | None, new: dict[str, Any] | None) -
         kind = CHANGED
     else:
         return None
-    return Change(name, kind, old["status"] if old else None, new["status"] if new else None, (new or {}).get("message") or "")
+    return Change(
+        name, kind, old["status"] if old else None, new["status"] if new else None, (new or {}).get("message") or ""
+    )
 
 
 def _by_name(report: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -49,7 +51,9 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
 
 
 def _versions(report: dict[str, Any]) -> dict[str, str]:
-    environments = {f"{name}: ": found for name, found in report.get("stacks", {}).items()} or {"": report.get("environment") or {}}
+    environments = {f"{name}: ": found for name, found in report.get("stacks", {}).items()} or {
+        "": report.get("environment") or {}
+    }
     return {
         f"{prefix}{name}": version
         for prefix, found in environments.items()
@@ -59,4 +63,8 @@ def _versions(report: dict[str, Any]) -> dict[str, str]:
 
 def version_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, dict[str, str | None]]:
     before, after = _versions(old), _versions(new)
-    return {name: {"old": before.get(name), "new": after.get(name)} for name in {**before, **after} if before.get(name) != after.get(name)}
+    return {
+        name: {"old": before.get(name), "new": after.get(name)}
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    }

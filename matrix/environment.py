@@ -49,7 +49,11 @@ class Environment(NamedTuple):
             "gpus": [gpu._asdict() for gpu in self.machine.gpus],
             "packages": {name: self.stack.packages[name] for name in shown if name in self.stack.packages},
             "backends": {
-                name: {**info._asdict(), "title": BACKENDS[name].title, "devices": [device._asdict() for device in info.devices]}
+                name: {
+                    **info._asdict(),
+                    "title": BACKENDS[name].title,
+                    "devices": [device._asdict() for device in info.devices],
+                }
                 for name, info in self.backends.items()
             },
         }

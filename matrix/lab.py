@@ -71,7 +71,9 @@ class Lab:
 
     @property
     def environment(self) -> Environment:
-        return Environment(self.stack, self.machine, {name: self._backends[name] for name in BACKENDS if name in self._backends})
+        return Environment(
+            self.stack, self.machine, {name: self._backends[name] for name in BACKENDS if name in self._backends}
+        )
 
     @property
     def folder(self) -> str:
@@ -128,12 +130,16 @@ class Lab:
         version = next(filter(None, map(self.stack.packages.get, spec.distributions)), "")
         if lacking := [BACKENDS[needed].title for needed in spec.needs if not self.stack.has(needed)]:
             return BackendInfo(True, version, f"needs {lacking[0]}, which is not installed")
-        (reply,) = self.remembered({name: Request(name, "probes.backends.loading:describe", {"backend": name})}).values()
+        (reply,) = self.remembered(
+            {name: Request(name, "probes.backends.loading:describe", {"backend": name})}
+        ).values()
         if reply.status:
             return BackendInfo(True, version, reply.message)
         # The module's own version says which build it is, such as +cpu.
         version = reply.value["version"] if reply.value["version"].startswith(f"{version}+") or not version else version
-        return BackendInfo(True, version, "", tuple(Device(*device) for device in reply.value["devices"]), reply.value["build"])
+        return BackendInfo(
+            True, version, "", tuple(Device(*device) for device in reply.value["devices"]), reply.value["build"]
+        )
 
     def _outcome(self, cell: Cell, reply: Reply | None) -> Outcome:
         if reply is None:
@@ -144,10 +150,14 @@ class Lab:
         return Outcome(cell, *reply.value, cached=cached)
 
     def _plain_outcomes(self, cells: Sequence[Cell]) -> list[Outcome]:
-        usable = {place for place in {cell[:2] for cell in cells} if not self.backend(place[0]).why_unavailable(place[1])}
+        usable = {
+            place for place in {cell[:2] for cell in cells} if not self.backend(place[0]).why_unavailable(place[1])
+        }
         replies = self.remembered(
             {
-                cell.id: Request(cell.backend, "probes.cell:job", {"cell": cell}, seconds=BACKENDS[cell.backend].cell_seconds)
+                cell.id: Request(
+                    cell.backend, "probes.cell:job", {"cell": cell}, seconds=BACKENDS[cell.backend].cell_seconds
+                )
                 for cell in cells
                 if cell[:2] in usable
             }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import queue
+import re
 import signal
 import subprocess
 import sys
@@ -88,7 +89,9 @@ class Process:
         self.stop()
         code = self._child.returncode
         # SIGKILL and SIGTERM come from outside, as when memory runs out, and say nothing of the op.
-        return Reply(status=CRASHED, message=f"the process died ({_how_it_ended(code)}){last_words}", transient=code in (-9, -15))
+        return Reply(
+            status=CRASHED, message=f"the process died ({_how_it_ended(code)}){last_words}", transient=code in (-9, -15)
+        )
 
     def _last_words(self) -> str:
         with suppress(OSError, ValueError):
@@ -96,7 +99,8 @@ class Process:
             lines = plain(self._log.read().decode(errors="replace")).splitlines()
             fatal = [number for number, line in enumerate(lines) if line.startswith(("Fatal Python", "Windows fatal"))]
             # With a stack dump, its top frame names the call that died; without one, the end tells most.
-            telling = [line for line in lines[fatal[-1] :] if "File " in line][:1] if fatal else lines[-2:]
+            frames = re.findall(r'([^/\\"]+)", line \d+ in (\S+)', "\n".join(lines[fatal[-1] :])) if fatal else []
+            telling = [f"in {function} of {file}" for file, function in frames[:1]] if fatal else lines[-2:]
             return "".join(f"\n{line.strip()[:300]}" for line in telling)
         return ""
 

@@ -81,7 +81,9 @@ class Filters(NamedTuple):
 
     def checked(self, catalog: Catalog) -> Filters:
         split = [[name for item in names for name in str(item).split(",")] for names in self]
-        return Filters(*([checked(kind, name, catalog) for name in names] for kind, names in zip(KINDS, split, strict=True)))
+        return Filters(
+            *([checked(kind, name, catalog) for name in names] for kind, names in zip(KINDS, split, strict=True))
+        )
 
     def admit(self, *parts: str) -> bool:
         """Takes a cell's parts from the backend on, as many as there are."""
@@ -95,7 +97,9 @@ class Filters(NamedTuple):
         devices = [device for device in listed if _admits(self.devices, device)]
         for pattern in self.devices:
             if not any(fnmatchcase(device, pattern) for device in devices):
-                could_have = [name for name in BACKENDS[backend].devices if fnmatchcase(name, pattern.partition(".")[0])]
+                could_have = [
+                    name for name in BACKENDS[backend].devices if fnmatchcase(name, pattern.partition(".")[0])
+                ]
                 devices.extend(could_have if is_glob(pattern) else [pattern] * len(could_have))
         return list(dict.fromkeys(devices))
 
@@ -118,7 +122,9 @@ class Selection:
             raise UsageError(self._why_empty())
 
     def _why_empty(self) -> str:
-        given = ", ".join(f"{kind} {' or '.join(names)}" for kind, names in zip(KINDS, self.filters, strict=True) if names)
+        given = ", ".join(
+            f"{kind} {' or '.join(names)}" for kind, names in zip(KINDS, self.filters, strict=True) if names
+        )
         return f"no cell has {given}. `doctor list` shows each op's backends and dtypes."
 
     def _within(self, filters: Filters, backend: str, listed: Iterable[str]) -> Iterator[Cell]:
@@ -140,7 +146,9 @@ class Selection:
             cells = (cell for name, spec in BACKENDS.items() for cell in self._within(scope, name, spec.devices))
             if any(fnmatchcase(cell.id, glob) for cell in cells):
                 return scope
-        raise UsageError(f"--require '{given}' matches no cell. A cell's id is backend/device/dtype/op: torch/cpu/float16/conv2d.")
+        raise UsageError(
+            f"--require '{given}' matches no cell. A cell's id is backend/device/dtype/op: torch/cpu/float16/conv2d."
+        )
 
     def _in_core(self, cell: Cell) -> bool:
         if self.filters.ops:
@@ -149,14 +157,21 @@ class Selection:
             return False
         else:
             has_core_dtype = True
-        return bool(self.filters.dtypes) or cell.dtype in CORE_DTYPES or self.catalog.is_quantized(cell) or not has_core_dtype
+        return (
+            bool(self.filters.dtypes)
+            or cell.dtype in CORE_DTYPES
+            or self.catalog.is_quantized(cell)
+            or not has_core_dtype
+        )
 
     def _required(self, backend: str, listed: Sequence[str]) -> Iterator[Cell]:
         for glob, scope in self._scopes.items():
             yield from (cell for cell in self._within(scope, backend, listed) if fnmatchcase(cell.id, glob))
 
     def _cells(self, backend: str, listed: Sequence[str]) -> Iterator[Cell]:
-        yield from (cell for cell in self._within(self.filters, backend, listed) if not self._core or self._in_core(cell))
+        yield from (
+            cell for cell in self._within(self.filters, backend, listed) if not self._core or self._in_core(cell)
+        )
         yield from self._required(backend, listed)
 
     def cells(self, backend: str, listed: Sequence[str]) -> list[Cell]:

@@ -41,7 +41,9 @@ def _command_for(python: str) -> str:
     """An environment's folder stands for its interpreter. Links stay: a venv's python is one."""
     path = os.path.expanduser(python)
     if os.path.isdir(path):
-        inside = [os.path.join(path, *parts) for parts in (("bin", "python"), ("Scripts", "python.exe"), ("python.exe",))]
+        inside = [
+            os.path.join(path, *parts) for parts in (("bin", "python"), ("Scripts", "python.exe"), ("python.exe",))
+        ]
         path = next(filter(os.path.isfile, inside), path)
     return os.path.abspath(path) if os.path.dirname(path) else path
 
@@ -54,9 +56,13 @@ def examine(python: str | None = None) -> Stack:
     command = _command_for(python) if python else sys.executable
     arguments = [*launcher(command, "inventory"), *(spec.module for spec in BACKENDS.values())]
     try:
-        done = subprocess.run(arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=_START_SECONDS, check=False)
+        done = subprocess.run(
+            arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=_START_SECONDS, check=False
+        )
     except OSError as error:
-        raise _not_python(python or command, "it is a folder" if os.path.isdir(command) else str(error.strerror)) from None
+        raise _not_python(
+            python or command, "it is a folder" if os.path.isdir(command) else str(error.strerror)
+        ) from None
     except subprocess.TimeoutExpired:
         raise _not_python(python or command, f"it gave no answer in {_START_SECONDS} s") from None
     answers = [line[len(MARK) :] for line in done.stdout.splitlines() if line.startswith(MARK)]

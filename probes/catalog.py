@@ -18,7 +18,9 @@ def _dtypes(op: Op, spec: Spec, route: str) -> list[str]:
     plain = [dtype for dtype in op.dtypes if dtype != "int8" or not spec.only_quantized]
     # From the torch form only ops with weights are quantized, and those have a call for it.
     quantizes = op.quantize and (route != "torch" or op.torch_int8)
-    return [dtype for dtype in dtypes.ALL if dtype in spec.dtypes and (dtype in plain or (dtype == "int8" and quantizes))]
+    return [
+        dtype for dtype in dtypes.ALL if dtype in spec.dtypes and (dtype in plain or (dtype == "int8" and quantizes))
+    ]
 
 
 def _support(op: Op, spec: Spec) -> dict[str, Any] | None:
@@ -49,4 +51,8 @@ def _scenario_entry(scenario: Scenario) -> dict[str, Any]:
 def describe() -> dict[str, Any]:
     entries = {op.name: _op_entry(op, family) for family, ops in FAMILIES.items() for op in ops}
     entries.update({name: _scenario_entry(scenario) for name, scenario in SCENARIOS.items()})
-    return {"ops": entries, "core": [*CORE, *(name for name, scenario in SCENARIOS.items() if scenario.core)], "essential": ESSENTIAL}
+    return {
+        "ops": entries,
+        "core": [*CORE, *(name for name, scenario in SCENARIOS.items() if scenario.core)],
+        "essential": ESSENTIAL,
+    }

@@ -34,7 +34,9 @@ def _verdict(case: Case, device: str) -> str:
     """The rule of ``cell.judge``."""
     hidden = {"float64": "float32", "float32": "tfloat32" if device in ("cuda", "tensorrt") else ""}.get(case.asked)
     coarser = f'if error > {case.tolerance}:\n    ran_as = ran_as or "{hidden}"\n' if hidden else ""
-    return _VERDICT.format(steps=case.op.steps, coarser=coarser, tolerance=dtypes.TOLERANCE[hidden] if hidden else case.tolerance)
+    return _VERDICT.format(
+        steps=case.op.steps, coarser=coarser, tolerance=dtypes.TOLERANCE[hidden] if hidden else case.tolerance
+    )
 
 
 def around(body: str, case: Case, device: str, inputs: dict[str, np.ndarray]) -> str:

@@ -17,7 +17,7 @@ _NO_RESOURCES = re.compile(
 _DEVICE_LOST = re.compile(r"illegal (memory access|instruction)|device-side assert|launch failure")
 
 
-class Stopped(Exception):  # noqa: N818
+class Stopped(Exception):
     """A probe ended before its result could be compared."""
 
     def __init__(self, status: str, stage: str | None, message: str) -> None:

@@ -1,4 +1,7 @@
-"""A small convolution and attention model, timed to choose among the paths that work."""
+"""A small convolution and attention model, timed to choose among the paths that work.
+
+Every backend gets one CPU thread. On so small a model more threads mostly measure the scheduler.
+"""
 
 from __future__ import annotations
 
@@ -18,8 +21,8 @@ from probes.reference import layers
 from probes.reference.windows import conv
 from probes.stages import Stopped
 
-_SECONDS = 0.03
-_LEAST_RUNS = 5
+_SECONDS = 0.025
+_LEAST_RUNS = 3
 
 
 def _reference(x: np.ndarray, w: np.ndarray, projection: np.ndarray) -> np.ndarray:
@@ -29,7 +32,11 @@ def _reference(x: np.ndarray, w: np.ndarray, projection: np.ndarray) -> np.ndarr
 
 WORKLOAD = Op(
     "workload",
-    {"x": data(1, 32, 16, 16), "w": weight(64, 32, 3, 3, low=-0.08, high=0.08), "p": weight(64, 64, low=-0.2, high=0.2)},
+    {
+        "x": data(1, 32, 16, 16),
+        "w": weight(64, 32, 3, 3, low=-0.08, high=0.08),
+        "p": weight(64, 64, low=-0.2, high=0.2),
+    },
     _reference,
     torch="F.softmax((t := F.relu(F.conv2d(x, w, padding=1)).flatten(2).transpose(1, 2)) @ p @ t.transpose(1, 2) / 8, -1) @ t",
     onnx="MatMul(Softmax(Div(MatMul(MatMul(t := Transpose(c := Reshape(Relu(Conv(x, w, pads=[1, 1, 1, 1])), [1, 64, 256]),"

@@ -31,7 +31,10 @@ def _switch(text: str) -> dict[str, Any]:
 
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
-    "model": {"metavar": "MODEL", "help": "an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder"},
+    "model": {
+        "metavar": "MODEL",
+        "help": "an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder",
+    },
     "old": {"metavar": "OLD", "help": "the baseline, a JSON report"},
     "new": {"metavar": "NEW", "help": "the JSON report to compare with it"},
     "cell": {"metavar": "CELL", "help": "a cell's id, such as torch/cpu/float16/conv2d"},
@@ -42,7 +45,10 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--op": _many("NAME", "conv2d, 'conv*', ...; `doctor list` shows them"),
     "--require": _many("GLOB", "exit 1 unless the cells with these ids work"),
     "--native": _switch("an emulated dtype does not count as working"),
-    "--inputs": {"metavar": "SOURCE", "help": "an .npz or a folder of them, a text file, a folder of images, or file.py:function"},
+    "--inputs": {
+        "metavar": "SOURCE",
+        "help": "an .npz or a folder of them, a text file, a folder of images, or file.py:function",
+    },
     "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
     "--task": {"metavar": "TASK", "help": "a hub model's task, such as feature-extraction"},
     "--component": {"metavar": "NAME", "help": "one part of the model, such as encoder or unet"},
@@ -50,12 +56,22 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--trust": _switch("load pickles (.pt2) and a hub model's own code"),
     "--python": {"metavar": "EXE", "help": "examine this interpreter; nothing is installed in it"},
     "--no-cache": _switch("neither use nor store remembered results"),
-    "--jobs": {"type": _above_zero(int), "metavar": "N", "help": "workers that run at once (default: the cores, up to 8)"},
-    "--timeout": {"type": _above_zero(float), "metavar": "SECONDS", "help": "for each cell (default 60) or model job (default 600)"},
+    "--jobs": {
+        "type": _above_zero(int),
+        "metavar": "N",
+        "help": "workers that run at once (default: the cores, up to 8)",
+    },
+    "--timeout": {
+        "type": _above_zero(float),
+        "metavar": "SECONDS",
+        "help": "for each cell (default 60) or model job (default 600)",
+    },
+    "--verbose": _switch("give the cause and fix of every finding"),
     "--json": _switch("print one JSON document and nothing else"),
     "--report": _many("FILE", "also write a .json, .md, .html or JUnit .xml report"),
 }
 
+_SHORT = {"--output": ["-o"], "--verbose": ["-v"]}
 _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _CELLS = (*_TARGET, "--op", "--require", *_RUN)
@@ -68,7 +84,9 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
-    "overview": Command("doctor", "run the core matrix, say what is wrong, and pick a path that works", _CELLS),
+    "overview": Command(
+        "doctor", "run the core matrix, say what is wrong, and pick a path that works", (*_CELLS, "--verbose")
+    ),
     "matrix": Command("doctor matrix", "run every cell, or those that the filters choose", _CELLS),
     "check": Command(
         "doctor check MODEL",
@@ -80,9 +98,17 @@ COMMANDS = {
         "rewrite an ONNX model so that it loads and is right on the target",
         ("model", "--output", *_TARGET, "--inputs", "--shape", "--logits", "--trust", *_RUN),
     ),
-    "diff": Command("doctor diff OLD NEW", "compare two JSON reports, and exit 1 if a cell got worse", ("old", "new", "--json", "--report")),
-    "reproduce": Command("doctor reproduce CELL", "print a script that shows a cell's result without optdoctor", ("cell",)),
-    "list": Command("doctor list", "show the ops, with their backends and dtypes", ("--backend", "--dtype", "--op", "--json")),
+    "diff": Command(
+        "doctor diff OLD NEW",
+        "compare two JSON reports, and exit 1 if a cell got worse",
+        ("old", "new", "--json", "--report"),
+    ),
+    "reproduce": Command(
+        "doctor reproduce CELL", "print a script that shows a cell's result without optdoctor", ("cell",)
+    ),
+    "list": Command(
+        "doctor list", "show the ops, with their backends and dtypes", ("--backend", "--dtype", "--op", "--json")
+    ),
 }
 
 
@@ -98,7 +124,11 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
         if not takes_value and not word.startswith("-"):
             if word not in COMMANDS:
                 meant_check = word.lower().endswith((".onnx", ".xml", ".pt2"))
-                hint = f"Did you mean `doctor check {word}`?" if meant_check else suggestion(word, COMMANDS, "See `doctor --help`.")
+                hint = (
+                    f"Did you mean `doctor check {word}`?"
+                    if meant_check
+                    else suggestion(word, COMMANDS, "See `doctor --help`.")
+                )
                 raise UsageError(f"unknown command '{word}'. {hint}")
             return word, [*arguments[:position], *arguments[position + 1 :]]
         takes_value = not takes_value and (word == "-o" or "metavar" in ARGUMENTS.get(word, {}))
@@ -117,9 +147,9 @@ def _parser(name: str) -> _Parser:
         allow_abbrev=False,
     )
     for argument in command.arguments:
-        parser.add_argument(*(["-o"] if argument == "--output" else []), argument, **ARGUMENTS[argument])
+        parser.add_argument(*_SHORT.get(argument, ()), argument, **ARGUMENTS[argument])
     parser.add_argument("--version", action="version", version=f"optdoctor {__version__}")
-    parser.set_defaults(command=name, report=[], json=False)
+    parser.set_defaults(command=name, report=[], json=False, verbose=False)
     return parser
 
 

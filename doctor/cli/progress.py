@@ -20,8 +20,15 @@ class Bars:
         from rich import progress
         from rich.console import Console
 
-        columns = (progress.SpinnerColumn("line"), progress.TextColumn("{task.description}", markup=False), progress.BarColumn(), progress.MofNCompleteColumn())
-        display = progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=5, redirect_stdout=False)
+        columns = (
+            progress.SpinnerColumn("line"),
+            progress.TextColumn("{task.description}", markup=False),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+        )
+        display = progress.Progress(
+            *columns, console=Console(stderr=True), transient=True, refresh_per_second=5, redirect_stdout=False
+        )
         display.start()
         return display
 

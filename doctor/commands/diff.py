@@ -20,6 +20,9 @@ def run(options: Namespace) -> Report:
     lost = sum(change.kind == diff.MISSING and change.old in (OK, EMULATED, UNVERIFIED) for change in changes)
     bad = [f"{count(kinds[diff.WORSE], 'cell')} got worse"] * bool(kinds[diff.WORSE])
     bad += [f"the new report lacks {count(lost, 'cell')} that passed"] * bool(lost)
-    verdict = ", and ".join(bad) or f"no cell got worse ({count(len(changes), 'change')} in {count(len(new['cells']), 'cell')})"
+    verdict = (
+        ", and ".join(bad)
+        or f"no cell got worse ({count(len(changes), 'change')} in {count(len(new['cells']), 'cell')})"
+    )
     details = {"changes": [change._asdict() for change in changes], "versions": diff.version_changes(old, new)}
     return Report("diff", not bad, f"{verdict[0].upper()}{verdict[1:]}", details=details)

@@ -18,6 +18,9 @@ def run(options: Namespace) -> Report:
     ops: dict[str, dict[str, Any]] = {}
     for backend in selection.backends:
         for cell in selection.cells(backend, ["cpu"]):
-            entry = ops.setdefault(cell.op, {"op": cell.op, "family": catalog.family(cell.op), "core": cell.op in catalog.core, "dtypes": {}})
+            entry = ops.setdefault(
+                cell.op,
+                {"op": cell.op, "family": catalog.family(cell.op), "core": cell.op in catalog.core, "dtypes": {}},
+            )
             entry["dtypes"].setdefault(backend, []).append(cell.dtype)
     return Report("list", True, count(len(ops), "op"), details={"ops": [ops[op] for op in catalog.ops if op in ops]})

@@ -26,4 +26,6 @@ def run(options: Namespace) -> Report:
     failure = gates.failure(selection, lab.environment, outcomes, options.native)
     findings = diagnose(lab.environment, outcomes, lab.catalog)
     details = {"required": selection.required, "native": options.native}
-    return Report("matrix", not failure, failure or tally(outcomes), lab.environment, findings, outcomes, details=details)
+    return Report(
+        "matrix", not failure, failure or tally(outcomes), lab.environment, findings, outcomes, details=details
+    )

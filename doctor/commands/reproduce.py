@@ -13,5 +13,7 @@ from probes.reproducer import script
 def run(options: Namespace) -> str:
     parts = options.cell.split("/")
     if len(parts) != len(KINDS):
-        raise UsageError(f"'{options.cell}' is not one cell's id. An id is backend/device/dtype/op: torch/cpu/float16/conv2d.")
+        raise UsageError(
+            f"'{options.cell}' is not one cell's id. An id is backend/device/dtype/op: torch/cpu/float16/conv2d."
+        )
     return script(named_cell(Catalog(use_cache=False), *parts))

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from doctor.findings.evidence import Evidence
 from doctor.report import ERROR, INFO, WARNING, Finding
+from doctor.reports.summary import SHORT
 from doctor.wording import count, gist, listed, place, some
 from probes import outcome as statuses
 from probes.backends import BACKENDS
@@ -15,7 +16,7 @@ from probes.outcome import Outcome
 #: For each scenario: the title, what lies behind it, and the code that mends it.
 _SCENARIOS = {
     "autocast_statistics": (
-        "NNCF loses its statistics under mixed precision",
+        "NNCF loses statistics under autocast",
         "accelerate replaces forward on the model instance, which hides the model from NNCF's tracing.",
         "model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # or: del model.forward",
     ),
@@ -24,7 +25,7 @@ _SCENARIOS = {
         "Without VNNI, x86 adds 8-bit products in 16 bits, where large values saturate.",
         "advanced_parameters=nncf.AdvancedQuantizationParameters(overflow_fix=nncf.OverflowFix.ENABLE)",
     ),
-    "onnx_export": ("torch cannot export a model with a LayerNorm to ONNX", "The export runs the model in its own dtype.", ""),
+    "onnx_export": ("torch cannot export a LayerNorm to ONNX", "The export runs the model in its own dtype.", ""),
 }
 
 
@@ -36,15 +37,32 @@ def _ops(outcomes: Sequence[Outcome]) -> str:
     return some(outcome.cell.op for outcome in outcomes)
 
 
-def _by_dtype(outcomes: Sequence[Outcome]) -> str:
-    """``float16, bfloat16: rfft, cdist; int8: matmul``."""
-    ops: dict[str, list[Outcome]] = {}
+def _dtypes_by_ops(outcomes: Sequence[Outcome]) -> dict[tuple[str, ...], list[str]]:
+    ops: dict[str, list[str]] = {}
     for outcome in outcomes:
-        ops.setdefault(outcome.cell.dtype, []).append(outcome)
-    dtypes: dict[str, list[str]] = {}
-    for dtype, group in ops.items():
-        dtypes.setdefault(_ops(group), []).append(dtype)
-    return "; ".join(f"{names} in {listed(group)}" for names, group in dtypes.items())
+        ops.setdefault(outcome.cell.dtype, []).append(outcome.cell.op)
+    dtypes: dict[tuple[str, ...], list[str]] = {}
+    for dtype, names in ops.items():
+        dtypes.setdefault(tuple(names), []).append(dtype)
+    return dtypes
+
+
+def _by_dtype(outcomes: Sequence[Outcome]) -> str:
+    """``rfft, cdist in float16 and bfloat16; matmul in int8``."""
+    return "; ".join(f"{some(ops)} in {listed(dtypes)}" for ops, dtypes in _dtypes_by_ops(outcomes).items())
+
+
+def _headline(outcomes: Sequence[Outcome]) -> str:
+    """The same in fewer words, for a title."""
+    groups = _dtypes_by_ops(outcomes)
+    if len(groups) > 2:
+        return f"{_op_count(outcomes)} in some dtypes"
+    names = {ops: ", ".join(ops) if len(ops) <= 3 else count(len(ops), "op") for ops in groups}
+    return "; ".join(f"{names[ops]} in {', '.join(SHORT[dtype] for dtype in dtypes)}" for ops, dtypes in groups.items())
+
+
+def _at(device: str) -> str:
+    return "" if device == "cpu" else f" on {device}"
 
 
 def _ways_round(outcomes: Sequence[Outcome]) -> str:
@@ -62,10 +80,17 @@ def _ways_round(outcomes: Sequence[Outcome]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
-def _folded(name: str, severity: str, title: str, outcomes: Sequence[Outcome], fix: str = "", command: str = "") -> Finding:
-    first = outcomes[0]
-    cause = f"{_by_dtype(outcomes)}. {first.cell.op} in {first.cell.dtype}: {gist(first.message, 160)}"
-    return Finding(name, severity, title, cause, f"{_ways_round(outcomes)} {fix}".strip(), command, evidence=_ids(outcomes))
+def _folded(
+    name: str, severity: str, title: str, outcomes: Sequence[Outcome], fix: str = "", command: str = ""
+) -> Finding:
+    examples = list({outcome.cell.op: outcome for outcome in reversed(outcomes)}.values())
+    examples.sort(key=outcomes.index)
+    cause = "\n".join(
+        [f"{_by_dtype(outcomes)}.", *(f"{example.cell.op}: {gist(example.message, 160)}" for example in examples[:2])]
+    )
+    return Finding(
+        name, severity, title, cause, f"{_ways_round(outcomes)} {fix}".strip(), command, evidence=_ids(outcomes)
+    )
 
 
 def _op_count(outcomes: Sequence[Outcome]) -> str:
@@ -75,23 +100,21 @@ def _op_count(outcomes: Sequence[Outcome]) -> str:
 def missing_kernels(evidence: Evidence) -> Iterator[Finding]:
     for (backend, device), outcomes in evidence.ops_with(statuses.UNSUPPORTED).items():
         serious = evidence.hits_most_models(outcomes)
-        outcomes.sort(key=lambda outcome: not evidence.hits_most_models([outcome]))
-        dtypes = list(dict.fromkeys(outcome.cell.dtype for outcome in outcomes))
-        scope = f" in {listed(dtypes, 'or')}" if len(dtypes) < 3 else " in some dtypes"
-        title = f"{BACKENDS[backend].title} refuses {_op_count(outcomes)}{scope} on {place(device)}"
+        outcomes.sort(key=evidence.importance)
+        title = f"{BACKENDS[backend].title}{_at(device)} refuses {_headline(outcomes)}"
         yield _folded("op-unsupported", WARNING if serious else INFO, title, outcomes)
 
 
 def wrong_results(evidence: Evidence) -> Iterator[Finding]:
     for (backend, device), outcomes in evidence.ops_with(statuses.WRONG).items():
-        title = f"{BACKENDS[backend].title} gives wrong results for {_ops(outcomes)} on {place(device)}"
+        title = f"{BACKENDS[backend].title}{_at(device)} gives wrong results for {_headline(outcomes)}"
         yield _folded("op-wrong", WARNING if evidence.hits_most_models(outcomes) else INFO, title, outcomes)
 
 
 def crashes(evidence: Evidence) -> Iterator[Finding]:
     for status, verb in ((statuses.CRASHED, "crashes"), (statuses.TIMEOUT, "hangs")):
         for (backend, device), outcomes in evidence.ops_with(status).items():
-            title = f"{BACKENDS[backend].title} {verb} on {_ops(outcomes)} on {place(device)}"
+            title = f"{BACKENDS[backend].title}{_at(device)} {verb} on {_headline(outcomes)}"
             command = f"doctor reproduce {outcomes[0].cell.id}"
             yield _folded(f"op-{status}", WARNING, title, outcomes, "This prints a script for a bug report:", command)
 
@@ -102,29 +125,61 @@ def emulation(evidence: Evidence) -> Iterator[Finding]:
         if moved := [outcome for outcome in outcomes if outcome.runs_as == "cpu"]:
             cause = f"{_by_dtype(moved)}. Each use copies its tensors to the CPU and back."
             fix = "Keep these ops out of hot loops, or use a dtype in which the device has them."
-            yield Finding("op-on-cpu", INFO, f"{title} runs {_op_count(moved)} on the CPU, not on {device}", cause, fix, evidence=_ids(moved))
+            yield Finding(
+                "op-on-cpu",
+                INFO,
+                f"{title} runs {_op_count(moved)} on the CPU, not on {device}",
+                cause,
+                fix,
+                evidence=_ids(moved),
+            )
         if widened := [outcome for outcome in outcomes if outcome.runs_as != "cpu"]:
             asked = listed(outcome.cell.dtype for outcome in widened)
             actual = Counter(outcome.runs_as for outcome in widened).most_common(1)[0][0]
             hides = any(outcome.cell.dtype == "float16" for outcome in widened)
             cause = f"{_op_count(widened)} ({_ops(widened)}) ran in another dtype than asked, mostly {actual}."
             cause += " That gains no speed, and hides float16 overflow that a GPU would hit." if hides else ""
-            fix = "Turn TF32 off where you need all of float32's precision." if actual == "tfloat32" else f"Use {actual} here."
-            yield Finding("dtype-emulated", INFO, f"{title} only emulates {asked} on {place(device)}", cause, fix, evidence=_ids(widened))
+            fix = (
+                "Turn TF32 off where you need all of float32's precision."
+                if actual == "tfloat32"
+                else f"Use {actual} here."
+            )
+            broadly = any(outcome.cell.op in evidence.catalog.essential for outcome in widened)
+            what = f"{asked} on {place(device)}" if broadly else f"{_headline(widened)}{_at(device)}"
+            yield Finding("dtype-emulated", INFO, f"{title} only emulates {what}", cause, fix, evidence=_ids(widened))
 
 
 def scenarios(evidence: Evidence) -> Iterator[Finding]:
     for op, (title, cause, command) in _SCENARIOS.items():
-        failed = [outcome for outcome in evidence.outcomes if outcome.cell.op == op and outcome.status in statuses.FAILURES]
+        failed = [
+            outcome for outcome in evidence.outcomes if outcome.cell.op == op and outcome.status in statuses.FAILURES
+        ]
         if explained := [outcome for outcome in failed if outcome.fallback]:
-            seen = f"{cause} In {explained[0].cell.dtype}: {gist(explained[0].message).rstrip(':')}"
-            yield Finding(op.replace("_", "-"), INFO, title, seen, _ways_round(explained), command, evidence=_ids(explained))
+            seen = f"{title} ({gist(explained[0].message, 70).rstrip(':')})"
+            yield Finding(
+                op.replace("_", "-"),
+                INFO,
+                seen,
+                f"Seen in {listed(outcome.cell.dtype for outcome in explained)}. {cause}",
+                _ways_round(explained),
+                command,
+                evidence=_ids(explained),
+            )
         elif failed:  # the known remedy did not help, so the known cause is not claimed
             yield _folded(op.replace("_", "-"), WARNING, f"The {op} scenario fails", failed)
 
 
 def our_bugs(evidence: Evidence) -> Iterator[Finding]:
     if failed := [outcome for outcome in evidence.outcomes if outcome.status == statuses.ERROR]:
-        cause = f"This says nothing about the backend. {failed[0].cell.id}: {failed[0].message.strip().splitlines()[-1]}"
+        cause = (
+            f"This says nothing about the backend. {failed[0].cell.id}: {failed[0].message.strip().splitlines()[-1]}"
+        )
         fix = "Please report it to optdoctor, with the output of --json."
-        yield Finding("probe-error", ERROR, f"optdoctor itself failed in {count(len(failed), 'cell')}", cause, fix, evidence=_ids(failed))
+        yield Finding(
+            "probe-error",
+            ERROR,
+            f"optdoctor itself failed in {count(len(failed), 'cell')}",
+            cause,
+            fix,
+            evidence=_ids(failed),
+        )

@@ -14,7 +14,9 @@ from probes.backends import BACKENDS
 from probes.backends.spec import Device
 from probes.outcome import FAILURES
 
-_LIBRARY = re.compile(r"([\w.+-]+\.so[\d.]*): cannot open shared object|depends on \"([\w.-]+\.dll)\"|Library not loaded: (\S+)")
+_LIBRARY = re.compile(
+    r"([\w.+-]+\.so[\d.]*): cannot open shared object|depends on \"([\w.-]+\.dll)\"|Library not loaded: (\S+)"
+)
 #: The oldest driver for each of PyTorch's CUDA builds. 12.8 is the first with Blackwell kernels.
 _CUDA_BUILDS = ((580, "cu130"), (570, "cu128"), (525, "cu126"), (0, "cu118"))
 
@@ -26,7 +28,11 @@ def _reinstall_torch(evidence: Evidence, gpu: Gpu) -> str:
 
 
 def _meanwhile(evidence: Evidence) -> str:
-    cells = [outcome for outcome in evidence.outcomes if outcome.cell[:2] == ("torch", "cpu") and not evidence.catalog.is_scenario(outcome.cell.op)]
+    cells = [
+        outcome
+        for outcome in evidence.outcomes
+        if outcome.cell[:2] == ("torch", "cpu") and not evidence.catalog.is_scenario(outcome.cell.op)
+    ]
     failing = [outcome.cell.op for outcome in cells if outcome.cell.dtype == "float16" and outcome.status in FAILURES]
     essential = [outcome for outcome in cells if outcome.cell.op in evidence.catalog.essential]
     good = [
@@ -34,7 +40,11 @@ def _meanwhile(evidence: Evidence) -> str:
         for dtype in ("bfloat16", "float32")
         if (tried := [outcome for outcome in essential if outcome.cell.dtype == dtype]) and all(tried)
     ]
-    text = f" float16 therefore runs on the CPU, where it fails for {count(len(failing), 'op')} ({some(failing, 2)})." if failing else ""
+    text = (
+        f" float16 therefore runs on the CPU, where it fails for {count(len(failing), 'op')} ({some(failing, 2)})."
+        if failing
+        else ""
+    )
     return text + (f" Until it is fixed, use {listed(good, 'or')} on the CPU (checked)." if good else "")
 
 
@@ -46,7 +56,14 @@ def torch_without_the_gpu(evidence: Evidence) -> Iterator[Finding]:
     if not torch.build.get("cuda"):
         kind = "ROCm" if torch.build.get("hip") else "CPU"
         cause = f"This is the {kind} build of torch ({torch.version}), but the machine has a GPU: {gpu.name}.{_meanwhile(evidence)}"
-        yield Finding("torch-cpu-build", WARNING, title, cause, "Reinstall torch from its CUDA index:", _reinstall_torch(evidence, gpu))
+        yield Finding(
+            "torch-cpu-build",
+            WARNING,
+            title,
+            cause,
+            "Reinstall torch from its CUDA index:",
+            _reinstall_torch(evidence, gpu),
+        )
     elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         cause = f"CUDA_VISIBLE_DEVICES is '{visible}', which hides the {gpu.name}."
         yield Finding("gpu-hidden", INFO, title, cause, "If you did not mean that:", "unset CUDA_VISIBLE_DEVICES")
@@ -61,7 +78,11 @@ def torch_without_the_gpu(evidence: Evidence) -> Iterator[Finding]:
 
 def _why(device: Device) -> str:
     missing = _LIBRARY.search(device.problem)
-    return f"{device.name} lacks {next(filter(None, missing.groups()))}" if missing else f"{device.name}: {gist(device.problem, 300)}"
+    return (
+        f"{device.name} lacks {next(filter(None, missing.groups()))}"
+        if missing
+        else f"{device.name}: {gist(device.problem, 300)}"
+    )
 
 
 def _remedy(evidence: Evidence, backend: str, broken: Sequence[Device]) -> tuple[str, str]:
@@ -76,7 +97,9 @@ def _remedy(evidence: Evidence, backend: str, broken: Sequence[Device]) -> tuple
     if "cuda" in names:
         advice = "Install the CUDA libraries, and put their lib folders on the library path or call onnxruntime.preload_dlls():"
         return advice, evidence.pip('install "onnxruntime-gpu[cuda,cudnn]"')
-    return "Use the CUDA provider, or install TensorRT and put its lib folder on the library path:", evidence.pip("install tensorrt")
+    return "Use the CUDA provider, or install TensorRT and put its lib folder on the library path:", evidence.pip(
+        "install tensorrt"
+    )
 
 
 def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
@@ -89,7 +112,11 @@ def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
         names = [device.name for device in broken]
         # Every GPU build of ONNX Runtime lists TensorRT, which few people install.
         severity = INFO if names == ["tensorrt"] and info.device("cuda") else WARNING
-        cause = "; ".join(map(_why, broken)) + "." + (" A session that asks for it quietly uses another provider." if name == "onnxruntime" else "")
+        cause = (
+            "; ".join(map(_why, broken))
+            + "."
+            + (" A session that asks for it quietly uses another provider." if name == "onnxruntime" else "")
+        )
         title = f"{BACKENDS[name].title} lists {listed(names)} and cannot load {'it' if len(names) == 1 else 'them'}"
         yield Finding("device-does-not-load", severity, title, cause, *_remedy(evidence, name, broken))
 

@@ -35,5 +35,14 @@ class Evidence(NamedTuple):
                 groups.setdefault(outcome.cell[:2], []).append(outcome)
         return groups
 
+    def importance(self, outcome: Outcome) -> tuple[bool, int]:
+        """Sorts first the cells that most models would meet."""
+        essential = self.catalog.essential
+        rank = essential.index(outcome.cell.op) if outcome.cell.op in essential else len(essential)
+        return outcome.cell.dtype not in ("float32", "float16"), rank
+
     def hits_most_models(self, outcomes: Sequence[Outcome]) -> bool:
-        return any(outcome.cell.op in self.catalog.essential and outcome.cell.dtype in ("float32", "float16") for outcome in outcomes)
+        return any(
+            outcome.cell.op in self.catalog.essential and outcome.cell.dtype in ("float32", "float16")
+            for outcome in outcomes
+        )

@@ -12,7 +12,12 @@ from probes.backends import BACKENDS
 from probes.backends.spec import Spec
 
 _NUMPY_ABI = re.compile(r"_ARRAY_API|compiled using NumPy 1|numpy\.core\.multiarray failed|numpy\.dtype size changed")
-_DISTRIBUTION_OF = {"pkg_resources": '"setuptools<81"', "google": "protobuf", "sklearn": "scikit-learn", "yaml": "pyyaml"}
+_DISTRIBUTION_OF = {
+    "pkg_resources": '"setuptools<81"',
+    "google": "protobuf",
+    "sklearn": "scikit-learn",
+    "yaml": "pyyaml",
+}
 
 
 def _installed(spec: Spec, evidence: Evidence) -> list[str]:
@@ -32,12 +37,23 @@ def broken_backends(evidence: Evidence) -> Iterator[Finding]:
     backends = evidence.environment.backends
     for name, info in backends.items():
         spec = BACKENDS[name]
-        if not info.installed or not info.problem or any(needed in backends and backends[needed].problem for needed in spec.needs):
+        if (
+            not info.installed
+            or not info.problem
+            or any(needed in backends and backends[needed].problem for needed in spec.needs)
+        ):
             continue  # a backend that only lacks another is no problem of its own
         if info.problem.startswith("needs "):
             spec = BACKENDS[spec.needs[0]]
         advice, arguments = _remedy(spec, info.problem, evidence)
-        yield Finding("backend-import-failed", ERROR, f"{spec.title} does not import", gist(info.problem, 400), advice, evidence.pip(arguments))
+        yield Finding(
+            "backend-import-failed",
+            ERROR,
+            f"{spec.title} does not import",
+            gist(info.problem, 400),
+            advice,
+            evidence.pip(arguments),
+        )
 
 
 def missing_backends(evidence: Evidence) -> Iterator[Finding]:
@@ -46,7 +62,14 @@ def missing_backends(evidence: Evidence) -> Iterator[Finding]:
         titles = listed(spec.title for spec in missing)
         command = evidence.pip("install " + " ".join(spec.distributions[0] for spec in missing))
         verb = "is" if len(missing) == 1 else "are"
-        yield Finding("backend-missing", INFO, f"{titles} {verb} not installed", "Nothing was tested there.", "Add what you need:", command)
+        yield Finding(
+            "backend-missing",
+            INFO,
+            f"{titles} {verb} not installed",
+            "Nothing was tested there.",
+            "Add what you need:",
+            command,
+        )
 
 
 def clashing_wheels(evidence: Evidence) -> Iterator[Finding]:

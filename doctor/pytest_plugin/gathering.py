@@ -46,10 +46,23 @@ class Gatherer:
             self._environments[stack] = news["environment"]
 
     def _document(self, ok: bool) -> reports.Document:
-        cells = sorted(self._cells, key=lambda cell: (cell["backend"], cell["device"], cell.get("stack", ""), self._order.get(cell["op"], 0), cell["dtype"]))
+        cells = sorted(
+            self._cells,
+            key=lambda cell: (
+                cell["backend"],
+                cell["device"],
+                cell.get("stack", ""),
+                self._order.get(cell["op"], 0),
+                cell["dtype"],
+            ),
+        )
         on = f" on {count(len(self._environments), 'stack')}" if self._each else ""
         verdict = f"{count(len(cells), 'cell')}{on}: {counts(cell['status'] for cell in cells)}"
-        where = {"stacks": dict(sorted(self._environments.items()))} if self._each else {"environment": self._environments.get("")}
+        where = (
+            {"stacks": dict(sorted(self._environments.items()))}
+            if self._each
+            else {"environment": self._environments.get("")}
+        )
         return Report("matrix", ok, verdict, details={"cells": cells, **where, **self._details}).document()
 
     def pytest_sessionfinish(self, exitstatus: int) -> None:

@@ -64,7 +64,10 @@ class _Suite:
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
         lab = lab_of(session.config)
         cells = [cell for backend in self.selection.backends for cell in lab.cells_of(self.selection, backend)]
-        items[:] = [CellItem.from_parent(session, name=cell.id, nodeid=f"matrix::{cell.id}", cell=cell, suite=self) for cell in cells]
+        items[:] = [
+            CellItem.from_parent(session, name=cell.id, nodeid=f"matrix::{cell.id}", cell=cell, suite=self)
+            for cell in cells
+        ]
         if why := gates.unmatched(self.selection, cells) or gates.absent(self.selection.filters, lab.environment):
             items.append(AbsentItem.from_parent(session, name="asked_for", nodeid="matrix::asked_for", why=why))
         for item in items:
@@ -74,7 +77,9 @@ class _Suite:
 def configure(config: pytest.Config) -> None:
     filters = Filters(*(config.getoption(f"doctor_{kind}") for kind in KINDS))
     try:
-        selection = Selection(lab_of(config).catalog, filters, config.getoption("doctor_core"), config.getoption("doctor_require"))
+        selection = Selection(
+            lab_of(config).catalog, filters, config.getoption("doctor_core"), config.getoption("doctor_require")
+        )
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(gathering.Gatherer(config, selection))
     except UsageError as error:

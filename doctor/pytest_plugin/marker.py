@@ -18,7 +18,9 @@ def reason(outcome: Outcome) -> str:
     return scrubber()(f"{outcome.cell.id} is {outcome.status}: {gist(outcome.message).rstrip('.')}.{way}")
 
 
-def _unmet(lab: Lab, *ops: str, dtype: object = "float32", backend: str = "torch", device: object = "cpu", native: bool = False) -> list[Outcome]:
+def _unmet(
+    lab: Lab, *ops: str, dtype: object = "float32", backend: str = "torch", device: object = "cpu", native: bool = False
+) -> list[Outcome]:
     if not ops:
         raise UsageError("name at least one op")
     outcomes = lab.outcomes([named_cell(lab.catalog, backend, device, dtype, op) for op in ops])

@@ -34,10 +34,10 @@ def save(document: Document, path: str) -> None:
     files.write_text(path, _render(document, _format_of(path)))
 
 
-def show(document: Document, as_json: bool) -> None:
+def show(document: Document, as_json: bool, verbose: bool = False) -> None:
     if as_json:
         sys.stdout.write(_render(document, "stored"))
     else:
         from doctor.reports import terminal, text
 
-        text.write(terminal.lines(document, text.width()), sys.stdout)
+        text.write(terminal.lines({**document, "verbose": verbose}, text.width()), sys.stdout)

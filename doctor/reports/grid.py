@@ -32,7 +32,10 @@ def _side_by_side(blocks: list[Block], room: int) -> Iterator[list[Block]]:
 def _marks(block: Block, op: str) -> Line:
     cells = [block.cells.get((op, dtype)) for dtype in block.dtypes]
     marks = [MARKS[cell["status"]] if cell else ("", "") for cell in cells]
-    return [*((f" {mark}".ljust(_COLUMN), style) for mark, style in marks), (" " * (_span(block) - _COLUMN * len(marks)), "")]
+    return [
+        *((f" {mark}".ljust(_COLUMN), style) for mark, style in marks),
+        (" " * (_span(block) - _COLUMN * len(marks)), ""),
+    ]
 
 
 def _details(document: Document, columns: int) -> Iterator[Line]:
@@ -43,11 +46,20 @@ def _details(document: Document, columns: int) -> Iterator[Line]:
         yield from paragraph([("  ", "")], gist(cell["message"], 300), columns)
         yield from paragraph([("  Fallback: ", "green")], summary.fallback_text(cell) or "none found", columns)
     if len(failed) > _MOST_DETAILS:
-        yield from paragraph([], "For each cell's message and fallback, narrow this with --op, or add --report matrix.html.", columns, "dim")
+        yield from paragraph(
+            [],
+            "For each cell's message and fallback, narrow this with --op, or add --report matrix.html.",
+            columns,
+            "dim",
+        )
 
 
 def lines(document: Document, columns: int) -> Iterator[Line]:
-    blocks = [block for block in summary.blocks(document) if any(cell["status"] != UNAVAILABLE for cell in block.cells.values())]
+    blocks = [
+        block
+        for block in summary.blocks(document)
+        if any(cell["status"] != UNAVAILABLE for cell in block.cells.values())
+    ]
     margin = max(map(len, summary.ops_of(blocks)), default=0) + 2
     for row in _side_by_side(blocks, columns - margin):
         yield [(" " * margin, ""), *((block.title.ljust(_span(block)), "bold") for block in row)]
@@ -58,5 +70,10 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         yield []
     seen = {cell["status"] for block in blocks for cell in block.cells.values()}
     if seen:
-        yield [piece for status, (mark, style) in MARKS.items() if status in seen for piece in ((mark, style), (f" {status}  ", "dim"))]
+        yield [
+            piece
+            for status, (mark, style) in MARKS.items()
+            if status in seen
+            for piece in ((mark, style), (f" {status}  ", "dim"))
+        ]
     yield from _details(document, columns)

@@ -74,16 +74,35 @@ def _parts(document: Document) -> Iterator[str]:
     for stack, environment in summary.environments(document).items():
         packages = ", ".join(f"{name} {version}" for name, version in environment["packages"].items())
         yield _text(f"{stack} {summary.machine_line(environment)}. {packages}")
-    yield from _table(("package", "old", "new"), ((name, *(v or "absent" for v in pair.values())) for name, pair in document.get("versions", {}).items()))
-    changes = ((change["id"], change["kind"], change["old"] or "not run", change["new"] or "not run", gist(change["message"])) for change in document.get("changes", ()))
+    yield from _table(
+        ("package", "old", "new"),
+        ((name, *(v or "absent" for v in pair.values())) for name, pair in document.get("versions", {}).items()),
+    )
+    changes = (
+        (change["id"], change["kind"], change["old"] or "not run", change["new"] or "not run", gist(change["message"]))
+        for change in document.get("changes", ())
+    )
     yield from _table(("cell", "change", "old", "new", "message"), changes)
-    yield from _table(("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ())))
+    yield from _table(
+        ("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ()))
+    )
     yield from _findings(document)
-    paths = ((path["id"], path["status"], f"{path['milliseconds']:.3g}" if path["milliseconds"] else "", path["reason"]) for path in document["paths"])
+    paths = (
+        (path["id"], path["status"], f"{path['milliseconds']:.3g}" if path["milliseconds"] else "", path["reason"])
+        for path in document["paths"]
+    )
     yield from _table(("path", "status", "ms", "reason"), paths)
     yield from _folded("The matrix", _grid(document))
     failed = (cell for cell in document["cells"] if cell["status"] in FAILURES)
-    rows = ((f"{cell['id']} {cell.get('stack', '')}", cell["status"], gist(cell["message"], 160), summary.fallback_text(cell)) for cell in failed)
+    rows = (
+        (
+            f"{cell['id']} {cell.get('stack', '')}",
+            cell["status"],
+            gist(cell["message"], 160),
+            summary.fallback_text(cell),
+        )
+        for cell in failed
+    )
     yield from _folded("Cells that fail", _table(("cell", "status", "message", "fallback"), rows))
 
 

@@ -34,7 +34,9 @@ def _is_cell(cell: Any) -> bool:
 
 def _is_environment(found: Any) -> bool:
     packages = found.get("packages", {}) if isinstance(found, dict) else None
-    return isinstance(packages, dict) and all(isinstance(version, str | None) for version in (found.get("python"), *packages.values()))
+    return isinstance(packages, dict) and all(
+        isinstance(version, str | None) for version in (found.get("python"), *packages.values())
+    )
 
 
 def _fault(document: Any) -> str:
@@ -47,7 +49,9 @@ def _fault(document: Any) -> str:
     if damaged := [number for number, cell in enumerate(document["cells"], 1) if not _is_cell(cell)]:
         return f"cell {damaged[0]} has no id or no known status"
     stacks = document.get("stacks", {})
-    whole = isinstance(stacks, dict) and all(map(_is_environment, (document.get("environment") or {}, *stacks.values())))
+    whole = isinstance(stacks, dict) and all(
+        map(_is_environment, (document.get("environment") or {}, *stacks.values()))
+    )
     return "" if whole else "its environment is damaged"
 
 

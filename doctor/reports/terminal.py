@@ -12,6 +12,11 @@ from doctor.wording import gist, some
 
 _SEVERITIES = {"error": ("✗ ", "bold red"), "warning": ("! ", "bold yellow"), "info": ("• ", "cyan")}
 _MOST_CHANGES = 40
+_SCREEN = 60
+
+
+def _is_brief(document: Document) -> bool:
+    return document["command"] == "doctor" and not document.get("verbose")
 
 
 def _verdict(document: Document, columns: int) -> Iterator[Line]:
@@ -26,15 +31,26 @@ def _code(document: Document, columns: int) -> Iterator[Line]:
         yield [(f"    {row}", "cyan")]
 
 
+def _standing(backend: dict[str, Any], statuses: list[str]) -> str:
+    """The status whose mark stands for a whole backend: the best that it reached."""
+    if backend["problem"]:
+        return "unsupported" if backend["installed"] else "unavailable"
+    return next((status for status in MARKS if status in statuses), "skipped")
+
+
 def _backends(document: Document, columns: int) -> Iterator[Line]:
     for stack, environment in summary.environments(document).items():
         yield [(f"{stack} {summary.machine_line(environment)}".strip()[:columns], "dim")]
         names = {name: f"{info['title']} {info['version']}" for name, info in environment["backends"].items()}
         for name, info in environment["backends"].items():
-            statuses = [cell["status"] for cell in document["cells"] if cell["backend"] == name and cell.get("stack", "") == stack]
+            statuses = [
+                cell["status"]
+                for cell in document["cells"]
+                if cell["backend"] == name and cell.get("stack", "") == stack
+            ]
             devices = ", ".join(device["name"] for device in info["devices"] if not device["problem"])
             problem = gist(info["problem"], 80) if info["installed"] else "not installed"
-            mark = MARKS["unavailable" if not info["installed"] else "unsupported" if info["problem"] else "unverified" if "unverified" in statuses and "ok" not in statuses else "ok"]
+            mark = MARKS[_standing(info, statuses)]
             lead = [(f"{mark[0]} ", mark[1]), (names[name].ljust(max(map(len, names.values())) + 2), "")]
             yield from paragraph(lead, problem or f"{devices}: {summary.counts(statuses)}", columns, "dim")
 
@@ -55,23 +71,35 @@ def _finding(finding: dict[str, Any], columns: int, brief: bool) -> Iterator[Lin
 
 
 def _findings(document: Document, columns: int) -> Iterator[Line]:
-    """In an overview, what is only good to know gets a line. ``doctor matrix`` has the rest."""
+    """In an overview, what is only good to know gets a line."""
     for finding in document["findings"]:
-        yield from _finding(finding, columns, brief=finding["severity"] == "info" and document["command"] == "doctor")
+        yield from _finding(finding, columns, brief=finding["severity"] == "info" and _is_brief(document))
+
+
+def _path_names(paths: list[dict[str, Any]]) -> str:
+    """``torch/cpu f16 bf16, openvino/cpu f16``."""
+    places: dict[str, list[str]] = {}
+    for path in paths:
+        places.setdefault(f"{path['backend']}/{path['device']}", []).append(SHORT[path["dtype"]])
+    return ", ".join(" ".join([place, *dtypes]) for place, dtypes in places.items())
 
 
 def _paths(document: Document, columns: int) -> Iterator[Line]:
+    """The chosen one first, and a line for all those that lost for one reason."""
     chosen = (document["chosen"] or {}).get("id")
-    groups: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
-    for path in sorted(document["paths"], key=lambda path: (path["id"] != chosen, path["milliseconds"] or float("inf"))):
-        if path["status"] != "unavailable" or (path["device"] != "cpu" and document["command"] != "doctor"):
+    order = list(MARKS)
+    groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
+    for path in sorted(
+        document["paths"],
+        key=lambda path: (path["id"] != chosen, path["milliseconds"] or float("inf"), order.index(path["status"])),
+    ):
+        if path["status"] != "unavailable" or document["command"] != "doctor":
             time = f"{path['milliseconds']:.3g} ms" if path["milliseconds"] else ""
             reason = ", ".join(filter(None, (time, "chosen" if path["id"] == chosen else "", path["reason"])))
-            groups.setdefault((f"{path['backend']}/{path['device']}", path["status"], reason), []).append(path)
-    names = {key: f"{key[0]} {' '.join(SHORT[path['dtype']] for path in paths)}" for key, paths in groups.items()}
-    for (_, status, reason), name in names.items():
+            groups.setdefault((path["status"], reason), []).append(path)
+    for (status, reason), paths in groups.items():
         mark, style = MARKS[status]
-        yield from paragraph([(f"{mark} ", style), (name.ljust(max(map(len, names.values())) + 2), "")], reason, columns, "dim")
+        yield from paragraph([(f"{mark} ", style)], f"{_path_names(paths)}: {reason or status}", columns)
 
 
 def _changes(document: Document, columns: int) -> Iterator[Line]:
@@ -80,7 +108,10 @@ def _changes(document: Document, columns: int) -> Iterator[Line]:
     changes = document.get("changes", [])
     for change in changes[:_MOST_CHANGES]:
         style = {"worse": "red", "missing": "yellow", "better": "green"}.get(change["kind"], "dim")
-        yield [(change["kind"].ljust(8), style), (f"{change['id']}: {change['old'] or 'not run'} -> {change['new'] or 'not run'}", "")]
+        yield [
+            (change["kind"].ljust(8), style),
+            (f"{change['id']}: {change['old'] or 'not run'} -> {change['new'] or 'not run'}", ""),
+        ]
         if change["kind"] == "worse" and change["message"]:
             yield from paragraph([(" " * 8, "")], gist(change["message"]), columns, "dim")
     if changes[_MOST_CHANGES:]:
@@ -95,12 +126,16 @@ def _repairs(document: Document, columns: int) -> Iterator[Line]:
 
 def _ops(document: Document, columns: int) -> Iterator[Line]:
     for entry in document["ops"]:
-        dtypes = " ".join(short for dtype, short in SHORT.items() if any(dtype in found for found in entry["dtypes"].values()))
-        yield from paragraph([(entry["op"].ljust(26), "bold")], f"{dtypes}; {', '.join(entry['dtypes'])}", columns, "dim")
+        dtypes = " ".join(
+            short for dtype, short in SHORT.items() if any(dtype in found for found in entry["dtypes"].values())
+        )
+        yield from paragraph(
+            [(entry["op"].ljust(26), "bold")], f"{dtypes}; {', '.join(entry['dtypes'])}", columns, "dim"
+        )
 
 
 def _footer(document: Document, columns: int) -> Iterator[Line]:
-    more = "Each finding's cause and fix, and the grid: doctor matrix" if document["command"] == "doctor" else ""
+    more = "Every cause and fix: doctor -v. The whole grid: doctor matrix." if _is_brief(document) else ""
     for note in filter(None, (more, summary.cache_note(document))):
         yield from paragraph([], note, columns, "dim")
 
@@ -116,8 +151,10 @@ _SECTIONS = {
 
 
 def lines(document: Document, columns: int) -> Iterator[Line]:
-    yield from _verdict(document, columns)
-    for section in _SECTIONS[document["command"]]:
-        if rows := list(section(document, columns)):
-            yield []
-            yield from rows
+    verdict = list(_verdict(document, columns))
+    sections = [list(section(document, columns)) for section in _SECTIONS[document["command"]]]
+    if sum(map(len, sections)) > _SCREEN:  # the first one has scrolled away
+        sections.append(verdict)
+    yield from verdict
+    for rows in filter(None, sections):
+        yield from ([], *rows)

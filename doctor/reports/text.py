@@ -28,12 +28,16 @@ def width() -> int:
         return 100
 
 
+def _wrapped(text: str, room: int) -> list[str]:
+    return [text] if len(text) <= room else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
+
+
 def paragraph(lead: Line, text: str, columns: int, style: str = "") -> Iterator[Line]:
     """``lead``, then the text, wrapped to hang under its own start."""
     indent = sum(len(piece) for piece, _ in lead)
     room = max(columns - indent, 20)
-    rows = [text] if len(text) <= room and "\n" not in text else textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False)
-    for number, row in enumerate(rows or [""]):
+    rows = [row for part in text.split("\n") for row in _wrapped(part, room)]
+    for number, row in enumerate(rows):
         yield [*(lead if number == 0 else [(" " * indent, "")]), (row, style)]
 
 

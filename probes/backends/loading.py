@@ -24,7 +24,8 @@ def switch_off_telemetry() -> None:
 
 
 @contextmanager
-def _hidden(modules: tuple[str, ...]) -> Iterator[None]:
+def hidden(modules: tuple[str, ...]) -> Iterator[None]:
+    """Keep a library from importing optional packages that are slow to load and of no use here."""
     absent = [name for name in modules if name not in sys.modules]
     sys.modules.update(dict.fromkeys(absent))  # type: ignore[arg-type]  # None makes an import fail
     try:
@@ -42,6 +43,7 @@ def _without_collection() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
+        gc.set_threshold(50_000)
         gc.enable()
 
 
@@ -52,7 +54,7 @@ def load(backend: str) -> None:
     for needed in spec.needs:
         require(needed, spec.title)
     try:
-        with _without_collection(), _hidden(spec.hidden_at_import):
+        with _without_collection(), hidden(spec.hidden_at_import):
             import_module(spec.module)
             spec.part("devices")
             spec.part("ops")

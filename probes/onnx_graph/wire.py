@@ -72,14 +72,22 @@ def _attribute(name: str, value: Any) -> bytes:
     return _field(1, name) + _field(number, value) + _field(20, kind)
 
 
-def node(op_type: str, domain: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]) -> bytes:
+def node(
+    op_type: str, domain: str, inputs: Sequence[str], outputs: Sequence[str], attributes: Mapping[str, Any]
+) -> bytes:
     ends = _repeated(1, inputs) + _repeated(2, outputs)
     settings = _repeated(5, [_attribute(*item) for item in attributes.items()])
     return ends + _field(3, f"{op_type}_{outputs[0]}") + _field(4, op_type) + settings + _field(7, domain)
 
 
 def graph(nodes: list[bytes], constants: list[bytes], inputs: list[bytes], outputs: list[bytes]) -> bytes:
-    return _repeated(1, nodes) + _field(2, "probe") + _repeated(5, constants) + _repeated(11, inputs) + _repeated(12, outputs)
+    return (
+        _repeated(1, nodes)
+        + _field(2, "probe")
+        + _repeated(5, constants)
+        + _repeated(11, inputs)
+        + _repeated(12, outputs)
+    )
 
 
 def lowest_ir_version(opset: int) -> int:

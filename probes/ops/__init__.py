@@ -14,12 +14,12 @@ FAMILIES: dict[str, list[Op]] = {family: import_module(f"{__name__}.{family}").O
 OPS: dict[str, Op] = {op.name: op for family in FAMILIES.values() for op in family}
 
 #: What a convolutional or attention model cannot do without. These cells decide on a path.
-ESSENTIAL = ("conv2d", "linear", "matmul", "layer_norm", "softmax", "gelu", "relu", "add")
+ESSENTIAL = ("conv2d", "layer_norm", "linear", "matmul", "softmax", "gelu", "relu", "add")
 
 #: What ``doctor`` runs unless told otherwise.
 CORE = (
     *ESSENTIAL,
-    *("conv1d", "depthwise_conv2d", "conv_transpose2d", "group_norm", "batch_norm", "attention", "embedding"),
-    *("silu", "sigmoid", "tanh", "mul", "mean", "concat", "where", "max_pool2d", "avg_pool2d", "avg_pool3d"),
+    *("depthwise_conv2d", "conv_transpose2d", "group_norm", "batch_norm", "attention", "embedding"),
+    *("silu", "sigmoid", "mul", "mean", "concat", "where", "max_pool2d", "avg_pool2d", "avg_pool3d"),
     *("resize", "grid_sample", "rfft", "cdist", "nhwc_conv"),
 )

@@ -17,7 +17,9 @@ _TRIPLE = {**_PAIR, "z": unit(4, 6)}
 _DIVISION = {"x": given([7.5, 11.25, 5.5, 13.75, 9.5, 1.25]), "y": given([2.0, 3.0, 4.5, 5.0, 4.0, 3.5])}
 
 
-def _unary(name: str, reference: Callable[..., Any], node: str | None, x: Input = _ANY, dtypes: tuple[str, ...] = FLOATS) -> Op:
+def _unary(
+    name: str, reference: Callable[..., Any], node: str | None, x: Input = _ANY, dtypes: tuple[str, ...] = FLOATS
+) -> Op:
     return Op(name, {"x": x}, reference, f"torch.{name}(x)", node and f"{node}(x)", dtypes)
 
 
@@ -27,18 +29,36 @@ OPS = [
     Op("mul", _PAIR, np.multiply, "x * y", "Mul(x, y)", NUMBERS),
     Op("div", {"x": _ANY, "y": positive(6)}, np.divide, "x / y", "Div(x, y)"),
     Op("floor_divide", _DIVISION, np.floor_divide, "torch.floor_divide(x, y)", dtypes=NUMBERS),
-    Op("remainder", {**_DIVISION, "x": given([7, -11, 5, -13, 9, -1])}, np.remainder, "torch.remainder(x, y)", "Mod(x, y)", SIGNED),
+    Op(
+        "remainder",
+        {**_DIVISION, "x": given([7, -11, 5, -13, 9, -1])},
+        np.remainder,
+        "torch.remainder(x, y)",
+        "Mod(x, y)",
+        SIGNED,
+    ),
     Op("fmod", _DIVISION, np.fmod, "torch.fmod(x, y)", "Mod(x, y, fmod=1)", NUMBERS),
     Op("pow", {"x": _POSITIVE, "y": data(6, low=0, high=1.5)}, np.power, "x ** y", "Pow(x, y)", (*FLOATS, *WIDE_INTS)),
     Op("maximum", _PAIR, np.maximum, "torch.maximum(x, y)", "Max(x, y)", NUMBERS),
     Op("minimum", _PAIR, np.minimum, "torch.minimum(x, y)", "Min(x, y)", NUMBERS),
-    Op("clamp", {"x": data(4, 6, high=4)}, lambda x: np.clip(x, 1, 3), "x.clamp(1, 3)", "Clip(x, const(1), const(3))", NUMBERS),
+    Op(
+        "clamp",
+        {"x": data(4, 6, high=4)},
+        lambda x: np.clip(x, 1, 3),
+        "x.clamp(1, 3)",
+        "Clip(x, const(1), const(3))",
+        NUMBERS,
+    ),
     Op("lerp", _TRIPLE, lambda x, y, z: x + z * (y - x), "torch.lerp(x, y, z)"),
     Op("addcmul", _TRIPLE, lambda x, y, z: x + y * z, "torch.addcmul(x, y, z)"),
     Op("atan2", _PAIR, np.arctan2, "torch.atan2(x, y)"),
     Op("logaddexp", _PAIR, np.logaddexp, "torch.logaddexp(x, y)"),
-    Op("nan_to_num", {"x": given([1.5, np.nan, np.inf, -np.inf])}, lambda x: np.nan_to_num(x, nan=2, posinf=3, neginf=-3),
-       "torch.nan_to_num(x, 2.0, 3.0, -3.0)"),
+    Op(
+        "nan_to_num",
+        {"x": given([1.5, np.nan, np.inf, -np.inf])},
+        lambda x: np.nan_to_num(x, nan=2, posinf=3, neginf=-3),
+        "torch.nan_to_num(x, 2.0, 3.0, -3.0)",
+    ),
     Op("cast", {"x": _ANY}, lambda x: np.trunc(x * 1.0).astype(np.int64), "x.to(torch.int32)", "Cast(x, to=6)", ALL),
     _unary("neg", np.negative, "Neg", dtypes=(*FLOATS, *SIGNED)),
     _unary("abs", np.abs, "Abs", dtypes=NUMBERS),

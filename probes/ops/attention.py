@@ -12,7 +12,9 @@ from probes.reference import layers, sequences
 _QKV = {"q": data(1, 2, 3, 4), "k": data(1, 2, 3, 4), "v": data(1, 2, 3, 4)}
 _TABLE = {"ids": index(2, 3, below=6), "w": weight(6, 4)}
 _SCORES = "Mul(MatMul(q, Transpose(k, perm=[0, 1, 3, 2])), 0.5)"
-_BY_HAND = Form("MatMul and Softmax", "F.softmax(q @ k.transpose(-1, -2) * 0.5, -1) @ v", f"MatMul(Softmax({_SCORES}), v)")
+_BY_HAND = Form(
+    "MatMul and Softmax", "F.softmax(q @ k.transpose(-1, -2) * 0.5, -1) @ v", f"MatMul(Softmax({_SCORES}), v)"
+)
 
 
 def _recurrent(name: str, reference: Callable[..., Any], gates: list[int], call: str, node: str) -> Op:
@@ -29,22 +31,55 @@ def _recurrent(name: str, reference: Callable[..., Any], gates: list[int], call:
 
 
 OPS = [
-    Op("attention", _QKV, layers.attention, "F.scaled_dot_product_attention(q, k, v)", _BY_HAND.onnx,
-       rewrite=_BY_HAND._replace(onnx=None)),
-    Op("masked_attention", {**_QKV, "bias": data(3, 3)}, layers.attention, "F.scaled_dot_product_attention(q, k, v, bias)",
-       f"MatMul(Softmax(Add({_SCORES}, bias)), v)"),
-    Op("causal_attention", _QKV, lambda q, k, v: layers.attention(q, k, v, layers.causal_bias(3, 3)),
-       "F.scaled_dot_product_attention(q, k, v, is_causal=True)", "Attention(q, k, v, is_causal=1)", opset=23,
-       rewrite=Form("MatMul and Softmax with a mask",
-                    onnx=f"MatMul(Softmax(Add({_SCORES}, [[0.0, -1e4, -1e4], [0.0, 0.0, -1e4], [0.0, 0.0, 0.0]])), v)")),
-    Op("grouped_query_attention", {**_QKV, "k": data(1, 1, 3, 4), "v": data(1, 1, 3, 4)}, layers.attention,
-       "F.scaled_dot_product_attention(q, k, v, enable_gqa=True)", "Attention(q, k, v)", opset=23, rewrite=_BY_HAND),
-    Op("rotary_embedding", {"x": data(1, 2, 3, 4), "cos": unit(1, 3, 2), "sin": unit(1, 3, 2)}, layers.rotary,
-       "torch.cat([x[..., :2] * cos - x[..., 2:] * sin, x[..., 2:] * cos + x[..., :2] * sin], -1)",
-       "RotaryEmbedding(x, cos, sin)", opset=23,
-       rewrite=Form("Split, Mul and Concat",
-                    onnx="Concat(Sub(Mul((h := Split(x, axis=3, outputs=2))[0], cos), Mul(h[1], sin)),"
-                         " Add(Mul(h[1], cos), Mul(h[0], sin)), axis=3)")),
+    Op(
+        "attention",
+        _QKV,
+        layers.attention,
+        "F.scaled_dot_product_attention(q, k, v)",
+        _BY_HAND.onnx,
+        rewrite=_BY_HAND._replace(onnx=None),
+    ),
+    Op(
+        "masked_attention",
+        {**_QKV, "bias": data(3, 3)},
+        layers.attention,
+        "F.scaled_dot_product_attention(q, k, v, bias)",
+        f"MatMul(Softmax(Add({_SCORES}, bias)), v)",
+    ),
+    Op(
+        "causal_attention",
+        _QKV,
+        lambda q, k, v: layers.attention(q, k, v, layers.causal_bias(3, 3)),
+        "F.scaled_dot_product_attention(q, k, v, is_causal=True)",
+        "Attention(q, k, v, is_causal=1)",
+        opset=23,
+        rewrite=Form(
+            "MatMul and Softmax with a mask",
+            onnx=f"MatMul(Softmax(Add({_SCORES}, [[0.0, -1e4, -1e4], [0.0, 0.0, -1e4], [0.0, 0.0, 0.0]])), v)",
+        ),
+    ),
+    Op(
+        "grouped_query_attention",
+        {**_QKV, "k": data(1, 1, 3, 4), "v": data(1, 1, 3, 4)},
+        layers.attention,
+        "F.scaled_dot_product_attention(q, k, v, enable_gqa=True)",
+        "Attention(q, k, v)",
+        opset=23,
+        rewrite=_BY_HAND,
+    ),
+    Op(
+        "rotary_embedding",
+        {"x": data(1, 2, 3, 4), "cos": unit(1, 3, 2), "sin": unit(1, 3, 2)},
+        layers.rotary,
+        "torch.cat([x[..., :2] * cos - x[..., 2:] * sin, x[..., 2:] * cos + x[..., :2] * sin], -1)",
+        "RotaryEmbedding(x, cos, sin)",
+        opset=23,
+        rewrite=Form(
+            "Split, Mul and Concat",
+            onnx="Concat(Sub(Mul((h := Split(x, axis=3, outputs=2))[0], cos), Mul(h[1], sin)),"
+            " Add(Mul(h[1], cos), Mul(h[0], sin)), axis=3)",
+        ),
+    ),
     Op("embedding", _TABLE, lambda ids, w: w[ids], "F.embedding(ids, w)", "Gather(w, ids)"),
     Op("embedding_bag", _TABLE, lambda ids, w: np.sum(w[ids], axis=1), "F.embedding_bag(ids, w, mode='sum')"),
     _recurrent("lstm", sequences.lstm, [0, 3, 1, 2], "lstm(x, (h, h)", "LSTM(x, {}, None, None, h, h"),

@@ -43,5 +43,12 @@ OPS = [
     _transposed(1),
     _transposed(3),
     Op("unfold", {"x": data(1, 2, 3, 3)}, lambda x: unfold(x, 2), "F.unfold(x, 2)"),
-    Op("fold", {"x": data(1, 8, 4)}, lambda x: fold(x, 3, 2), "F.fold(x, (3, 3), 2)", "Col2Im(x, [3, 3], [2, 2])", opset=18),
+    Op(
+        "fold",
+        {"x": data(1, 8, 4)},
+        lambda x: fold(x, 3, 2),
+        "F.fold(x, (3, 3), 2)",
+        "Col2Im(x, [3, 3], [2, 2])",
+        opset=18,
+    ),
 ]

@@ -68,7 +68,9 @@ def local_response_norm(x: np.ndarray, alpha: float) -> np.ndarray:
     return x / (1 + alpha / 3 * (squares[:, :-2] + squares[:, 1:-1] + squares[:, 2:])) ** 0.75
 
 
-def attention(q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: np.ndarray | float = 0.0, scale: float | None = None) -> np.ndarray:
+def attention(
+    q: np.ndarray, k: np.ndarray, v: np.ndarray, bias: np.ndarray | float = 0.0, scale: float | None = None
+) -> np.ndarray:
     """On [batch, heads, positions, size]."""
     return softmax(q @ k.swapaxes(-1, -2) * (scale or q.shape[-1] ** -0.5) + bias) @ v
 

@@ -55,7 +55,9 @@ def affine_grid(theta: np.ndarray, side: int) -> np.ndarray:
 def roi_align(x: np.ndarray, boxes: np.ndarray, side: int) -> np.ndarray:
     """One sample in the middle of each bin, of boxes inside the first image."""
     middles = (np.arange(side) + 0.5) / side
-    spans = [(top + middles * (bottom - top), left + middles * (right - left)) for left, top, right, bottom in boxes - 0.5]
+    spans = [
+        (top + middles * (bottom - top), left + middles * (right - left)) for left, top, right, bottom in boxes - 0.5
+    ]
     return np.stack([_sample(x[0], *np.meshgrid(*span, indexing="ij")) for span in spans])
 
 

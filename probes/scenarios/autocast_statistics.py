@@ -17,6 +17,7 @@ from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters
 
 from probes import scratch
 from probes.backends import loading
+from probes.backends.nncf import UNUSED
 from probes.outcome import OK, WRONG, Cell, Outcome
 from probes.stages import stage
 
@@ -57,7 +58,9 @@ def count_quantizers(model: torch.nn.Module) -> int:
     data = nncf.Dataset([torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)], torch.clone)
     # Running a quantized model compiles C++ for half a minute. NNCF 3 runs it only to correct
     # biases. NNCF 2 always runs it, and uses plain torch if its extension does not build.
-    advanced = None if nncf.__version__.startswith("2.") else AdvancedQuantizationParameters(disable_bias_correction=True)
+    advanced = (
+        None if nncf.__version__.startswith("2.") else AdvancedQuantizationParameters(disable_bias_correction=True)
+    )
     with mock.patch("torch.utils.cpp_extension.load", side_effect=RuntimeError("not compiled")):
         quantized = nncf.quantize(model.eval(), data, subset_size=1, advanced_parameters=advanced)
     return sum(type(module).__name__.endswith("Quantizer") for module in quantized.modules())
@@ -70,7 +73,7 @@ def _control() -> int:
 
 def run(cell: Cell) -> Outcome:
     os.environ["TORCH_EXTENSIONS_DIR"] = scratch.folder()
-    with stage("convert"):
+    with stage("convert"), loading.hidden(UNUSED):
         import_module("nncf.torch")  # old releases must patch torch before the model is made
         control = _control()
         model = TwoConvolutions()
@@ -80,4 +83,4 @@ def run(cell: Cell) -> Outcome:
         count = count_quantizers(model)
     if count == control > 0:
         return Outcome(cell, OK, message=f"{count} quantizers, as in the control")
-    return Outcome(cell, WRONG, "compare", f"NNCF raised no error and inserted {count} of the control's {control} quantizers")
+    return Outcome(cell, WRONG, "compare", f"no error, and {count} of {control} quantizers")

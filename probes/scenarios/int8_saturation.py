@@ -14,5 +14,5 @@ from probes.outcome import Cell, Outcome
 
 def run(cell: Cell) -> Outcome:
     case = case_of(cell._replace(op="matmul", variant=""))
-    runner = Runner(quantize(case, overflow_fix=bool(cell.variant)), case, cell.device, timed=False)
+    runner = Runner(quantize(case, overflow_fix=bool(cell.variant)), case, cell.device)
     return judge(cell, difference(runner.run(), case.expected), runner.executed(), case.tolerance)

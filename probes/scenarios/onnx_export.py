@@ -28,7 +28,14 @@ def _export(case: Case, device: str, dynamo: bool) -> str:
     try:
         with stage("convert"):
             tensors = tensors_of(case, device)
-            torch.onnx.export(OneOp(case, tensors).eval(), (tensors["x"],), path, input_names=["x"], opset_version=18 if dynamo else 17, **route)
+            torch.onnx.export(
+                OneOp(case, tensors).eval(),
+                (tensors["x"],),
+                path,
+                input_names=["x"],
+                opset_version=18 if dynamo else 17,
+                **route,
+            )
     except Stopped as stop:
         if not find_spec("onnx") and "onnx is not installed" in stop.message:
             raise Stopped(UNAVAILABLE, "convert", stop.message) from stop

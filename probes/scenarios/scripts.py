@@ -10,7 +10,7 @@ from probes.outcome import Cell
 from probes.scenarios import EXPORTED
 from probes.script_parts import around
 
-_AUTOCAST = '''import nncf
+_AUTOCAST = """import nncf
 import nncf.torch
 import torch
 import torch.utils.cpp_extension
@@ -46,7 +46,7 @@ count = quantizers(model)
 if count != control:
     raise SystemExit(f"wrong: {{count}} quantizers, and {{control}} without the wrapper")
 print(f"ok: {{count}} quantizers, as without the wrapper")
-'''
+"""
 
 _EXPORT = """
 class Net(torch.nn.Module):

@@ -2,6 +2,9 @@
 
 from probes.backends.spec import Spec
 
+#: NNCF imports it only to ask whether a model is of its kind.
+UNUSED = ("onnx",)
+
 SPEC = Spec(
     name="nncf",
     title="NNCF",

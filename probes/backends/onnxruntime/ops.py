@@ -36,7 +36,7 @@ class _Runner:
         self._device = device
         # The CPU provider widens only these; any other dtype has its kernel or is refused.
         self._profiled = not timed and (device != "cpu" or case.quantized or case.dtype in HALVES)
-        self._session = self._open(sessions.options(self._profiled, tiny=not timed))
+        self._session = self._open(sessions.options(self._profiled, tiny=True))
 
     def _open(self, settings: Any) -> Any:
         try:

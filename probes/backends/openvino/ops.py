@@ -28,9 +28,9 @@ def _from_torch(case: Case) -> Any:
 
 
 class Runner:
-    def __init__(self, model: Any, case: Case, device: str, timed: bool) -> None:
+    def __init__(self, model: Any, case: Case, device: str) -> None:
         self._case = case
-        self._compiled = runtime.compile_for(model, device, case.dtype, tiny=not timed)
+        self._compiled = runtime.compile_for(model, device, case.dtype, tiny=True)
         with stage("load"):
             self._request = self._compiled.create_infer_request()
 
@@ -48,4 +48,4 @@ class Runner:
 
 def prepare(case: Case, device: str, timed: bool = False) -> Runner:
     through_onnx = case.onnx and case.variant != "torch"
-    return Runner(runtime.read(build(case)) if through_onnx else _from_torch(case), case, device, timed)
+    return Runner(runtime.read(build(case)) if through_onnx else _from_torch(case), case, device)

@@ -40,7 +40,9 @@ class _Runner:
             if case.quantized:
                 self._tensors = {name: _quantized(case, name, value) for name, value in self._tensors.items()}
                 functional = import_module("torch.ao.nn.quantized.functional")
-                self._call = Call(case.op.torch_int8, QF=functional, scale=quantization_step(case.expected[0]), zero=128)
+                self._call = Call(
+                    case.op.torch_int8, QF=functional, scale=quantization_step(case.expected[0]), zero=128
+                )
 
     def run(self) -> list[np.ndarray]:
         with warnings.catch_warnings(record=True) as caught, stage("run"), torch.no_grad():
@@ -48,7 +50,9 @@ class _Runner:
             outputs = [to_numpy(output) for output in self._call(self._tensors)]
         # MPS and XPU only say by a warning that they sent an op to the CPU.
         texts = [str(warning.message) for warning in caught]
-        self._on_cpu = any("fall back to run on the CPU" in text or "fallback from XPU to CPU" in text for text in texts)
+        self._on_cpu = any(
+            "fall back to run on the CPU" in text or "fallback from XPU to CPU" in text for text in texts
+        )
         return outputs
 
     def executed(self) -> Execution:
@@ -57,4 +61,6 @@ class _Runner:
 
 def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
     torch.set_warn_always(True)  # or only the first dtype of an op would show its CPU fallback
+    if timed:
+        torch.set_num_threads(1)
     return _Runner(case, device)

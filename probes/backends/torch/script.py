@@ -10,7 +10,9 @@ IMPORTS = "import torch\nimport torch.nn.functional as F\n"
 
 def tensor_lines(case: Case, device: str = "cpu", floats: str | None = None) -> str:
     wanted = case.dtypes_with(floats)
-    return "".join(f'{name} = torch.tensor(inputs["{name}"]).to("{device}", torch.{wanted[name]})\n' for name in case.inputs)
+    return "".join(
+        f'{name} = torch.tensor(inputs["{name}"]).to("{device}", torch.{wanted[name]})\n' for name in case.inputs
+    )
 
 
 def module_lines(case: Case, floats: str | None = None) -> str:
@@ -24,7 +26,10 @@ def module_lines(case: Case, floats: str | None = None) -> str:
 
 
 def _quantizing_lines(case: Case) -> str:
-    lines = ["import torch.ao.nn.quantized.functional as QF", f"scale, zero = {quantization_step(case.expected[0])}, 128"]
+    lines = [
+        "import torch.ao.nn.quantized.functional as QF",
+        f"scale, zero = {quantization_step(case.expected[0])}, 128",
+    ]
     for name, values in case.inputs.items():
         if name in case.feeds:
             lines.append(f"{name} = torch.quantize_per_tensor({name}, {quantization_step(values)}, 128, torch.quint8)")
