@@ -50,7 +50,7 @@ def with_fallbacks(
     """Runs every failed cell's first alternative, then the second of those still open, and so on."""
     untried = {outcome.cell: alternatives(outcome.cell, catalog) for outcome in outcomes if _needs_one(outcome)}
     found: dict[Cell, Fallback] = {}
-    while attempts := {cell: way for cell, ways in untried.items() if cell not in found and (way := next(ways, None))}:
+    while attempts := {cell: one for cell, ways in untried.items() if cell not in found and (one := next(ways, None))}:
         results = run([way for way, _ in attempts.values()])
         for (cell, (way, summary)), result in zip(attempts.items(), results, strict=True):
             if result.works() or result.status == UNVERIFIED:

@@ -147,7 +147,8 @@ class Lab:
         cached = cell.id in self._shelves[cell.backend].stored
         if reply.status:
             return Outcome(cell, reply.status, reply.stage, reply.message, cached=cached)
-        return Outcome(cell, *reply.value, cached=cached)
+        status, stage, message, runs_as, error = reply.value
+        return Outcome(cell, status, stage, message, runs_as, error, cached=cached)
 
     def _plain_outcomes(self, cells: Sequence[Cell]) -> list[Outcome]:
         usable = {

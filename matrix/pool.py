@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from matrix.jobs import Reply, Request
 from matrix.process import Process
@@ -43,7 +44,7 @@ class _Worker:
 
 class Pool:
     def __init__(self, python: str, folder: str, jobs: int, timeout: float) -> None:
-        self._start = lambda: Process(python, folder)
+        self._start = partial(Process, python, folder)
         self._timeout = timeout
         self._changed = threading.Condition()
         self._waiting: dict[str, deque[_Task]] = {name: deque() for name in BACKENDS}

@@ -6,6 +6,8 @@ import atexit
 import os
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 
@@ -15,3 +17,14 @@ def folder() -> str:
     path = tempfile.mkdtemp(prefix=f"optdoctor-{os.getpid()}-")
     atexit.register(shutil.rmtree, path, ignore_errors=True)
     return path
+
+
+@contextmanager
+def as_working_folder() -> Iterator[None]:
+    """For a library that writes files wherever it is called."""
+    before = os.getcwd()
+    os.chdir(folder())
+    try:
+        yield
+    finally:
+        os.chdir(before)

@@ -38,9 +38,11 @@ WORKLOAD = Op(
         "p": weight(64, 64, low=-0.2, high=0.2),
     },
     _reference,
-    torch="F.softmax((t := F.relu(F.conv2d(x, w, padding=1)).flatten(2).transpose(1, 2)) @ p @ t.transpose(1, 2) / 8, -1) @ t",
-    onnx="MatMul(Softmax(Div(MatMul(MatMul(t := Transpose(c := Reshape(Relu(Conv(x, w, pads=[1, 1, 1, 1])), [1, 64, 256]),"
-    " perm=[0, 2, 1]), p), c), 8.0)), t)",
+    torch="F.softmax((t := F.relu(F.conv2d(x, w, padding=1)).flatten(2).transpose(1, 2))"
+    " @ p @ t.transpose(1, 2) / 8, -1) @ t",
+    onnx="MatMul(Softmax(Div(MatMul(MatMul("
+    "t := Transpose(c := Reshape(Relu(Conv(x, w, pads=[1, 1, 1, 1])), [1, 64, 256]), perm=[0, 2, 1]),"
+    " p), c), 8.0)), t)",
 )
 
 

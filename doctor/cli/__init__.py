@@ -34,9 +34,10 @@ def _run(arguments: Sequence[str]) -> int:
     document = result.document() if isinstance(result, Report) else {"ok": True}
     try:
         with suppress(BrokenPipeError):  # the reader has seen enough, as `head` does
-            sys.stdout.write(result) if isinstance(result, str) else reports.show(
-                document, options.json, options.verbose
-            )
+            if isinstance(result, str):
+                sys.stdout.write(result)
+            else:
+                reports.show(document, options.json, options.verbose)
             sys.stdout.flush()
     finally:
         for path in options.report:
@@ -56,9 +57,8 @@ def _guarded(arguments: Sequence[str]) -> int:
         import traceback
 
         version = f"optdoctor {__version__}, Python {sys.version.split()[0]} on {sys.platform}"
-        _complain(
-            f"{traceback.format_exc()}\ndoctor: this is a bug in optdoctor. Please report the lines above, your command, and: {version}"
-        )
+        plea = f"Please report the lines above, your command, and: {version}"
+        _complain(f"{traceback.format_exc()}\ndoctor: this is a bug in optdoctor. {plea}")
         return OUR_BUG
 
 

@@ -55,22 +55,18 @@ def torch_without_the_gpu(evidence: Evidence) -> Iterator[Finding]:
     title, gpu = "torch cannot use your GPU", gpus[0]
     if not torch.build.get("cuda"):
         kind = "ROCm" if torch.build.get("hip") else "CPU"
-        cause = f"This is the {kind} build of torch ({torch.version}), but the machine has a GPU: {gpu.name}.{_meanwhile(evidence)}"
-        yield Finding(
-            "torch-cpu-build",
-            WARNING,
-            title,
-            cause,
-            "Reinstall torch from its CUDA index:",
-            _reinstall_torch(evidence, gpu),
-        )
+        cause = f"This is the {kind} build of torch ({torch.version}), but the machine has a GPU: {gpu.name}."
+        fix = "Reinstall torch from its CUDA index:"
+        command = _reinstall_torch(evidence, gpu)
+        yield Finding("torch-cpu-build", WARNING, title, cause + _meanwhile(evidence), fix, command)
     elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         cause = f"CUDA_VISIBLE_DEVICES is '{visible}', which hides the {gpu.name}."
         yield Finding("gpu-hidden", INFO, title, cause, "If you did not mean that:", "unset CUDA_VISIBLE_DEVICES")
     else:
         cause = (
-            f"torch {torch.version} is built for CUDA {torch.build['cuda']}, and finds no device, though the machine has a GPU: "
-            f"{gpu.name} with driver {gpu.driver}. Usually the driver is older than the build needs.{_meanwhile(evidence)}"
+            f"torch {torch.version} is built for CUDA {torch.build['cuda']}, and finds no device, "
+            f"though the machine has a GPU: {gpu.name} with driver {gpu.driver}. "
+            f"Usually the driver is older than the build needs.{_meanwhile(evidence)}"
         )
         fix = "Update the driver, or install the build that fits this one:"
         yield Finding("torch-cuda-unavailable", WARNING, title, cause, fix, _reinstall_torch(evidence, gpu))
@@ -95,11 +91,10 @@ def _remedy(evidence: Evidence, backend: str, broken: Sequence[Device]) -> tuple
         advice = "nvidia-smi shows no GPU. If there is one, install its driver; if not, use the CPU build:"
         return advice, evidence.pip("uninstall -y onnxruntime-gpu", "install onnxruntime")
     if "cuda" in names:
-        advice = "Install the CUDA libraries, and put their lib folders on the library path or call onnxruntime.preload_dlls():"
+        advice = "Install the CUDA libraries, and put them on the library path or call onnxruntime.preload_dlls():"
         return advice, evidence.pip('install "onnxruntime-gpu[cuda,cudnn]"')
-    return "Use the CUDA provider, or install TensorRT and put its lib folder on the library path:", evidence.pip(
-        "install tensorrt"
-    )
+    advice = "Use the CUDA provider, or install TensorRT and put its lib folder on the library path:"
+    return advice, evidence.pip("install tensorrt")
 
 
 def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
@@ -112,11 +107,8 @@ def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
         names = [device.name for device in broken]
         # Every GPU build of ONNX Runtime lists TensorRT, which few people install.
         severity = INFO if names == ["tensorrt"] and info.device("cuda") else WARNING
-        cause = (
-            "; ".join(map(_why, broken))
-            + "."
-            + (" A session that asks for it quietly uses another provider." if name == "onnxruntime" else "")
-        )
+        cause = "; ".join(map(_why, broken)) + "."
+        cause += " A session that asks for it quietly uses another provider." if name == "onnxruntime" else ""
         title = f"{BACKENDS[name].title} lists {listed(names)} and cannot load {'it' if len(names) == 1 else 'them'}"
         yield Finding("device-does-not-load", severity, title, cause, *_remedy(evidence, name, broken))
 

@@ -45,7 +45,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "requires_ops(*ops, dtype='float32', backend='torch', device='cpu', native=False): skip the test unless these ops work here",
+        "requires_ops(*ops, dtype='float32', backend='torch', device='cpu', native=False): "
+        "skip the test unless these ops work here",
     )
     if config.getoption("doctor_matrix"):
         _ensure_unshadowed()

@@ -40,7 +40,7 @@ class Gatherer:
         if report.when != "call" or not (sent := dict(report.user_properties).get(_PROPERTY)):
             return
         news = json.loads(str(sent))
-        stack = report.node.gateway.id if self._each else ""  # type: ignore[attr-defined]
+        stack = report.node.gateway.id if self._each else ""
         self._cells.append({**news["cell"], "stack": stack} if stack else news["cell"])
         if news["environment"]:
             self._environments[stack] = news["environment"]

@@ -38,7 +38,13 @@ def _standard_gelu(x: str) -> str:
 def _standard_attention(q: str, k: str, v: str) -> str:
     """Of three [1, 3, 2, 8] tensors."""
     scores = f"Mul(MatMul(Transpose({q}, perm=[0, 2, 1, 3]), Transpose({k}, {_LAST})), 8 ** -0.5)"
-    return f"Reshape(Transpose(MatMul(Softmax({scores}), Transpose({v}, perm=[0, 2, 1, 3])), perm=[0, 2, 1, 3]), [1, 3, 16])"
+    heads = f"MatMul(Softmax({scores}), Transpose({v}, perm=[0, 2, 1, 3]))"
+    return f"Reshape(Transpose({heads}, perm=[0, 2, 1, 3]), [1, 3, 16])"
+
+
+def _projected_attention(x: np.ndarray, w: np.ndarray, b: np.ndarray) -> np.ndarray:
+    q, k, v = (layers.split_heads(part, 2) for part in np.split(x @ w + b, 3, -1))
+    return layers.merge_heads(layers.attention(q, k, v))
 
 
 def _fused(
@@ -108,9 +114,7 @@ OPS = [
     _fused(
         "projected_attention",
         {"x": data(1, 3, 4, low=-1, high=1), "w": weight(4, 12), "b": weight(12)},
-        lambda x, w, b: layers.merge_heads(
-            layers.attention(*(layers.split_heads(part, 2) for part in np.split(x @ w + b, 3, -1)))
-        ),
+        _projected_attention,
         "Attention(x, w, b, num_heads=2)",
     ),
     _fused(

@@ -30,7 +30,8 @@ OPS = [
         _IMAGE,
         lambda x: x.repeat(2, 2).repeat(2, 3),
         "F.interpolate(x, scale_factor=2.0)",
-        "Resize(x, None, const([1, 1, 2, 2], 'float32'), coordinate_transformation_mode='asymmetric', nearest_mode='floor')",
+        "Resize(x, None, const([1, 1, 2, 2], 'float32'),"
+        " coordinate_transformation_mode='asymmetric', nearest_mode='floor')",
         (*FLOATS, "uint8"),
     ),
     Op(

@@ -13,6 +13,11 @@ def _each(value: int | Sequence[int], count: int) -> list[int]:
     return [value] * count if isinstance(value, int) else list(value)
 
 
+def _every(x: np.ndarray, steps: Sequence[int]) -> np.ndarray:
+    """A view that takes these steps along the last axes."""
+    return x[tuple(slice(None, None, step) for step in [1] * (x.ndim - len(steps)) + list(steps))]
+
+
 def windows(
     x: np.ndarray,
     kernel: Sequence[int],
@@ -27,7 +32,7 @@ def windows(
         x = np.pad(x, [(0, 0), (0, 0), *zip(pads[:rank], pads[rank:])])
     spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps)]
     view = sliding_window_view(x, spans, axis=tuple(range(2, 2 + rank)))
-    return view[(..., *(slice(None, None, step) for step in _each(stride, rank) + gaps))]
+    return _every(view, [*_each(stride, rank), *gaps])
 
 
 def per_channel(values: np.ndarray, like: np.ndarray) -> np.ndarray:
@@ -46,7 +51,7 @@ def conv(x: np.ndarray, w: np.ndarray, b: np.ndarray | None = None, groups: int 
 def conv_transpose(x: np.ndarray, w: np.ndarray, stride: int) -> np.ndarray:
     """Spread the input out, then convolve with the mirrored filters."""
     spread = np.zeros((*x.shape[:2], *((size - 1) * stride + 1 for size in x.shape[2:])))
-    spread[(..., *[slice(None, None, stride)] * (x.ndim - 2))] = x
+    _every(spread, [stride] * (x.ndim - 2))[...] = x
     mirrored = np.flip(w, tuple(range(2, w.ndim))).swapaxes(0, 1)
     return conv(spread, mirrored, pad=[size - 1 for size in w.shape[2:]] * 2)
 

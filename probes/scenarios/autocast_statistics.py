@@ -73,7 +73,8 @@ def _control() -> int:
 
 def run(cell: Cell) -> Outcome:
     os.environ["TORCH_EXTENSIONS_DIR"] = scratch.folder()
-    with stage("convert"), loading.hidden(UNUSED):
+    # NNCF 2 dumps its graphs into the working folder.
+    with scratch.as_working_folder(), stage("convert"), loading.hidden(UNUSED):
         import_module("nncf.torch")  # old releases must patch torch before the model is made
         control = _control()
         model = TwoConvolutions()

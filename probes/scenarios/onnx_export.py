@@ -6,6 +6,7 @@ import inspect
 import os
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ def _export(case: Case, device: str, dynamo: bool) -> str:
 
 
 def _run(path: str, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-    engines = {
+    engines: dict[str, Callable[[Any], Any]] = {
         "onnxruntime": lambda module: module.InferenceSession(path, providers=["CPUExecutionProvider"]),
         "onnx.reference": lambda module: module.ReferenceEvaluator(path),
     }

@@ -28,7 +28,8 @@ class Net(torch.nn.Module):
 
 def quantizers(model):
     data = nncf.Dataset([torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)], torch.clone)
-    advanced = None if nncf.__version__.startswith("2.") else AdvancedQuantizationParameters(disable_bias_correction=True)
+    old = nncf.__version__.startswith("2.")
+    advanced = None if old else AdvancedQuantizationParameters(disable_bias_correction=True)
     model = nncf.quantize(model.eval(), data, subset_size=1, advanced_parameters=advanced)
     return sum(type(module).__name__.endswith("Quantizer") for module in model.modules())
 
@@ -59,7 +60,8 @@ route = {{"dynamo": False}} if "dynamo" in inspect.signature(torch.onnx.export).
 torch.onnx.export(Net().eval(), (x,), file, input_names=["x"], opset_version=17, **route)
 
 import onnxruntime
-outputs = onnxruntime.InferenceSession(file.getvalue(), providers=["CPUExecutionProvider"]).run(None, {{"x": inputs["x"]}})"""
+session = onnxruntime.InferenceSession(file.getvalue(), providers=["CPUExecutionProvider"])
+outputs = session.run(None, {{"x": inputs["x"]}})"""
 
 
 def autocast_statistics(cell: Cell) -> str:

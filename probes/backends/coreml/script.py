@@ -20,7 +20,8 @@ model = ct.convert(
 """
 
 _QUANTIZE = """compress = ct.optimize.coreml
-model = compress.linear_quantize_weights(model, compress.OptimizationConfig(compress.OpLinearQuantizerConfig(weight_threshold=0)))
+config = compress.OptimizationConfig(compress.OpLinearQuantizerConfig(weight_threshold=0))
+model = compress.linear_quantize_weights(model, config)
 ran_as = "float32"  # only the weights are int8
 """
 
