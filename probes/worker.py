@@ -60,6 +60,7 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     warnings.simplefilter("ignore")
     loading.switch_off_telemetry()
+    os.environ["TQDM_DISABLE"] = "1"  # nobody sees the bars, and coremltools draws three for every cell
     batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, batches), daemon=True).start()
     while True:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from probes.backends import BACKENDS
@@ -35,6 +36,24 @@ def hidden(modules: tuple[str, ...]) -> Iterator[None]:
             del sys.modules[name]
 
 
+class _Deferred(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if sys.modules.get(self.__name__) is self:
+            raise AttributeError(name)
+        return getattr(import_module(self.__name__), name)
+
+
+@contextmanager
+def deferred(module: str) -> Iterator[None]:
+    """Put off a slow subpackage that a library imports and does not use, until somebody does use it."""
+    stand_in = sys.modules.setdefault(module, _Deferred(module))
+    try:
+        yield
+    finally:
+        if isinstance(stand_in, _Deferred):
+            del sys.modules[module]
+
+
 @contextmanager
 def _without_collection() -> Iterator[None]:
     """What an import makes lives on, and coremltools walks it all again for every conversion."""
@@ -55,7 +74,6 @@ def load(backend: str) -> None:
         require(needed, spec.title)
     try:
         with _without_collection(), hidden(spec.hidden_at_import):
-            import_module(spec.module)
             spec.part("devices")
             spec.part("ops")
     except (Exception, SystemExit) as error:

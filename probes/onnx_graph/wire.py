@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,8 @@ ELEMENT_TYPES = {
 }
 
 
+@lru_cache(maxsize=1024)
 def _varint(number: int) -> bytes:
-    if 0 <= number < 0x80:
-        return bytes((number,))
     number &= (1 << 64) - 1
     out = bytearray()
     while number >= 0x80:
@@ -53,7 +53,8 @@ def tensor(name: str, values: np.ndarray, dtype: str) -> bytes:
     return _repeated(1, values.shape) + _field(2, ELEMENT_TYPES[dtype]) + _field(8, name) + _field(9, raw)
 
 
-def value_info(name: str, dtype: str | None = None, shape: Sequence[int] = ()) -> bytes:
+@lru_cache(maxsize=1024)
+def value_info(name: str, dtype: str | None = None, shape: tuple[int, ...] = ()) -> bytes:
     if dtype is None:
         return _field(1, name)
     dims = _repeated(1, [_field(1, size) for size in shape])

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import platform
+import shutil
+import weakref
+from importlib import import_module
 from typing import Any
 
-import coremltools as ct
 import numpy as np
 
 from probes.backends.coreml import devices, stored_type
+from probes.backends.loading import deferred
 from probes.backends.spec import Execution
 from probes.backends.torch.expression import traced
 from probes.case import Case
 from probes.outcome import UNVERIFIED
 from probes.stages import Stopped, stage
+
+with deferred("coremltools.optimize.torch"):  # it loads torch's distributed training
+    import coremltools as ct
 
 
 def _target() -> Any:
@@ -53,14 +59,27 @@ def _with_int8_weights(model: Any) -> Any:
     return optimize.linear_quantize_weights(model, config)
 
 
+def _reuse_symbols() -> None:
+    """Every conversion numbers new symbolic sizes, and keeps a type for each for ever. Count from 0 again."""
+    program: Any = import_module("coremltools.converters.mil.mil.program")
+    program.k_used_symbols.clear()
+    program.k_num_internal_syms = 0
+
+
 class _Runner:
     def __init__(self, case: Case) -> None:
         self._case = case
+        _reuse_symbols()
         with stage("convert"):
             module, _ = traced(case, "float32" if case.dtype == "float16" else None)
-            self._model = convert(module, case.feeds, case.dtype)
+            self._model = self._own(convert(module, case.feeds, case.dtype))
             if case.quantized:
-                self._model = _with_int8_weights(self._model)
+                self._model = self._own(_with_int8_weights(self._model))
+
+    def _own(self, model: Any) -> Any:
+        """coremltools would keep each model's temporary package until the process ends."""
+        weakref.finalize(self, shutil.rmtree, model.package_path, ignore_errors=True)
+        return model
 
     def run(self) -> list[np.ndarray]:
         return predict(self._model, self._case.feeds)
