@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -62,6 +63,11 @@ def _guarded(arguments: Sequence[str]) -> int:
         return OUR_BUG
 
 
+def _terminated(number: int, _frame: object) -> None:
+    """Leave by the usual way, so that results so far are remembered and temporary files go."""
+    raise SystemExit(128 + number)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
@@ -69,6 +75,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if complaint := shadowing.complaint():
         print(f"doctor: {complaint}", file=sys.stderr)
         return BAD_USAGE
+    with suppress(ValueError):  # only the main thread may set a handler
+        signal.signal(signal.SIGTERM, _terminated)
     try:
         return _guarded(sys.argv[1:] if arguments is None else arguments)
     except KeyboardInterrupt:

@@ -84,5 +84,8 @@ def configure(config: pytest.Config) -> None:
             config.pluginmanager.register(gathering.Gatherer(config, selection))
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
+    # No cell can crash an xdist worker. One that dies cannot start, and xdist would retry without end.
+    if getattr(config.option, "maxworkerrestart", "") is None:
+        config.option.maxworkerrestart = "0"
     config.args = []  # the project's own tests are not collected
     config.pluginmanager.register(_Suite(selection))
