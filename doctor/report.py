@@ -45,10 +45,12 @@ class Path(NamedTuple):
     snr_db: float | None = None
     #: Lines of Python that load the model this way.
     code: str = ""
+    #: The part of a pipeline that it is for.
+    component: str = ""
 
     @property
     def id(self) -> str:
-        return f"{self.backend}/{self.device}/{self.dtype}"
+        return f"{self.component}:{self.backend}/{self.device}/{self.dtype}".lstrip(":")
 
     def to_json(self) -> dict[str, Any]:
         return {"id": self.id, **self._asdict()}

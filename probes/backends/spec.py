@@ -6,6 +6,9 @@ may read it. Its other modules are reached through ``Spec.part``:
 ``devices``  ``discover() -> list[Device]``
 ``ops``      ``prepare(case, device, timed) -> Runner``
 ``script``   ``script(case, device) -> str``, the reproducer; it imports no library either
+``models``   ``open_model(source, device, dtype)``, whose result has ``run(feeds)`` and ``executed()``;
+             ``open_node`` if it opens ONNX; ``convert`` and ``quantize`` if it offers them
+``usage``    ``code(path, device, dtype, version) -> str``, the lines that load a model; no library
 """
 
 from __future__ import annotations
@@ -39,6 +42,11 @@ class Spec:
     #: change another's verdicts: torch loads CUDA libraries that ONNX Runtime would not find
     #: by itself, and NNCF 2 patches torch.
     process: str
+    #: The formats of whole models that it opens: torch, onnx, openvino or coreml.
+    opens: tuple[str, ...]
+    #: What it can do to a whole model beside running it: "convert" one from torch, "quantize"
+    #: one, or "retype": it computes in 16 bits only where the graph itself says so.
+    offers: tuple[str, ...] = ()
     #: Other backends without which it cannot run a cell.
     needs: tuple[str, ...] = ()
     #: int8 always means a quantized float op here, never plain integers.

@@ -20,6 +20,8 @@ SPEC = Spec(
     import_seconds={"onnxruntime": 0.25},
     cell_seconds=0.001,
     process="onnxruntime",
+    opens=("onnx",),
+    offers=("quantize", "retype"),
     environment={"ORT_DISABLE_TELEMETRY": "1"},
 )
 

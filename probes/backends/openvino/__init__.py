@@ -19,6 +19,8 @@ SPEC = Spec(
     import_seconds={"openvino": 0.3},
     cell_seconds=0.012,
     process="openvino",
+    opens=("onnx", "openvino"),
+    offers=("convert",),
     environment={"OPENVINO_TELEMETRY_OPTOUT": "1"},
     # Releases before 2025 ignore the variable, and use a stub when this package is absent.
     hidden_at_import=("openvino_telemetry",),

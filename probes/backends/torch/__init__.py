@@ -15,4 +15,5 @@ SPEC = Spec(
     import_seconds={"torch": 1.3},
     cell_seconds=0.001,
     process="torch",
+    opens=("torch",),
 )

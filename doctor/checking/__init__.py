@@ -1,0 +1,1 @@
+"""Which paths a model can take, and which of its nodes block the others."""

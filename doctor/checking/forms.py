@@ -1,0 +1,90 @@
+"""The forms in which a backend can be given a model: as it is, exported to ONNX, or converted directly."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from doctor.checking.bench import Bench, Target
+from doctor.checking.faults import Fault
+from doctor.models.opened import Opened, open_onnx, workspace
+from matrix.jobs import Reply
+from probes.backends import BACKENDS
+from probes.outcome import UNSUPPORTED
+
+
+class Form(NamedTuple):
+    """Either ``model``, or the ``status`` and ``faults`` with which making it failed."""
+
+    model: Opened | None
+    #: How it was made, and the code that makes it.
+    route: str = ""
+    code: str = ""
+    status: str = UNSUPPORTED
+    faults: tuple[Fault, ...] = ()
+
+
+def _failed(reply: Reply, title: str) -> Form:
+    message = reply.message or reply.value["message"]
+    lacking = [Fault("converter-lacks-op", "", f"{module} ({op})", op, "", title) for module, op in (reply.value or {}).get("lacking", ())]
+    # The converter may have stopped at something else than the ops that it lacks.
+    named = any(fault.op.rpartition(":")[2] in message for fault in lacking)
+    faults = [lacking[0]._replace(detail=message), *lacking[1:]] if named else [*lacking, Fault("conversion-fails", detail=message, target=title)]
+    return Form(None, status=reply.status or UNSUPPORTED, faults=tuple(faults))
+
+
+class Forms:
+    def __init__(self, bench: Bench, model: Opened) -> None:
+        self._bench = bench
+        self._model = model
+        self._made: dict[tuple[str, ...], Form] = {}
+
+    def _make(self, backend: str, job: str, model: Opened, **arguments: Any) -> Reply:
+        given = self._bench.calls
+        return self._bench.job(backend, job, model, source=model.source, inputs=given.paths, folder=workspace(self._bench.lab), **arguments)
+
+    def _exported(self, dynamo: bool) -> Form:
+        key = ("onnx", str(dynamo))
+        if key not in self._made:
+            reply = self._make("torch", "probes.backends.torch.export:convert", self._model, dynamo=dynamo)
+            if reply.status or "message" in reply.value:
+                self._made[key] = _failed(reply, "ONNX")
+            else:
+                names = [port.name for port in self._model.inputs]
+                axes = {port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)} for port in self._model.inputs}
+                options = "dynamo=True" if dynamo else f"dynamic_axes={axes}, opset_version=17, dynamo=False"
+                code = f"torch.onnx.export(model, example_inputs, 'model.onnx', input_names={names}, {options})\n"
+                self._made[key] = Form(open_onnx(reply.value["path"])._replace(name="model.onnx"), "through ONNX" + " (dynamo)" * dynamo, code)
+        return self._made[key]
+
+    def _converted(self, target: Target) -> Form:
+        key = (target.backend, target.dtype)
+        if key not in self._made:
+            reply = self._make(target.backend, f"probes.backends.{target.backend}.models:convert", self._model, dtype=target.dtype)
+            failed = reply.status or "message" in reply.value
+            made = None if failed else self._model._replace(source=reply.value)
+            self._made[key] = _failed(reply, BACKENDS[target.backend].title) if failed else Form(made, "converted directly")
+        return self._made[key]
+
+    def quantized(self, model: Opened, target: Target) -> Form:
+        reply = self._make(target.backend, f"probes.backends.{target.backend}.models:quantize", model)
+        if reply.status:
+            return _failed(reply, f"{BACKENDS[target.backend].title} int8")
+        return Form(model._replace(source=reply.value, dtype="int8", graph=None), "quantized")
+
+    def takes(self, backend: str) -> bool:
+        spec, own = BACKENDS[backend], self._model.source["format"]
+        return own in spec.opens or (own == "torch" and ("onnx" in spec.opens or "convert" in spec.offers))
+
+    def of(self, target: Target) -> Iterator[Form]:
+        """In the order in which to try them. A later one is made only if it is asked for."""
+        spec = BACKENDS[target.backend]
+        if self._model.source["format"] in spec.opens:
+            yield Form(self._model)
+            return
+        if "onnx" in spec.opens:
+            yield self._exported(dynamo=False)
+        if "convert" in spec.offers:
+            yield self._converted(target)
+        if "onnx" in spec.opens and "onnxscript" in self._bench.lab.stack.packages:
+            yield self._exported(dynamo=True)

@@ -1,0 +1,1 @@
+"""The MODEL and --inputs that the user names, whatever their kind."""

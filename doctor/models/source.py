@@ -1,0 +1,84 @@
+"""From the MODEL argument to a description that a worker can load. Nothing is loaded here."""
+
+from __future__ import annotations
+
+import os
+import re
+import zipfile
+from typing import Any
+
+from doctor import files
+from doctor.models.sniffing import what_it_is
+from matrix.errors import UsageError, suggestion
+
+#: ``format`` is onnx, openvino or torch. The first two have a ``path``, and torch has a ``kind`` and a ``target``.
+Source = dict[str, Any]
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_FILE_NAMES = (".onnx", ".xml", ".pt2", ".pt", ".pth", ".py", ".bin", ".safetensors", ".ort", ".npz", ".json", ".txt")
+_KINDS = "A model is an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder."
+
+
+def is_function(text: str) -> bool:
+    """``file.py:function`` or ``module:function``. Raises if the file is not there."""
+    place, _, name = text.rpartition(":")
+    if not name.isidentifier() or os.path.exists(text):
+        return False
+    if place.lower().endswith(".py") and not os.path.isfile(place):
+        raise missing(place)
+    return place.lower().endswith(".py") or all(part.isidentifier() for part in place.split("."))
+
+
+def missing(path: str) -> UsageError:
+    folder, name = os.path.split(path)
+    neighbours = os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or ".") else []
+    why = "it is a link to nothing." if os.path.islink(path) else f"there is no such file. {suggestion(name, neighbours)}"
+    return UsageError(f"cannot read {path}: {why}".strip())
+
+
+def _folder(path: str) -> Source:
+    if any(os.path.isfile(os.path.join(path, name)) for name in ("config.json", "model_index.json")):
+        return {"format": "torch", "kind": "hub", "target": path}
+    inside = [name for name in sorted(os.listdir(path)) if name.lower().endswith((".onnx", ".xml", ".pt2"))]
+    hint = f"Did you mean {os.path.join(path, inside[0])}?" if inside else _KINDS
+    raise UsageError(f"{path} is a folder with no config.json or model_index.json. {hint}")
+
+
+def _file(path: str, trust: bool) -> Source:
+    start, extension = files.read_bytes(path, 1024), os.path.splitext(path)[1].lower()
+    if extension == ".onnx" or (start[:1] == b"\x08" and extension != ".xml"):
+        return {"format": "onnx", "path": path}
+    if extension == ".xml":
+        if b"<net" not in start:
+            raise UsageError(f"{path} is not an OpenVINO model: {what_it_is(start) or 'it is not XML'}, with no <net> element.")
+        return {"format": "openvino", "path": path}
+    if extension == ".pt2":
+        if not zipfile.is_zipfile(path):
+            raise UsageError(f"{path} is not an exported program: {'it is cut off' if start[:2] == b'PK' else what_it_is(start) or 'it is no archive'}.")
+        if not trust:
+            raise UsageError(f"{path} holds pickles, which can run any code. Add --trust if you trust where it came from.")
+        return {"format": "torch", "kind": "program", "target": path}
+    hint = f"Name the function that builds the model: {path}:function" if extension == ".py" else _KINDS
+    raise UsageError(f"{path} is not a kind of model that optdoctor reads. {hint}")
+
+
+def _locate(model: str, trust: bool) -> Source:
+    path = os.path.expanduser(model)
+    if is_function(path):
+        return {"format": "torch", "kind": "factory", "target": path}
+    if os.path.isdir(path):
+        return _folder(path)
+    if os.path.exists(path):
+        return _file(path, trust)
+    if _HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_NAMES):
+        return {"format": "torch", "kind": "hub", "target": model}
+    raise missing(path)
+
+
+def resolve(model: str, trust: bool = False, task: str | None = None, component: str | None = None) -> Source:
+    source = _locate(model, trust)
+    if source.get("kind") == "hub":
+        return {**source, "trust": trust, "task": task, "component": component}
+    if task or component:
+        raise UsageError(f"{'--task' if task else '--component'} is for Hugging Face models, and {model} is not one.")
+    return source

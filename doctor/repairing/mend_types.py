@@ -1,0 +1,139 @@
+"""Mend what float16 converters break. Afterwards every node's types are those of ``Typing``."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from doctor.checking.faults import Fault
+from doctor.graphs.types import SETTERS
+from doctor.repairing.editing import Builder, Surgery, Unmendable, annotate, data_type
+from probes.onnx_graph import types as spelling
+
+_SMALL = 1 << 16
+
+
+def converted(tensor: ir.TensorProtocol, dtype: str) -> np.ndarray:
+    """An integer keeps its value or is refused. A float that is too large becomes the largest, not infinity."""
+    values, wanted = tensor.numpy(), data_type(dtype).numpy()
+    if dtype == "float16" and values.dtype.kind == "f":
+        return np.where(np.isfinite(values), np.clip(values, -65504, 65504), values).astype(wanted)
+    if values.dtype.kind in "iu" and not np.array_equal(values.astype(wanted).astype(values.dtype), values):
+        raise Unmendable(f"its constant does not fit {dtype}")
+    return values.astype(wanted)
+
+
+def retarget(node: ir.Node, dtype: str) -> None:
+    """Make a Cast, a Constant or another setter give this type."""
+    if node.op_type in ("Constant", "ConstantOfShape"):
+        held = next(iter(node.attributes.values()), None)
+        value = held.value if held and held.name == "value" else ir.tensor(np.array(held.value if held else [0.0]))
+        node.attributes.clear()
+        node.attributes["value"] = ir.AttrTensor("value", ir.tensor(converted(value, dtype)))
+    else:
+        name = "to" if node.op_type == "Cast" else "dtype"
+        node.attributes[name] = ir.AttrInt64(name, int(data_type(dtype)))
+    annotate(node.outputs[0], dtype)
+
+
+def _constant(value: ir.Value) -> ir.TensorProtocol | None:
+    tensor = None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return tensor if tensor is not None and tensor.size <= _SMALL else None
+
+
+def _unrounded(values: np.ndarray) -> np.ndarray:
+    """A scale of 1/3 that went through float16 resizes 6 to 1. The simplest fraction that rounds to it is what was meant."""
+    from fractions import Fraction
+
+    def meant(scale: float) -> float:
+        simple = Fraction(scale).limit_denominator(64)
+        return float(simple) if np.float16(float(simple)) == np.float16(scale) else scale
+
+    return np.array([meant(float(scale)) for scale in values.ravel()]).reshape(values.shape)
+
+
+def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, wanted: str) -> None:
+    value = node.inputs[position]
+    assert value
+    if "(" in found + wanted:
+        raise Unmendable("a sequence or an optional cannot be cast")
+    tensor, producer = _constant(value), value.producer()
+    lossy = wanted not in spelling.holders(found)
+    if tensor is not None:
+        is_scale = node.op_type in ("Resize", "Upsample") and found == "float16" and np.isfinite(tensor.numpy()).all()
+        builder = Builder(surgery, node, wanted)
+        surgery.set_input(node, position, builder.const(_unrounded(tensor.numpy()) if is_scale else converted(tensor, wanted)))
+        node.prepend(builder.nodes)
+    elif lossy and found not in spelling.FLOATS:
+        raise Unmendable(f"a cast from {found} to {wanted} could change its values")
+    elif producer and producer.op_type in SETTERS and len(value.uses()) == 1 and not value.is_graph_output():
+        retarget(producer, wanted)
+    else:
+        surgery.cast_input(node, position, wanted)
+    loss = ", which loses precision" if lossy and found in spelling.FLOATS else ""
+    surgery.note(f"Changed an input from {found} to {wanted}{loss}", node)
+
+
+def _mend_subgraphs(surgery: Surgery, node: ir.Node) -> None:
+    """What a branch or a loop's body gives must have the type that its node gives."""
+    types = surgery.types(node)
+    for body in (attribute.value for attribute in node.attributes.values() if attribute.type == ir.AttributeType.GRAPH):
+        arriving = {"Loop": [None, None, *types.inputs[2:]], "Scan": types.inputs}.get(node.op_type, [])
+        for value, dtype in zip(body.inputs, arriving, strict=False):
+            if dtype and "(" not in dtype:
+                annotate(value, dtype)
+        first = int(node.op_type == "Loop")
+        for position, dtype in enumerate(types.outputs, first):
+            if dtype in spelling.FLOATS and position < len(body.outputs):
+                cast = surgery.new_node(node.name or "", "Cast", [body.outputs[position]], to=int(data_type(dtype)))
+                cast.outputs[0].type = ir.TensorType(data_type(dtype))
+                body.append(cast)
+                body.outputs[position] = cast.outputs[0]
+    surgery.note("Cast the results of subgraphs to one type", node)
+
+
+def _refresh_annotations(surgery: Surgery, blamed: set[str]) -> None:
+    typing = surgery.source.typing
+    for value in (value for graph in surgery.model.graphs() for value in graph.initializers.values()):
+        if value.const_value is not None:
+            value.dtype = value.const_value.dtype
+    for name, node in surgery.nodes.items():
+        if name not in typing.of:  # a call of a local function
+            continue
+        for position, (value, dtype) in enumerate(zip(list(node.outputs), typing.of[name].outputs, strict=False)):
+            if not dtype or "(" in dtype or value.dtype in (None, data_type(dtype)):
+                continue
+            if promised := typing.promised.get(value.name or ""):
+                if dtype not in spelling.FLOATS and promised not in spelling.holders(dtype):
+                    raise Unmendable(f"a cast of the output '{value.name}' from {dtype} to {promised} could change its values")
+                surgery.cast_output(node, position, dtype, promised)
+                surgery.note(f"Cast an output to the {promised} that the model declares", node)
+            else:
+                annotate(value, dtype)
+                surgery.note("Corrected stale type annotations", node if name in blamed else None)
+
+
+def mend(surgery: Surgery, faults: Sequence[Fault]) -> None:
+    typing = surgery.source.typing
+    for name, dtype in typing.retarget.items():
+        retarget(surgery.nodes[name], dtype)
+        surgery.note(f"Made a {surgery.nodes[name].op_type} that a converter left behind give {dtype}", surgery.nodes[name])
+    _refresh_annotations(surgery, {fault.node for fault in faults})
+    for node in (surgery.nodes[fault.node] for fault in faults):
+        types = surgery.types(node)
+        for position, (found, wanted) in enumerate(zip(types.found, types.inputs, strict=True)):
+            if found and wanted and found != wanted:
+                _mend_input(surgery, node, position, found, wanted)
+        if node.op_type in ("If", "Loop", "Scan"):
+            _mend_subgraphs(surgery, node)
+    if not surgery.changes:
+        surgery.note("Corrected stale type annotations")
+
+
+def drop_shapes(surgery: Surgery, faults: Sequence[Fault]) -> None:
+    for node in (surgery.nodes[fault.node] for fault in faults):
+        for value in node.outputs:
+            value.shape = None
+        surgery.note("Dropped stale shape annotations", node)

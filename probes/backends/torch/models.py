@@ -1,0 +1,54 @@
+"""Whole models in eager torch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from probes.backends.torch import sources
+from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.scan import FAILS, Incident, Scan
+from probes.models import calls
+from probes.stages import Stopped, stage
+
+
+class Session:
+    def __init__(self, source: dict[str, Any], device: str, dtype: str) -> None:
+        self._subject = sources.load(source)
+        self._device, self._dtype = device, dtype
+        self.module = self._subject.module
+        if (device, dtype) != ("cpu", "float32"):
+            with stage("load"):
+                self.module = copy.deepcopy(self.module).to(device, getattr(torch, dtype))
+
+    def tensors(self, feeds: dict[str, np.ndarray]) -> tuple[torch.Tensor, ...]:
+        return self._subject.tensors(feeds, self._device, self._dtype)
+
+    def run(self, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
+        with stage("run"), torch.no_grad():
+            return {name: to_numpy(tensor) for name, tensor in self.module.named(*self.tensors(feeds)).items()}
+
+    def executed(self) -> dict[str, Any]:
+        return {}
+
+
+open_model = Session
+
+
+def scan(source: dict[str, Any], device: str, dtype: str, inputs: Sequence[str]) -> list[Incident]:
+    session = Session(source, device, dtype)
+    found: dict[tuple[str, str, str], Incident] = {}
+    for path in inputs:
+        mode, tensors = Scan(getattr(torch, dtype), device), session.tensors(calls.load(path))
+        try:
+            with stage("run"), torch.no_grad(), mode.watching(session.module):
+                session.module.named(*tensors)
+        except Stopped as stop:
+            if not any(incident.kind == FAILS and not incident.works_as for incident in mode.incidents.values()):
+                mode.note(FAILS, "forward", stop.message)
+        found = {**mode.incidents, **found}
+    return list(found.values())

@@ -1,0 +1,79 @@
+"""Load a torch model from where the user keeps it. Its float32 form on the CPU is the original."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from probes.backends.torch import hub
+from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.subject import Subject, from_example
+from probes.models import calls, user_code
+from probes.outcome import UNSUPPORTED
+from probes.stages import Stopped, stage
+
+
+def _with_dynamic_batch(subject: Subject) -> Subject:
+    """An example does not say which axes may change. The first may, if twice the rows give twice the results."""
+    sizes = [len(tensor) if tensor.ndim else 0 for tensor in subject.example]
+    batched = [bool(size) and size == sizes[0] for size in sizes]
+    once = [tensor.detach().cpu().float() if tensor.is_floating_point() else tensor.cpu() for tensor in subject.example]
+    twice = [torch.cat([tensor, tensor]) if flag else tensor for tensor, flag in zip(once, batched)]
+    try:
+        with torch.no_grad():
+            pairs = list(zip(subject.module.named(*once).values(), subject.module.named(*twice).values()))
+        follows = all(two.shape == (2 * len(one), *one.shape[1:]) for one, two in pairs)
+    except Exception:
+        follows = False
+    if follows:
+        subject.inputs = [port._replace(dims=["batch", *list(port.dims or ())[1:]]) if flag else port for port, flag in zip(subject.inputs, batched)]
+    return subject
+
+
+def _from_factory(source: dict[str, Any]) -> Subject:
+    made = user_code.call(source["target"])
+    if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
+        raise Stopped(UNSUPPORTED, "build", f"it must return (module, example_inputs), and returned a {type(made).__name__}")
+    model, example = made[0].eval().float().cpu(), made[1]
+    if isinstance(example, Mapping):
+        return _with_dynamic_batch(from_example(model, (), example))
+    return _with_dynamic_batch(from_example(model, example if isinstance(example, (tuple, list)) else (example,), {}))
+
+
+def _from_program(source: dict[str, Any]) -> Subject:
+    with open(source["target"], "rb") as file:
+        program = torch.export.load(file)
+    subject = from_example(program.module(), *program.example_inputs)
+    user_inputs = program.graph_signature.user_inputs
+    values = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs]
+    shapes = [[size if isinstance(size, int) else str(size) for size in value.shape] for value in values if isinstance(value, torch.Tensor)]
+    subject.inputs = [port._replace(dims=dims) for port, dims in zip(subject.inputs, shapes)]
+    return subject
+
+
+_LOADERS = {"factory": _from_factory, "program": _from_program, "hub": hub.load}
+
+
+@lru_cache(maxsize=1)
+def _load(text: str) -> Subject:
+    source = json.loads(text)
+    with stage("build"):
+        return _LOADERS[source["kind"]](source)
+
+
+def load(source: dict[str, Any]) -> Subject:
+    """The last model stays loaded, since job after job asks for it."""
+    return _load(json.dumps(source, sort_keys=True))
+
+
+def describe(source: dict[str, Any], example: str) -> dict[str, Any]:
+    """Its inputs. If it brings an example call, that is written to the file ``example``."""
+    subject = load(source)
+    if subject.example:
+        arrays = [to_numpy(tensor.float() if tensor.is_floating_point() else tensor) for tensor in subject.example]
+        calls.save(example, dict(zip(subject.module.names, arrays)))
+    return {"inputs": subject.inputs, "dtype": "float32", "has_example": bool(subject.example)}

@@ -1,0 +1,103 @@
+"""A torch model as a function from named tensors to named tensors, which is what converters take."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Callable
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+from probes import dtypes
+from probes.models.signature import Port
+
+#: Gets the model and the tensors by name, and calls the one with the others.
+Caller = Callable[[Any, "dict[str, torch.Tensor]"], Any]
+_PREFIX = "model."
+
+
+def named_tensors(result: Any, name: str = "output") -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(result, torch.Tensor):
+        yield name, result
+    elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
+        for key, part in (result if isinstance(result, Mapping) else result._asdict()).items():
+            yield from named_tensors(part, str(key) if name == "output" else f"{name}_{key}")
+    elif isinstance(result, (list, tuple)):
+        for position, part in enumerate(result):
+            yield from named_tensors(part, f"{name}_{position}" if len(result) > 1 else name)
+
+
+class Flat(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, names: Sequence[str], call: Caller) -> None:
+        super().__init__()
+        self.model = model
+        self.names = list(names)
+        self.call = call
+        self.training = False
+
+    def train(self, mode: bool = True) -> Flat:
+        """Exporters switch modes, which an exported program refuses and which would outlast the export."""
+        return self
+
+    def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
+        outputs = named_tensors(self.call(self.model, dict(zip(self.names, tensors))))
+        return {f"{name}_out" if name in self.names else name: tensor for name, tensor in outputs}
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        outputs = tuple(self.named(*tensors).values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def module_path(name: str) -> str:
+    """From a name under ``Flat`` to the name in the user's model."""
+    return name[len(_PREFIX) :] if name.startswith(_PREFIX) else "(model)"
+
+
+class Subject:
+    """``example`` is the call that came with the model, if one did."""
+
+    def __init__(self, model: torch.nn.Module, inputs: list[Port], call: Caller, example: Sequence[torch.Tensor] = ()) -> None:
+        self.module = Flat(model, [port.name for port in inputs], call)
+        self.inputs = inputs
+        self.example = list(example)
+        self._outputs: list[str] = []
+
+    def tensors(self, feeds: Mapping[str, np.ndarray], device: str = "cpu", dtype: str = "float32") -> tuple[torch.Tensor, ...]:
+        given = [torch.tensor(feeds[port.name]) for port in self.inputs]
+        return tuple(tensor.to(device, getattr(torch, dtype) if tensor.is_floating_point() else None) for tensor in given)
+
+    def output_names(self, examples: Sequence[torch.Tensor]) -> list[str]:
+        if not self._outputs:
+            with torch.no_grad():
+                self._outputs = list(self.module.named(*examples))
+        return self._outputs
+
+
+def _leaf_names(name: str, value: Any) -> list[str]:
+    count = len(tree_flatten(value)[0])
+    if isinstance(value, dict) and len(value) == count:
+        return [str(key) for key in value]
+    return [name] if count == 1 else [f"{name}_{position}" for position in range(count)]
+
+
+def from_example(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
+    """Tensors, however nested, become inputs. Other arguments stay as they are in the example."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    positional = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
+    labels = [positional[position] if position < len(positional) else f"input_{position}" for position in range(len(args))]
+    names = [leaf for label, value in (*zip(labels, args), *kwargs.items()) for leaf in _leaf_names(label, value)]
+    leaves, layout = tree_flatten((tuple(args), dict(kwargs)))
+    leaves = [torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
+    example = {name: leaf for name, leaf in zip(names, leaves) if isinstance(leaf, torch.Tensor)}
+
+    def call(module: Any, tensors: dict[str, torch.Tensor]) -> Any:
+        call_args, call_kwargs = tree_unflatten([tensors.get(name, leaf) for name, leaf in zip(names, leaves)], layout)
+        return module(*call_args, **call_kwargs)
+
+    ports = [
+        Port(name, "float32" if tensor.is_floating_point() else dtypes.canonical(tensor.dtype), list(tensor.shape))
+        for name, tensor in example.items()
+    ]
+    return Subject(model, ports, call, list(example.values()))

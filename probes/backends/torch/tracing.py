@@ -1,0 +1,40 @@
+"""Trace a model for a converter, and find in the trace which modules use an op."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from probes.backends.torch.subject import Subject, module_path
+from probes.models import calls
+from probes.stages import stage
+
+
+def trace(subject: Subject, call: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
+    examples = subject.tensors(calls.load(call))
+    with stage("convert"), torch.no_grad():
+        return torch.jit.trace(subject.module, examples, check_trace=False), examples
+
+
+def _nodes(block: Any) -> Iterator[Any]:
+    for node in block.nodes():
+        yield node
+        for inner in node.blocks():
+            yield from _nodes(inner)
+
+
+def _uses(traced: Any) -> list[tuple[str, str]]:
+    graph = traced.inlined_graph  # its nodes live only while it does
+    return [(node.kind(), node.scopeName().rpartition("__module.")[2]) for node in _nodes(graph)]
+
+
+def kinds(traced: Any) -> list[str]:
+    return list(dict.fromkeys(kind for kind, _ in _uses(traced)))
+
+
+def places(traced: Any, wanted: Iterable[str]) -> list[tuple[str, str]]:
+    """The module path and the op, for each use of these ops."""
+    names = set(wanted)
+    return list(dict.fromkeys((module_path(scope), kind) for kind, scope in _uses(traced) if kind in names))

@@ -1,0 +1,32 @@
+"""One call's tensors as an .npz file, the form in which inputs and outputs travel between processes."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+
+def load(path: str) -> dict[str, np.ndarray]:
+    with np.load(path, allow_pickle=False) as file:
+        return {name: file[name] for name in file.files}
+
+
+def _arrays(name: str, value: Any) -> dict[str, np.ndarray]:
+    """A sequence is stored an item at a time. A map, or an empty optional, is left out."""
+    if isinstance(value, (list, tuple)):
+        return {key: array for number, item in enumerate(value) for key, array in _arrays(f"{name}.{number}", item).items()}
+    if not isinstance(value, (np.ndarray, np.generic)):
+        return {}
+    return {name: np.asarray(value).astype(str) if value.dtype == object else np.asarray(value)}
+
+
+def save(path: str, values: Mapping[str, Any]) -> None:
+    """Not ``np.savez``, whose own parameters take names that a model may use, such as ``file``."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, value in values.items():
+            for key, array in _arrays(name, value).items():
+                with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
+                    np.lib.format.write_array(file, array, allow_pickle=False)
