@@ -45,17 +45,11 @@ class Gatherer:
         if news["environment"]:
             self._environments[stack] = news["environment"]
 
+    def _position(self, cell: dict[str, Any]) -> tuple[object, ...]:
+        return cell["backend"], cell["device"], cell.get("stack", ""), self._order.get(cell["op"], 0), cell["dtype"]
+
     def _document(self, ok: bool) -> reports.Document:
-        cells = sorted(
-            self._cells,
-            key=lambda cell: (
-                cell["backend"],
-                cell["device"],
-                cell.get("stack", ""),
-                self._order.get(cell["op"], 0),
-                cell["dtype"],
-            ),
-        )
+        cells = sorted(self._cells, key=self._position)
         on = f" on {count(len(self._environments), 'stack')}" if self._each else ""
         verdict = f"{count(len(cells), 'cell')}{on}: {counts(cell['status'] for cell in cells)}"
         where = (
@@ -65,9 +59,9 @@ class Gatherer:
         )
         return Report("matrix", ok, verdict, details={"cells": cells, **where, **self._details}).document()
 
-    def pytest_sessionfinish(self, exitstatus: int) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         for path in self._paths if self._cells else ():
-            reports.save(self._document(exitstatus == pytest.ExitCode.OK), path)
+            reports.save(self._document(session.exitstatus == pytest.ExitCode.OK), path)
 
     def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         from doctor.reports import grid, text

@@ -12,6 +12,7 @@ import pytest
 
 from doctor import gates
 from doctor.pytest_plugin import gathering
+from doctor.pytest_plugin.gateways import Gateways
 from doctor.pytest_plugin.marker import reason
 from doctor.pytest_plugin.session import lab_of
 from matrix.errors import UsageError
@@ -82,10 +83,8 @@ def configure(config: pytest.Config) -> None:
         )
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(gathering.Gatherer(config, selection))
+            config.pluginmanager.register(Gateways(config))
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-    # No cell can crash an xdist worker. One that dies cannot start, and xdist would retry without end.
-    if getattr(config.option, "maxworkerrestart", "") is None:
-        config.option.maxworkerrestart = "0"
     config.args = []  # the project's own tests are not collected
     config.pluginmanager.register(_Suite(selection))
