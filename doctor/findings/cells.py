@@ -134,7 +134,6 @@ def emulation(evidence: Evidence) -> Iterator[Finding]:
                 evidence=_ids(moved),
             )
         if widened := [outcome for outcome in outcomes if outcome.runs_as != "cpu"]:
-            asked = listed(outcome.cell.dtype for outcome in widened)
             actual = Counter(outcome.runs_as for outcome in widened).most_common(1)[0][0]
             hides = any(outcome.cell.dtype == "float16" for outcome in widened)
             cause = f"{_op_count(widened)} ({_ops(widened)}) ran in another dtype than asked, mostly {actual}."
@@ -144,8 +143,8 @@ def emulation(evidence: Evidence) -> Iterator[Finding]:
                 if actual == "tfloat32"
                 else f"Use {actual} here."
             )
-            broadly = any(outcome.cell.op in evidence.catalog.essential for outcome in widened)
-            what = f"{asked} on {place(device)}" if broadly else f"{_headline(widened)}{_at(device)}"
+            broadly = [outcome.cell.dtype for outcome in widened if outcome.cell.op in evidence.catalog.essential]
+            what = f"{listed(broadly)} on {place(device)}" if broadly else f"{_headline(widened)}{_at(device)}"
             yield Finding("dtype-emulated", INFO, f"{title} only emulates {what}", cause, fix, evidence=_ids(widened))
 
 

@@ -43,7 +43,7 @@ def _folded(title: str, parts: Iterable[str]) -> Iterator[str]:
 def _findings(document: Document) -> Iterator[str]:
     for finding in document["findings"]:
         yield f"### {finding['severity'].capitalize()}: {_text(finding['title'])}"
-        yield _text(finding["cause"])
+        yield from map(_text, finding["cause"].splitlines())
         if finding["nodes"]:
             yield f"**Nodes:** {_text(some(finding['nodes'], 50))}"
         yield f"**Fix:** {_text(summary.advice_of(finding))}"
