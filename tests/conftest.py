@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -67,7 +68,7 @@ def doctor(isolated_environment, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def stack():
-    """``stack("2023")``, ``"py38"`` or ``"ortgpu"`` gives that interpreter, or skips the test."""
+    """``stack("2023")``, or another name from ``stacks.py``, gives that interpreter, or skips the test."""
     folder = Path(os.environ.get("DOCTOR_TEST_STACKS") or ROOT / ".stacks").absolute()
 
     def python(name):
@@ -77,3 +78,58 @@ def stack():
         return str(path)
 
     return python
+
+
+@pytest.fixture(scope="session")
+def overview(doctor):
+    """A plain ``doctor`` on the current stack."""
+    return doctor("--json")
+
+
+@pytest.fixture
+def in_workers(tmp_path):
+    """``in_workers(code)`` gives the environment under which each worker runs that code first."""
+
+    def environment(code):
+        folder = tmp_path / "hooks"
+        folder.mkdir(exist_ok=True)
+        body = textwrap.indent(textwrap.dedent(code), "    ")
+        head = 'import os, sys\nif sys.argv[-1:] == ["worker"]:\n    os.environ["ORT_DISABLE_TELEMETRY"] = "1"\n'
+        (folder / "sitecustomize.py").write_text(head + body, encoding="utf-8")
+        return {"PYTHONPATH": str(folder)}
+
+    return environment
+
+
+@pytest.fixture
+def on_softmax(in_workers):
+    """``on_softmax(line)``: the real ONNX Runtime, which runs that line when it is given a Softmax."""
+
+    def environment(line):
+        return in_workers(f"""
+            import ctypes, signal, subprocess, time, onnxruntime
+            real = onnxruntime.InferenceSession.__init__
+            def start(self, model, *arguments, **options):
+                if b"Softmax" in model:
+                    {line}
+                real(self, model, *arguments, **options)
+            onnxruntime.InferenceSession.__init__ = start
+        """)
+
+    return environment
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path):
+    """``nvidia_smi(line)`` gives an environment whose ``nvidia-smi`` prints that line."""
+    if sys.platform == "win32":
+        pytest.skip("the stand-in for nvidia-smi is a shell script")
+
+    def environment(line):
+        program = tmp_path / "bin" / "nvidia-smi"
+        program.parent.mkdir(exist_ok=True)
+        program.write_text(f"#!/bin/sh\necho '{line}'\n")
+        program.chmod(0o755)
+        return {"PATH": f"{program.parent}{os.pathsep}{os.environ['PATH']}"}
+
+    return environment
