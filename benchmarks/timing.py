@@ -1,0 +1,54 @@
+"""Time commands against each other, and print Markdown tables."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from probes.backends.loading import switch_off_telemetry
+
+DOCTOR = [sys.executable, "-m", "doctor"]
+
+_cache = tempfile.TemporaryDirectory()
+os.environ["DOCTOR_CACHE_DIR"] = _cache.name
+switch_off_telemetry()  # for the yardsticks too, or they would wait for the network
+
+
+def python(code: str) -> list[str]:
+    return [sys.executable, "-c", code]
+
+
+def seconds(command: Sequence[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, cwd=_cache.name, capture_output=True, check=True)
+    return time.perf_counter() - start
+
+
+def table(head: Sequence[str], *rows: Sequence[str]) -> None:
+    print("| " + " | ".join(head) + " |\n|" + "---|" * len(head))
+    for row in rows:
+        print("| " + " | ".join(row) + " |")
+
+
+def _shown(times: Sequence[float]) -> str:
+    scale, unit = (1, "s") if min(times) >= 1 else (1000, "ms")
+    return f"{scale * statistics.median(times):.3g} {unit} ({scale * min(times):.3g} to {scale * max(times):.3g})"
+
+
+def report(what: str, ours: Sequence[float], yardstick: str, theirs: Sequence[float], bar: float, goal: float) -> None:
+    ratio = statistics.median(ours) / statistics.median(theirs)
+    table(
+        ("What", "Median (range)", "Yardstick", "Median (range)", "Ratio", "Bar", "Goal"),
+        (what, _shown(ours), yardstick, _shown(theirs), f"{ratio:.2f}×", f"{bar}×", f"{goal}×"),
+    )
+
+
+def in_turns(one: Sequence[str], other: Sequence[str], rounds: int) -> tuple[list[float], list[float]]:
+    """Alternating, so that a change in the machine's load meets both. The first round only warms up."""
+    pairs = [(seconds(one), seconds(other)) for _ in range(rounds + 1)][1:]
+    return [pair[0] for pair in pairs], [pair[1] for pair in pairs]
