@@ -23,6 +23,8 @@ from probes.sweep.jobs import STEADY
 
 #: The least dB against the original: for a path in full precision, and for one that gives some up.
 EXACT_DB, LOSSY_DB = 40.0, 20.0
+#: In a quantized model a last-bit difference flips roundings, so two right runtimes differ by its whole noise.
+_QUANTIZED_DB = 10.0
 _INCIDENTS = {"no-kernel": "no-kernel", "overflow": "float16-overflow", "fails": "run-failure"}
 
 
@@ -31,6 +33,10 @@ class Verdict(NamedTuple):
     #: What blocks the path, and what is only worth a warning.
     faults: Sequence[Fault] = ()
     warnings: Sequence[Fault] = ()
+
+
+def least_db(original: str, dtype: str) -> float:
+    return _QUANTIZED_DB if original == "int8" else EXACT_DB if dtype in ("float32", "float64") else LOSSY_DB
 
 
 def _blocked(target: Target, status: str, faults: Sequence[Fault], snr_db: float | None = None) -> Verdict:
@@ -72,10 +78,25 @@ class Attempts:
         return found.outputs if found.exact else ""
 
     def _scan(self, target: Target) -> list[Fault]:
-        arguments = {"source": self._model.source, "device": target.device, "dtype": target.dtype, "inputs": self._bench.calls.paths[:2]}
-        incidents = self._bench.job(target.backend, "probes.backends.torch.models:scan", self._model, **arguments).value or ()
+        arguments = {
+            "source": self._model.source,
+            "device": target.device,
+            "dtype": target.dtype,
+            "inputs": self._bench.calls.paths[:2],
+        }
+        incidents = (
+            self._bench.job(target.backend, "probes.backends.torch.models:scan", self._model, **arguments).value or ()
+        )
         return [
-            Fault(_INCIDENTS[kind], "", f"{module} ({op})", f"{op} in {target.dtype}", message, "" if kind == "overflow" else target.title, works_as or None)
+            Fault(
+                _INCIDENTS[kind],
+                "",
+                f"{module} ({op})",
+                f"{op} in {target.dtype}",
+                message,
+                "" if kind == "overflow" else target.title,
+                works_as or None,
+            )
             for kind, module, op, message, works_as in incidents
         ]
 
@@ -85,12 +106,23 @@ class Attempts:
         found = self._scan(target) if model.source["format"] == "torch" and trial.loaded else []
         resized_only = self._bench.calls.resized and list(trial.failed) == [len(self._bench.calls.paths) - 1]
         named = gist(trial.message, 2000).partition("with name '")[2].partition("'")[0]
-        return found or [Fault("frozen-size" if resized_only else "model-fails", "", named, "", trial.message, "" if resized_only else target.title)]
+        return found or [
+            Fault(
+                "frozen-size" if resized_only else "model-fails",
+                "",
+                named,
+                "",
+                trial.message,
+                "" if resized_only else target.title,
+            )
+        ]
 
     def _breaking(self, model: Opened, kind: str) -> list[Fault]:
         assert model.graph
         found = [name for name, seen in self._values_of(model).ranges.items() if seen.breaks]
-        return [culprits.blame(model.graph, kind, name, "it gives NaN or infinity from finite values") for name in found]
+        return [
+            culprits.blame(model.graph, kind, name, "it gives NaN or infinity from finite values") for name in found
+        ]
 
     def _warnings(self, model: Opened, target: Target, trial: Trial) -> list[Fault]:
         warnings = [Fault("cpu-fallback", name, name, target=target.title) for name in trial.on_cpu]
@@ -100,7 +132,11 @@ class Attempts:
         if not all(np.isfinite(output).all() for output in outputs if output.dtype.kind == "f"):
             return warnings + self._breaking(model, "float16-overflow" if model.dtype == "float16" else "not-finite")
         hidden = model.dtype == "float16" and trial.runs_as == "float32" and not model.graph.is_random
-        if hidden and (true := self._values_of(model)).exact and self._bench.compare(trial.outputs, true.outputs).snr_db < LOSSY_DB:
+        if (
+            hidden
+            and (true := self._values_of(model)).exact
+            and self._bench.compare(trial.outputs, true.outputs).snr_db < LOSSY_DB
+        ):
             return warnings + self._breaking(model, "float16-overflow")
         return warnings
 
@@ -110,12 +146,26 @@ class Attempts:
         if (form.model is not self._model or target != self._original) and self._reference:
             found = self._bench.compare(self._reference, outputs)
             snr_db = round(found.snr_db, 1)
-            if found.snr_db < (EXACT_DB if target.dtype in ("float32", "float64") else LOSSY_DB):
+            if found.snr_db < least_db(self._model.dtype, target.dtype):
                 overflows = self._scan(target) if form.model and form.model.source["format"] == "torch" else []
-                return _blocked(target, WRONG, overflows or [Fault("inaccurate", detail=f"In {target.dtype}, {found.describe()}.", target=target.title)], snr_db)
+                return _blocked(
+                    target,
+                    WRONG,
+                    overflows
+                    or [Fault("inaccurate", detail=f"In {target.dtype}, {found.describe()}.", target=target.title)],
+                    snr_db,
+                )
         closeness = "" if snr_db is None else "same results" if snr_db >= PERFECT else f"{snr_db:.0f} dB"
         where = "runs on the CPU" if runs_as == "cpu" else runs_as and f"runs in {runs_as}"
-        return Verdict(Path(*target, EMULATED if runs_as else OK, ", ".join(filter(None, (form.route, where, closeness))), runs_as, snr_db=snr_db))
+        return Verdict(
+            Path(
+                *target,
+                EMULATED if runs_as else OK,
+                ", ".join(filter(None, (form.route, where, closeness))),
+                runs_as,
+                snr_db=snr_db,
+            )
+        )
 
     def _code(self, form: Form, target: Target) -> str:
         """Only a file that the user has, or that the form's own code makes, can be loaded."""
@@ -123,38 +173,66 @@ class Attempts:
         if form.model is not self._model and not form.code:
             return ""
         info = self._bench.lab.backend(target.backend)
-        return form.code + str(BACKENDS[target.backend].part("usage").code(form.model.name, info.device(target.device), target.dtype, info.version))
+        return form.code + str(
+            BACKENDS[target.backend]
+            .part("usage")
+            .code(form.model.name, info.device(target.device), target.dtype, info.version)
+        )
 
     def _retyped(self, form: Form, target: Target, runs_as: str | None) -> Verdict:
         """float16 where the graph must say so: each node runs as it would in the converted model."""
         assert form.model and form.model.graph
         outputs = self._bench.new_prefix()
-        faults = culprits.sweep(self._bench, form.model, target, halvable=values.halvable(form.model.graph), output=outputs).faults
+        faults = culprits.sweep(
+            self._bench, form.model, target, halvable=values.halvable(form.model.graph), output=outputs
+        ).faults
         if faults:
             return _blocked(target, UNSUPPORTED, faults)
-        return self._judged(form._replace(route=", ".join(filter(None, (form.route, "once converted")))), target, outputs, runs_as)
+        return self._judged(
+            form._replace(route=", ".join(filter(None, (form.route, "once converted")))), target, outputs, runs_as
+        )
 
     def _in_form(self, form: Form, target: Target, predicted: str | None) -> Verdict:
         if form.model is None:
             return _blocked(target, form.status, form.faults)
         model, spec = form.model, BACKENDS[target.backend]
         narrowed = target.dtype != model.dtype
-        hazards = list(values.float16_hazards(model.graph, self._values_of(model).ranges)) if model.graph and narrowed and target.dtype == "float16" else []
+        hazards = (
+            list(values.float16_hazards(model.graph, self._values_of(model).ranges))
+            if model.graph and narrowed and target.dtype == "float16"
+            else []
+        )
         # A graph that has yet to be converted must first run as it is.
         converting = narrowed and (target.dtype == "int8" or "retype" in spec.offers)
-        first = Target(spec.needs[0] if spec.only_quantized and converting else target.backend, target.device, model.dtype if converting else target.dtype)
+        first = Target(
+            spec.needs[0] if spec.only_quantized and converting else target.backend,
+            target.device,
+            model.dtype if converting else target.dtype,
+        )
         trial = self._bench.trial(model, first)
         if trial.status == UNVERIFIED:
             return Verdict(Path(*target, UNVERIFIED, "converts, and cannot be run here"))
         if trial.status:
-            faults = self._why_it_fails(model, first, trial) if trial.status in FAILURES else [Fault("model-fails", detail=trial.message, target=first.title)]
+            faults = (
+                self._why_it_fails(model, first, trial)
+                if trial.status in FAILURES
+                else [Fault("model-fails", detail=trial.message, target=first.title)]
+            )
             return _blocked(target, trial.status, [*faults, *hazards])
         if hazards:
             return _blocked(target, WRONG, hazards)
         if converting:
-            return self._in_form(self.forms.quantized(model, target), target, None) if target.dtype == "int8" else self._retyped(form, target, predicted)
+            return (
+                self._in_form(self.forms.quantized(model, target), target, None)
+                if target.dtype == "int8"
+                else self._retyped(form, target, predicted)
+            )
         verdict = self._judged(form, target, trial.outputs, trial.runs_as)
-        path = verdict.path if verdict.faults else verdict.path._replace(milliseconds=trial.milliseconds, code=self._code(form, target))
+        path = (
+            verdict.path
+            if verdict.faults
+            else verdict.path._replace(milliseconds=trial.milliseconds, code=self._code(form, target))
+        )
         return Verdict(path, verdict.faults, self._warnings(model, target, trial))
 
     def run(self, target: Target, predicted: str | None = None) -> Verdict:
@@ -167,5 +245,11 @@ class Attempts:
             failures.append(verdict)
             if form.model and target.dtype != form.model.dtype and verdict.path.status == WRONG:
                 break  # the precision is to blame, and another route has the same
-        own = [verdict for verdict in failures if any(fault.target == BACKENDS[target.backend].title and fault.label for fault in verdict.faults)]
-        return next(iter(own or [verdict for verdict in failures if any(fault.label for fault in verdict.faults)] or failures))
+        own = [
+            verdict
+            for verdict in failures
+            if any(fault.target == BACKENDS[target.backend].title and fault.label for fault in verdict.faults)
+        ]
+        return next(
+            iter(own or [verdict for verdict in failures if any(fault.label for fault in verdict.faults)] or failures)
+        )

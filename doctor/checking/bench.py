@@ -26,7 +26,9 @@ class Target(NamedTuple):
 
     @property
     def title(self) -> str:
-        return BACKENDS[self.backend].title + ("" if len(BACKENDS[self.backend].devices) == 1 else f" on {place(self.device)}")
+        return BACKENDS[self.backend].title + (
+            "" if len(BACKENDS[self.backend].devices) == 1 else f" on {place(self.device)}"
+        )
 
 
 class Trial(NamedTuple):
@@ -73,15 +75,34 @@ class Bench:
         if self.calls.resized and model.source["format"] == "torch" and target.dtype != "float32":
             inputs = inputs[:-1]  # eager torch takes the same sizes in every dtype
         outputs = self.new_prefix()
-        arguments = {**target._asdict(), "source": model.source, "inputs": inputs, "output": outputs, "timed": self._timed}
+        arguments = {
+            **target._asdict(),
+            "source": model.source,
+            "inputs": inputs,
+            "output": outputs,
+            "timed": self._timed,
+        }
         reply = self.job(target.backend, "probes.models.trial:run", model, **arguments)
         if reply.status:
             return Trial(reply.status, reply.message, False, range(len(inputs)), outputs)
         failed = reply.value.pop("failed")
-        return Trial(UNSUPPORTED if failed else None, next(iter(failed.values()), ""), True, list(map(int, failed)), outputs, **reply.value)
+        return Trial(
+            UNSUPPORTED if failed else None,
+            next(iter(failed.values()), ""),
+            True,
+            list(map(int, failed)),
+            outputs,
+            **reply.value,
+        )
 
     def compare(self, true: str, other: str) -> fidelity.Fidelity:
         """Of the calls that both have outputs for."""
-        files = [(path, f"{true}.{number}.npz", f"{other}.{number}.npz") for number, path in enumerate(self.calls.paths)]
-        runs = ((calls.load(one), calls.load(two), calls.load(three)) for one, two, three in files if os.path.exists(two) and os.path.exists(three))
+        files = [
+            (path, f"{true}.{number}.npz", f"{other}.{number}.npz") for number, path in enumerate(self.calls.paths)
+        ]
+        runs = (
+            (calls.load(one), calls.load(two), calls.load(three))
+            for one, two, three in files
+            if os.path.exists(two) and os.path.exists(three)
+        )
         return fidelity.measure(runs, self._logits)

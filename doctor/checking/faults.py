@@ -40,7 +40,9 @@ KINDS = {
         "The model keeps weights in another file, which must travel with it.",
         "Copy that file beside the model under that name, or export the model again.",
     ),
-    "version-too-new": Kind("The model is too new for {target}", "", "Upgrade the runtime, or lower the model's version.", ""),
+    "version-too-new": Kind(
+        "The model is too new for {target}", "", "Upgrade the runtime, or lower the model's version.", ""
+    ),
     "op-too-new": Kind(
         "{ops} is in a newer opset than {target} knows",
         "In the opsets that the runtime takes, the op is absent or means something else.",
@@ -53,10 +55,19 @@ KINDS = {
         "Mend the types.",
         "",
     ),
-    "stale-shapes": Kind("The shapes noted for {nodes} are stale", "The graph was edited, and its annotations were not.", "Drop the annotations.", ""),
+    "stale-shapes": Kind(
+        "The shapes noted for {nodes} are stale",
+        "The graph was edited, and its annotations were not.",
+        "Drop the annotations.",
+        "",
+    ),
     "invalid-node": Kind("{target} rejects {ops}", "", "Export the model again, or correct the node."),
-    "invalid-graph": Kind("The graph is broken at {nodes}", "", "Export the model again: a tool that edited it left it incomplete."),
-    "no-kernel": Kind("{target} has no kernel for {ops}", "", "Run it in another dtype, or formulate it otherwise.", ""),
+    "invalid-graph": Kind(
+        "The graph is broken at {nodes}", "", "Export the model again: a tool that edited it left it incomplete."
+    ),
+    "no-kernel": Kind(
+        "{target} has no kernel for {ops}", "", "Run it in another dtype, or formulate it otherwise.", ""
+    ),
     "other-provider-op": Kind(
         "{target} cannot run {ops}, which was fused for another provider",
         "ONNX Runtime's optimizers write such ops for CUDA.",
@@ -66,32 +77,43 @@ KINDS = {
     "custom-op": Kind(
         "{ops} is a custom op, and its library is not loaded",
         "Its code does not come with the model.",
-        "Get the library from the model's author and load it (SessionOptions.register_custom_ops_library, or OpenVINO's "
-        "Core.add_extension), or export the model without that op.",
+        "Get the library from the model's author and load it (SessionOptions.register_custom_ops_library, "
+        "or OpenVINO's Core.add_extension), or export the model without that op.",
     ),
     "converter-lacks-op": Kind(
         "The converter for {target} lacks {ops}",
-        "",
+        "It has no translation for that.",
         "Express the op through others, move it out of the model, or take another path.",
     ),
-    "conversion-fails": Kind("The model does not convert for {target}", "", "Take another path, or another release of the converter."),
+    "conversion-fails": Kind(
+        "The model does not convert for {target}", "", "Take another path, or another release of the converter."
+    ),
     "frozen-size": Kind(
         "A size is frozen in {nodes}",
         "The model declares dynamic axes and does not run at every size: a size became a constant at export.",
-        "Export again with sizes taken from tensors (x.shape[0], not len(x) or int(...)), or keep to one size and name it with --shape.",
+        "Export again with sizes taken from tensors (x.shape[0], not len(x) or int(...)), "
+        "or keep to one size and name it with --shape.",
     ),
-    "run-failure": Kind("{ops} fails when {target} runs it", "", "Check the inputs. If they are right, export the model again."),
+    "run-failure": Kind(
+        "{ops} fails when {target} runs it", "", "Check the inputs. If they are right, export the model again."
+    ),
     "crash": Kind("{target} crashes on {ops}", "", "Upgrade the runtime, or run the node in another dtype.", ""),
-    "model-fails": Kind("{target} fails on the model as a whole", "No single node fails by itself.", "Take another path."),
+    "model-fails": Kind(
+        "{target} fails on the model as a whole", "No single node fails by itself.", "Take another path."
+    ),
     "float16-overflow": Kind(
         "float16 overflows in {nodes}",
         "It holds nothing above 65504. A CPU may hide that by computing in float32; a GPU gives infinity or NaN.",
         "Keep those regions in float32.",
         "--dtype float16",
     ),
-    "float16-rounding": Kind("Rounding to float16 harms {nodes}", "", "Keep those nodes in float32.", "--dtype float16"),
+    "float16-rounding": Kind(
+        "Rounding to float16 harms {nodes}", "", "Keep those nodes in float32.", "--dtype float16"
+    ),
     "inaccurate": Kind("{target} changes the model's results", "", "Take another path, or a wider dtype."),
-    "not-finite": Kind("The model gives NaN or infinity", "It starts at these nodes.", "Check the inputs, and what these nodes get."),
+    "not-finite": Kind(
+        "The model gives NaN or infinity", "It starts at these nodes.", "Check the inputs, and what these nodes get."
+    ),
     "cpu-fallback": Kind(
         "{target} quietly runs {nodes} on the CPU",
         "The provider has no kernel for them, so their tensors are copied to the CPU and back on every run.",
@@ -105,14 +127,21 @@ def _finding(faults: Sequence[Fault], severity: str, repair: str, evidence: Sequ
     first, kind = faults[0], KINDS[faults[0].kind]
     nodes = list(dict.fromkeys(fault.label for fault in faults if fault.label))
     words = {"target": first.target, "ops": some((fault.op for fault in faults), 2), "nodes": count(len(nodes), "node")}
-    distinct = list({fault.detail: fault for fault in reversed(faults) if fault.detail}.values())[::-1]
+    distinct = list({fault.op: fault for fault in reversed(faults) if fault.detail}.values())
+    distinct.sort(key=faults.index)
     lines = [f"{fault.label}: {gist(fault.detail, 260)}".removeprefix(": ") for fault in distinct[:_EXAMPLES]]
     ways = list(dict.fromkeys(fault.works_as for fault in faults))
-    checked = f" It runs {'on the CPU' if ways == ['cpu'] else 'in ' + some(map(str, ways))} (checked)." if all(ways) else ""
-    doubt = ["The inputs were made up, and may be the cause: give real ones with --inputs."] * (made_up and first.kind in ("run-failure", "frozen-size", "not-finite"))
+    checked = (
+        f" It runs {'on the CPU' if ways == ['cpu'] else 'in ' + some(map(str, ways))} (checked)." if all(ways) else ""
+    )
+    doubt = ["The inputs were made up, and may be the cause: give real ones with --inputs."] * (
+        made_up and first.kind in ("run-failure", "frozen-size", "not-finite")
+    )
     command = f"{repair} {kind.repair}".strip() if repair and kind.repair is not None else ""
     cause = "\n".join(filter(None, [kind.cause, *lines, *doubt]))
-    return Finding(first.kind, severity, kind.title.format(**words), cause, f"{kind.fix}{checked}", command, nodes, evidence)
+    return Finding(
+        first.kind, severity, kind.title.format(**words), cause, f"{kind.fix}{checked}", command, nodes, evidence
+    )
 
 
 def fold(found: Iterable[tuple[Fault, str]], severity: str, repair: str = "", made_up: bool = False) -> list[Finding]:
@@ -123,4 +152,7 @@ def fold(found: Iterable[tuple[Fault, str]], severity: str, repair: str = "", ma
         groups.setdefault((fault.kind, fault.target), {})[fault] = None
         paths.setdefault((fault.kind, fault.target), {})[path] = None
     order = list(KINDS)
-    return [_finding(list(groups[key]), severity, repair, list(paths[key]), made_up) for key in sorted(groups, key=lambda key: order.index(key[0]))]
+    return [
+        _finding(list(groups[key]), severity, repair, list(paths[key]), made_up)
+        for key in sorted(groups, key=lambda key: order.index(key[0]))
+    ]

@@ -26,10 +26,17 @@ class Form(NamedTuple):
 
 def _failed(reply: Reply, title: str) -> Form:
     message = reply.message or reply.value["message"]
-    lacking = [Fault("converter-lacks-op", "", f"{module} ({op})", op, "", title) for module, op in (reply.value or {}).get("lacking", ())]
+    lacking = [
+        Fault("converter-lacks-op", "", f"{module} ({op})", op, "", title)
+        for module, op in (reply.value or {}).get("lacking", ())
+    ]
     # The converter may have stopped at something else than the ops that it lacks.
     named = any(fault.op.rpartition(":")[2] in message for fault in lacking)
-    faults = [lacking[0]._replace(detail=message), *lacking[1:]] if named else [*lacking, Fault("conversion-fails", detail=message, target=title)]
+    faults = (
+        [lacking[0]._replace(detail=message), *lacking[1:]]
+        if named
+        else [*lacking, Fault("conversion-fails", detail=message, target=title)]
+    )
     return Form(None, status=reply.status or UNSUPPORTED, faults=tuple(faults))
 
 
@@ -41,7 +48,9 @@ class Forms:
 
     def _make(self, backend: str, job: str, model: Opened, **arguments: Any) -> Reply:
         given = self._bench.calls
-        return self._bench.job(backend, job, model, source=model.source, inputs=given.paths, folder=workspace(self._bench.lab), **arguments)
+        return self._bench.job(
+            backend, job, model, source=model.source, inputs=given.paths, folder=workspace(self._bench.lab), **arguments
+        )
 
     def _exported(self, dynamo: bool) -> Form:
         key = ("onnx", str(dynamo))
@@ -51,19 +60,30 @@ class Forms:
                 self._made[key] = _failed(reply, "ONNX")
             else:
                 names = [port.name for port in self._model.inputs]
-                axes = {port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)} for port in self._model.inputs}
+                axes = {
+                    port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)}
+                    for port in self._model.inputs
+                }
                 options = "dynamo=True" if dynamo else f"dynamic_axes={axes}, opset_version=17, dynamo=False"
                 code = f"torch.onnx.export(model, example_inputs, 'model.onnx', input_names={names}, {options})\n"
-                self._made[key] = Form(open_onnx(reply.value["path"])._replace(name="model.onnx"), "through ONNX" + " (dynamo)" * dynamo, code)
+                self._made[key] = Form(
+                    open_onnx(reply.value["path"])._replace(name="model.onnx"),
+                    "through ONNX" + " (dynamo)" * dynamo,
+                    code,
+                )
         return self._made[key]
 
     def _converted(self, target: Target) -> Form:
         key = (target.backend, target.dtype)
         if key not in self._made:
-            reply = self._make(target.backend, f"probes.backends.{target.backend}.models:convert", self._model, dtype=target.dtype)
+            reply = self._make(
+                target.backend, f"probes.backends.{target.backend}.models:convert", self._model, dtype=target.dtype
+            )
             failed = reply.status or "message" in reply.value
             made = None if failed else self._model._replace(source=reply.value)
-            self._made[key] = _failed(reply, BACKENDS[target.backend].title) if failed else Form(made, "converted directly")
+            self._made[key] = (
+                _failed(reply, BACKENDS[target.backend].title) if failed else Form(made, "converted directly")
+            )
         return self._made[key]
 
     def quantized(self, model: Opened, target: Target) -> Form:

@@ -63,7 +63,11 @@ def _ruled_out(target: Target, model: Opened, cells: Sequence[Outcome], filters:
     if target.dtype == "int8":
         return "it changes the weights; --dtype int8 tries it"
     emulated = [outcome for outcome in cells if outcome.status == EMULATED]
-    return f"no gain: {emulated[0].cell.id} runs as {emulated[0].runs_as}" if emulated and 2 * len(emulated) >= len(cells) else ""
+    return (
+        f"no gain: {emulated[0].cell.id} runs as {emulated[0].runs_as}"
+        if emulated and 2 * len(emulated) >= len(cells)
+        else ""
+    )
 
 
 class Surveyor:
@@ -75,8 +79,14 @@ class Surveyor:
 
     def _cells(self, target: Target) -> list[Outcome]:
         cells = [Cell(*target, op) for op in self._ops]
-        tells = self._model.graph is not None or "onnx" in BACKENDS[target.backend].opens  # else the run itself is as quick
-        return self._lab.outcomes([cell for cell in cells if self._lab.catalog.has(cell)]) if tells and target.dtype != "int8" else []
+        tells = (
+            self._model.graph is not None or "onnx" in BACKENDS[target.backend].opens
+        )  # else the run itself is as quick
+        return (
+            self._lab.outcomes([cell for cell in cells if self._lab.catalog.has(cell)])
+            if tells and target.dtype != "int8"
+            else []
+        )
 
     def _verdict(self, target: Target, cells: Sequence[Outcome]) -> Verdict:
         if not self._attempts.forms.takes(target.backend):
@@ -86,7 +96,9 @@ class Surveyor:
             return Verdict(Path(*target, SKIPPED, reason))
         if problem := self._lab.backend(target.backend).why_unavailable(target.device):
             return Verdict(Path(*target, UNAVAILABLE, gist(problem, 100)))
-        return self._attempts.run(target, next((outcome.runs_as for outcome in heavy if outcome.status == EMULATED), None))
+        return self._attempts.run(
+            target, next((outcome.runs_as for outcome in heavy if outcome.status == EMULATED), None)
+        )
 
     def _predictions(self, backend: str) -> dict[Target, list[Outcome]]:
         takes = self._attempts.forms.takes(backend)
@@ -98,5 +110,12 @@ class Surveyor:
 
     def run(self) -> Survey:
         """The cells run side by side. The models run one at a time, so that their timings are fair."""
-        predicted = {target: cells for found in self._lab.for_each_backend(self._backends, self._predictions) for target, cells in found.items()}
-        return Survey([self._verdict(*item) for item in predicted.items()], [outcome for cells in predicted.values() for outcome in cells])
+        predicted = {
+            target: cells
+            for found in self._lab.for_each_backend(self._backends, self._predictions)
+            for target, cells in found.items()
+        }
+        return Survey(
+            [self._verdict(*item) for item in predicted.items()],
+            [outcome for cells in predicted.values() for outcome in cells],
+        )

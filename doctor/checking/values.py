@@ -32,7 +32,9 @@ def _in_worker(bench: Bench, model: Opened, arguments: dict[str, Any]) -> dict[s
     if bench.lab.backend(backend).why_unavailable(device):
         return None
     standard = {"": graph.opsets.get("", 13)}
-    limits = bench.job(backend, "probes.sweep.jobs:limits", model, backend=backend, device=device, ir_version=7, opsets=standard).value
+    limits = bench.job(
+        backend, "probes.sweep.jobs:limits", model, backend=backend, device=device, ir_version=7, opsets=standard
+    ).value
     path = plan.write(graph, workspace(bench.lab), limits and limits["opsets"])
     found: dict[str, Any] | None = bench.job(backend, "probes.sweep.jobs:evaluate", model, plan=path, **arguments).value
     return found
@@ -43,11 +45,19 @@ def evaluate(bench: Bench, model: Opened, ranges: bool = False) -> Values:
     assert model.graph
     arguments: dict[str, Any] = {"inputs": bench.calls.paths, "output": bench.new_prefix(), "ranges": ranges}
     found = _in_worker(bench, model, arguments)
-    method = "the original, node by node on ONNX Runtime" + (" and on numpy references" if found and found["referenced"] else "")
+    method = "the original, node by node on ONNX Runtime" + (
+        " and on numpy references" if found and found["referenced"] else ""
+    )
     if not found or not (found["exact"] or "onnx" in bench.lab.stack.packages):
         found = jobs.evaluate(plan.write(model.graph, workspace(bench.lab)), runtime=False, **arguments)
         method = "the original on ONNX's reference evaluator"
-    return Values(arguments["output"], found["exact"], method, {name: Range(*item) for name, item in found["ranges"].items()}, found["types"])
+    return Values(
+        arguments["output"],
+        found["exact"],
+        method,
+        {name: Range(*item) for name, item in found["ranges"].items()},
+        found["types"],
+    )
 
 
 def float16_hazards(graph: OnnxModel, ranges: dict[str, Range]) -> Iterator[Fault]:
@@ -58,8 +68,14 @@ def float16_hazards(graph: OnnxModel, ranges: dict[str, Range]) -> Iterator[Faul
         elif seen.largest_constant > HALF_MAX:
             yield blame(graph, "float16-overflow", name, f"one of its constants reaches {seen.largest_constant:.3g}")
         elif seen.snr_db < HARM_DB:
-            harm = f"its result falls to {max(seen.snr_db, 0):.0f} dB" if seen.snr_db else "its result changes its size or its integers"
-            yield from (blame(graph, "float16-rounding", node, harm if node == name else "") for node in (name, *seen.shaped_by))
+            harm = (
+                f"its result falls to {max(seen.snr_db, 0):.0f} dB"
+                if seen.snr_db
+                else "its result changes its size or its integers"
+            )
+            yield from (
+                blame(graph, "float16-rounding", node, harm if node == name else "") for node in (name, *seen.shaped_by)
+            )
 
 
 def halvable(graph: OnnxModel) -> list[str]:

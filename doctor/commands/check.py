@@ -34,7 +34,11 @@ class Checked(NamedTuple):
 
 def start_importing(lab: Lab, source: sources.Source, filters: Filters) -> threading.Thread:
     """The workers import their backends while this process imports ``onnx`` and reads the model."""
-    opening = [name for name, spec in BACKENDS.items() if source["format"] in spec.opens and not spec.needs and filters.admit(name)]
+    opening = [
+        name
+        for name, spec in BACKENDS.items()
+        if source["format"] in spec.opens and not spec.needs and filters.admit(name)
+    ]
 
     def work() -> None:
         with suppress(InterruptedError):
@@ -48,7 +52,9 @@ def start_importing(lab: Lab, source: sources.Source, filters: Filters) -> threa
 def _repair_command(options: Namespace, path: str) -> str:
     stem, extension = os.path.splitext(os.path.basename(path))
     flags = [f"--{name} {typed(value)}" for name in ("inputs", "python") if (value := getattr(options, name))]
-    flags += [f"--{name} {typed(values[0])}" for name in ("backend", "device") if len(values := getattr(options, name)) == 1]
+    flags += [
+        f"--{name} {typed(values[0])}" for name in ("backend", "device") if len(values := getattr(options, name)) == 1
+    ]
     return " ".join(["doctor repair", typed(path), "-o", typed(f"{stem}.repaired{extension}"), *flags])
 
 
@@ -62,33 +68,56 @@ def _check(lab: Lab, options: Namespace, source: sources.Source, filters: Filter
         model = opened.open_model(lab, options.model, source)
     except opened.CannotRun as error:
         lost = not os.path.isfile(f"{os.path.splitext(source['path'])[0]}.bin")
-        fault = faults.Fault("missing-weights" if lost else "model-fails", detail=gist(str(error), 400), target="OpenVINO")
+        fault = faults.Fault(
+            "missing-weights" if lost else "model-fails", detail=gist(str(error), 400), target="OpenVINO"
+        )
         return Checked([], None, faults.fold([(fault, "")], ERROR), [], [])
     # In a pipeline the user's texts suit only the text encoders.
     suits = not component or any(port.name == "input_ids" for port in model.inputs)
-    shapes = [text for text in options.shape if not component or text.rpartition("=")[0] in (port.name for port in model.inputs)]
+    shapes = [
+        text
+        for text in options.shape
+        if not component or text.rpartition("=")[0] in (port.name for port in model.inputs)
+    ]
     given = inputs.gather(lab, model, options.inputs if suits else None, shapes)
     importing.join()
     survey = Surveyor(lab, model, given, filters, options.logits).run()
-    considered, chosen = paths.choose([verdict.path._replace(component=component) for verdict in survey.verdicts], filters.backends_asked(), options.native)
+    considered, chosen = paths.choose(
+        [verdict.path._replace(component=component) for verdict in survey.verdicts],
+        filters.backends_asked(),
+        options.native,
+    )
     repair = _repair_command(options, source["path"]) if model.graph else ""
     met = list(zip(survey.verdicts, considered, strict=True))
-    findings = faults.fold(((fault, path.id) for verdict, path in met for fault in verdict.faults), WARNING if chosen else ERROR, repair, given.made_up)
-    findings += faults.fold(((fault, path.id) for verdict, path in met for fault in verdict.warnings), WARNING, "", given.made_up)
+    findings = faults.fold(
+        ((fault, path.id) for verdict, path in met for fault in verdict.faults),
+        WARNING if chosen else ERROR,
+        repair,
+        given.made_up,
+    )
+    findings += faults.fold(
+        ((fault, path.id) for verdict, path in met for fault in verdict.warnings), WARNING, "", given.made_up
+    )
     notes = [given.note, *[f"The model is in {model.dtype}, and was checked as it is."] * (model.dtype != "float32")]
     if component:
         findings = [finding._replace(title=f"{component}: {finding.title}") for finding in findings]
-    return Checked(considered, chosen, findings, survey.cells, [f"{component}: {note}".removeprefix(": ") for note in notes])
+    return Checked(
+        considered, chosen, findings, survey.cells, [f"{component}: {note}".removeprefix(": ") for note in notes]
+    )
 
 
 def _verdict(name: str, results: dict[str, Checked]) -> str:
     if blocked := [component for component, result in results.items() if not result.chosen]:
         tried = [path for component in blocked for path in results[component].paths if path.status != SKIPPED]
         nodes = {node for component in blocked for finding in results[component].findings for node in finding.nodes}
-        where = f"on {paths.describe(tried[0]).replace(' on ', ', on ', 1).replace(' in ', ', in ')}" if len(tried) == 1 else "on any path that was tried"
-        return f"{listed(component or name for component in blocked)} does not work {where}" + (f": {count(len(nodes), 'node')} to blame" if nodes else "")
+        where = f"with {paths.describe(tried[0])}" if len(tried) == 1 else "on any path that was tried"
+        return f"{listed(component or name for component in blocked)} does not work {where}" + (
+            f": {count(len(nodes), 'node')} to blame" if nodes else ""
+        )
     return "; ".join(
-        f"{component or name} converts for {paths.describe(path)}, and cannot be run here" if path.status == UNVERIFIED else f"{component or name} works: use {paths.describe(path)}"
+        f"{component or name} converts for {paths.describe(path)}, and cannot be run here"
+        if path.status == UNVERIFIED
+        else f"{component or name} works: use {paths.describe(path)}"
         for component, result in results.items()
         if (path := result.chosen)
     )
@@ -98,8 +127,14 @@ def _required(lab: Lab, globs: Sequence[str]) -> tuple[list[Outcome], str]:
     if not globs:
         return [], ""
     selection = Selection(lab.catalog, Filters(), required=globs)
-    asked = [name for name in selection.backends if any(map(selection.is_required, selection.cells(name, BACKENDS[name].devices)))]
-    outcomes = lab.outcomes([cell for name in asked for cell in lab.cells_of(selection, name) if selection.is_required(cell)])
+    asked = [
+        name
+        for name in selection.backends
+        if any(map(selection.is_required, selection.cells(name, BACKENDS[name].devices)))
+    ]
+    outcomes = lab.outcomes(
+        [cell for name in asked for cell in lab.cells_of(selection, name) if selection.is_required(cell)]
+    )
     return outcomes, gates.failure(selection, lab.environment, outcomes, native=False)
 
 
@@ -110,22 +145,42 @@ def run(options: Namespace) -> Report:
     with open_lab(options, MODEL_SECONDS) as lab:
         filters = filters_of(options).checked(lab.catalog)
         required, unmet = _required(lab, options.require)
-        results = {name: _check(lab, options, part, filters, name) for name, part in parts(lab, options.model, source).items()}
+        results = {
+            name: _check(lab, options, part, filters, name) for name, part in parts(lab, options.model, source).items()
+        }
     considered = [path for result in results.values() for path in result.paths]
     findings = [finding for result in results.values() for finding in result.findings]
     if not findings and all(path.status == SKIPPED for path in considered):
-        raise UsageError(f"no path fits {options.model} and these filters" + (f": {considered[0].id} is out, as {considered[0].reason}." if considered else "."))
-    cells = {outcome.cell: outcome for outcome in (*required, *(outcome for result in results.values() for outcome in result.cells))}
+        raise UsageError(
+            f"no path fits {options.model} and these filters"
+            + (f": {considered[0].id} is out, as {considered[0].reason}." if considered else ".")
+        )
+    cells = {
+        outcome.cell: outcome
+        for outcome in (*required, *(outcome for result in results.values() for outcome in result.cells))
+    }
     chosen = [result.chosen for result in results.values()]
     failure = unmet or gates.absent(filters._replace(backends=filters.backends_asked()), lab.environment)
     return Report(
         "check",
         ok=all(chosen) and not failure,
-        verdict=failure or _verdict(os.path.basename(options.model.rstrip("/\\")) if source.get("kind") != "hub" else options.model, results),
+        verdict=failure
+        or _verdict(
+            os.path.basename(options.model.rstrip("/\\")) if source.get("kind") != "hub" else options.model, results
+        ),
         environment=lab.environment,
-        findings=findings + [finding for finding in diagnose(lab.environment, [], lab.catalog) if finding.severity != "info" or not any(chosen)],
+        findings=findings
+        + [
+            finding
+            for finding in diagnose(lab.environment, [], lab.catalog)
+            if finding.severity != "info" or not any(chosen)
+        ],
         cells=list(cells.values()),
         paths=considered,
         chosen=chosen[0] if all(chosen) else None,
-        details={"model": options.model, "notes": [note for result in results.values() for note in result.notes], "native": options.native},
+        details={
+            "model": options.model,
+            "notes": [note for result in results.values() for note in result.notes],
+            "native": options.native,
+        },
     )

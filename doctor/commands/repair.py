@@ -38,7 +38,10 @@ def _one_target(filters: Filters) -> Filters:
 def _dtype(model: Opened, asked: list[str]) -> str:
     if not asked or asked[0] == model.dtype or (asked[0], model.dtype) == ("float16", "float32"):
         return asked[0] if asked else model.dtype
-    raise UsageError(f"{model.name} is in {model.dtype}, and a repair converts only float32 to float16. Leave --dtype out to mend it as it is.")
+    raise UsageError(
+        f"{model.name} is in {model.dtype}, and a repair converts only float32 to float16. "
+        "Leave --dtype out to mend it as it is."
+    )
 
 
 def _repair(lab: Lab, options: Namespace, model: Opened, target: Target) -> Report:
@@ -57,18 +60,36 @@ def _repair(lab: Lab, options: Namespace, model: Opened, target: Target) -> Repo
         except Refused as refusal:
             path = Path(*target, UNSUPPORTED, str(refusal))
             findings = faults.fold(((fault, path.id) for fault in refusal.faults), ERROR, made_up=given.made_up)
-            details = {"notes": [given.note, "Nothing was written."], "repairs": [], "output": None}
-            return Report("repair", False, f"{model.name} cannot be repaired: {refusal}", lab.environment, findings, paths=[path], details=details)
+            details: dict[str, object] = {"notes": [given.note, "Nothing was written."], "repairs": [], "output": None}
+            return Report(
+                "repair",
+                False,
+                f"{model.name} cannot be repaired: {refusal}",
+                lab.environment,
+                findings,
+                paths=[path],
+                details=details,
+            )
         written = staging.commit(result.draft)
     snr_db = result.fidelity and round(result.fidelity.snr_db, 1)
     error = "the same results as" if snr_db == PERFECT else f"{snr_db} dB against"
-    checked = f"Verified: {error} {result.reference}." if result.fidelity else "It runs. Its results are random, and were not compared."
+    checked = (
+        f"Verified: {error} {result.reference}."
+        if result.fidelity
+        else "It runs. Its results are random, and were not compared."
+    )
     info = lab.backend(target.backend)
-    code = BACKENDS[target.backend].part("usage").code(options.output, info.device(target.device), target.dtype, info.version)
+    code = (
+        BACKENDS[target.backend]
+        .part("usage")
+        .code(options.output, info.device(target.device), target.dtype, info.version)
+    )
     path = Path(*target, OK, snr_db=snr_db, code=code)
     repairs = [{"summary": summary, "nodes": nodes} for summary, nodes in result.changes.items()]
     notes = [checked, given.note, *(f"Its weights are in {name}, which must travel with it." for name in written[1:])]
-    verdict = f"Wrote {options.output} for {paths.describe(path)}: " + (count(len(repairs), "change") if repairs else "nothing needed to change")
+    verdict = f"Wrote {options.output} for {paths.describe(path)}: " + (
+        count(len(repairs), "change") if repairs else "nothing needed to change"
+    )
     details = {"notes": notes, "repairs": repairs, "output": options.output, "snr_db": snr_db}
     return Report("repair", True, verdict, lab.environment, paths=[path], chosen=path, details=details)
 
@@ -79,7 +100,9 @@ def run(options: Namespace) -> Report:
         raise UsageError(f"{options.model} is not an ONNX file, and only those are repaired. `doctor check` takes it.")
     files.ensure_writable(options.output, (source["path"],))
     if not find_spec("onnx_ir"):
-        raise UsageError(f"a repair needs onnx-ir, the `repair` extra. Add it with: {typed(sys.executable)} -m pip install onnx-ir")
+        raise UsageError(
+            f"a repair needs onnx-ir, the `repair` extra. Add it with: {typed(sys.executable)} -m pip install onnx-ir"
+        )
     with open_lab(options, MODEL_SECONDS) as lab:
         filters = _one_target(filters_of(options).checked(lab.catalog))
         importing = start_importing(lab, source, filters)
@@ -90,5 +113,12 @@ def run(options: Namespace) -> Report:
         target = Target(filters.backends[0], filters.devices[0], _dtype(model, list(filters.dtypes)))
         importing.join()
         if absent := gates.absent(filters, lab.environment):
-            return Report("repair", False, absent, lab.environment, diagnose(lab.environment, [], lab.catalog), details={"repairs": [], "output": None})
+            return Report(
+                "repair",
+                False,
+                absent,
+                lab.environment,
+                diagnose(lab.environment, [], lab.catalog),
+                details={"repairs": [], "output": None},
+            )
         return _repair(lab, options, model, target)

@@ -41,11 +41,16 @@ def _rename(node: NodeProto, renamed: Callable[[str], str]) -> None:
             value.name = renamed(value.name)
 
 
-def expand(call: NodeProto, function: FunctionProto, defaults: Mapping[str, AttributeProto] | None = None) -> list[NodeProto]:
+def expand(
+    call: NodeProto, function: FunctionProto, defaults: Mapping[str, AttributeProto] | None = None
+) -> list[NodeProto]:
     """The function's nodes as this call runs them. Each is named ``<call>/<its own name>``."""
     ends = {**dict.fromkeys(function.input, ""), **dict(zip(function.input, call.input, strict=False))}
     ends.update({inner: outer for inner, outer in zip(function.output, call.output, strict=False) if outer})
-    given = {**(defaults or {}), **{attribute.name: attribute for attribute in (*getattr(function, "attribute_proto", ()), *call.attribute)}}
+    given = {
+        **(defaults or {}),
+        **{attribute.name: attribute for attribute in (*getattr(function, "attribute_proto", ()), *call.attribute)},
+    }
     body = [NodeProto.FromString(node.SerializeToString()) for node in function.node]
     for position, node in enumerate(list(walk.nodes(body))):
         _rename(node, lambda name: name and ends.get(name, f"{call.name}/{name}"))

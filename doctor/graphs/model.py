@@ -30,7 +30,9 @@ def _parse(path: str) -> onnx.ModelProto:
         proto = onnx.ModelProto.FromString(data)
     except (DecodeError, RecursionError, UnicodeDecodeError) as error:
         if "depth" in str(error).lower():
-            raise UsageError(f"{path} nests its subgraphs too deep: the limit is {DEEPEST}, and protobuf reads about 30.") from None
+            raise UsageError(
+                f"{path} nests its subgraphs too deep: the limit is {DEEPEST}, and protobuf reads about 30."
+            ) from None
         proto = onnx.ModelProto()
     if not (proto.HasField("graph") and proto.opset_import and proto.graph.output):
         cut_off = "it is cut off or damaged" if data[:1] == b"\x08" else "it is another kind of file"
@@ -75,7 +77,9 @@ def _name_uniquely(graph: onnx.GraphProto) -> dict[str, str]:
 
 def _port(value: onnx.ValueInfoProto) -> Port:
     tensor = value.type.tensor_type
-    dims = [dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in tensor.shape.dim]
+    dims = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in tensor.shape.dim
+    ]
     dtype = name_of(tensor.elem_type) if value.type.HasField("tensor_type") else str(value.type.WhichOneof("value"))
     return Port(value.name, dtype, dims if tensor.HasField("shape") else None)
 
@@ -99,7 +103,9 @@ class OnnxModel:
         for graph in reversed(list(walk.graphs(self.proto.graph))):
             walk.sort(graph)
         self.nodes = {node.name: node for node in walk.nodes(self.proto.graph.node)}
-        self.opsets = {"" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in self.proto.opset_import}
+        self.opsets = {
+            "" if opset.domain == "ai.onnx" else opset.domain: opset.version for opset in self.proto.opset_import
+        }
         stored = weights.tensors(self.proto.graph)
         #: By value, the tensors that lie in other files.
         self.external = {name: weights.place_of(tensor, path) for name, tensor in stored if weights.is_external(tensor)}
@@ -142,4 +148,7 @@ class OnnxModel:
     def is_random(self) -> bool:
         """Two runtimes cannot be compared on it."""
         kinds = ("Random", "Multinomial", "Bernoulli")
-        return any(node.op_type.startswith(kinds) or (node.op_type == "Dropout" and len(node.input) > 2) for node in self.nodes.values())
+        return any(
+            node.op_type.startswith(kinds) or (node.op_type == "Dropout" and len(node.input) > 2)
+            for node in self.nodes.values()
+        )

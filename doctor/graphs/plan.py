@@ -54,13 +54,19 @@ class _Writer:
         copy.input.extend(name and f"in{position}" for position, name in enumerate(node.input))
         copy.output.extend(name and f"out{position}" for position, name in enumerate(node.output))
         version = self._model.opsets.get("", 0)
-        dropped = schemas.attributes_to_drop(node, version, self._opset) if not copy.domain and self._opset < version else None
+        dropped = (
+            schemas.attributes_to_drop(node, version, self._opset)
+            if not copy.domain and self._opset < version
+            else None
+        )
         copy.attribute.extend(attribute for attribute in node.attribute if attribute.name not in (dropped or ()))
         return copy.SerializeToString()
 
     def _step(self, node: NodeProto) -> Step:
         types, subgraphs = self._model.typing.of[node.name], walk.bodies(node)
-        interpreted = node.op_type in CONTROL_FLOW and not walk.domain_of(node) and (node.op_type != "Scan" or self._opset > 8)
+        interpreted = (
+            node.op_type in CONTROL_FLOW and not walk.domain_of(node) and (node.op_type != "Scan" or self._opset > 8)
+        )
         needs_values = interpreted or walk.domain_of(node) != ""
         return Step(
             node.name,
@@ -73,7 +79,11 @@ class _Writer:
             types.outputs,
             types.guessed,
             *principal(types),
-            {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute if needs_values and item.type in _PLAIN},
+            {
+                item.name: onnx.helper.get_attribute_value(item)
+                for item in node.attribute
+                if needs_values and item.type in _PLAIN
+            },
             {name: self.body(body) for name, body in subgraphs.items() if interpreted},
             walk.captured(node) if subgraphs else [],
         )

@@ -44,12 +44,18 @@ def _slots(schema: Any, formals: list[Any], count: int) -> tuple[Slot, ...] | No
         group = formal.type_str if hasattr(formal, "type_str") else formal.typeStr
         alike = formal.is_homogeneous if hasattr(formal, "is_homogeneous") else formal.isHomogeneous
         shared = alike and group in parameters
-        slots.append(Slot(formal.name, group if shared else f"{formal.name} {position}", frozenset(map(from_schema, formal.types))))
+        slots.append(
+            Slot(
+                formal.name, group if shared else f"{formal.name} {position}", frozenset(map(from_schema, formal.types))
+            )
+        )
     return tuple(slots)
 
 
 @cache
-def slots_of(op_type: str, domain: str, version: int, inputs: int, outputs: int) -> tuple[tuple[Slot, ...], tuple[Slot, ...]] | None:
+def slots_of(
+    op_type: str, domain: str, version: int, inputs: int, outputs: int
+) -> tuple[tuple[Slot, ...], tuple[Slot, ...]] | None:
     """None if the op has no schema, or not that many inputs and outputs."""
     schema = schema_of(op_type, domain, version)
     if schema is None:
@@ -59,7 +65,9 @@ def slots_of(op_type: str, domain: str, version: int, inputs: int, outputs: int)
 
 
 def defaults_of(schema: Any) -> dict[str, onnx.AttributeProto]:
-    return {name: attribute.default_value for name, attribute in schema.attributes.items() if attribute.default_value.name}
+    return {
+        name: attribute.default_value for name, attribute in schema.attributes.items() if attribute.default_value.name
+    }
 
 
 def _value(attribute: onnx.AttributeProto | None) -> Any:
@@ -82,5 +90,7 @@ def attributes_to_drop(node: onnx.NodeProto, version: int, lower: int) -> list[s
     added = [name for name in given if name not in old.attributes]
     if any(_value(given[name]) != _value(defaults.get(name)) for name in added):
         return None
-    moved = any(_value(default) != _value(defaults.get(name)) for name, default in old_defaults.items() if name not in given)
+    moved = any(
+        _value(default) != _value(defaults.get(name)) for name, default in old_defaults.items() if name not in given
+    )
     return None if moved else added

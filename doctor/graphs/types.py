@@ -19,7 +19,16 @@ from doctor.graphs.schemas import Slot
 from probes.onnx_graph import types as spelling
 
 #: An attribute, and no input, says what type these give.
-SETTERS = ("Cast", "Constant", "ConstantOfShape", "EyeLike", "RandomNormal", "RandomUniform", "RandomNormalLike", "RandomUniformLike")
+SETTERS = (
+    "Cast",
+    "Constant",
+    "ConstantOfShape",
+    "EyeLike",
+    "RandomNormal",
+    "RandomUniform",
+    "RandomNormalLike",
+    "RandomUniformLike",
+)
 _PREFERRED = ("float32", "int64", "bool")
 
 
@@ -76,9 +85,18 @@ class Typing:
         domain = walk.domain_of(node)
         return schemas.slots_of(node.op_type, domain, self._opsets.get(domain, 1), len(node.input), len(node.output))
 
-    def _graph(self, graph: GraphProto, outer: ChainMap[str, Known], arriving: Sequence[str | None]) -> list[str | None]:
-        scope = outer.new_child({tensor.name: Known(spelling.name_of(tensor.data_type), True) for tensor in graph.initializer})
-        scope.update({sparse.values.name: Known(spelling.name_of(sparse.values.data_type), True) for sparse in graph.sparse_initializer})
+    def _graph(
+        self, graph: GraphProto, outer: ChainMap[str, Known], arriving: Sequence[str | None]
+    ) -> list[str | None]:
+        scope = outer.new_child(
+            {tensor.name: Known(spelling.name_of(tensor.data_type), True) for tensor in graph.initializer}
+        )
+        scope.update(
+            {
+                sparse.values.name: Known(spelling.name_of(sparse.values.data_type), True)
+                for sparse in graph.sparse_initializer
+            }
+        )
         for value, given in zip(graph.input, [*arriving, *[None] * len(graph.input)], strict=False):
             scope.maps[0].setdefault(value.name, Known(given or spelled(value.type)))
         declared = {value.name: spelled(value.type) for value in (*graph.value_info, *graph.input, *graph.output)}
@@ -96,7 +114,13 @@ class Typing:
     def _stale(self, node: NodeProto, value: str, declared: str | None, actual: str | None) -> None:
         self.faults[node.name].append(f"'{value}' is {actual}, and is annotated {declared}")
 
-    def _node(self, node: NodeProto, scope: ChainMap[str, Known], declared: dict[str, str | None], readers: dict[str, list[NodeProto]]) -> None:
+    def _node(
+        self,
+        node: NodeProto,
+        scope: ChainMap[str, Known],
+        declared: dict[str, str | None],
+        readers: dict[str, list[NodeProto]],
+    ) -> None:
         if lacking := [name for name in node.input if name and name not in scope]:
             self.dangling[node.name] = lacking
         found = [scope.get(name, Known(None)) for name in node.input]
@@ -112,12 +136,28 @@ class Typing:
                 scope[name] = Known(outputs[position], guessed=not (noted[position] or name in self._seen))
                 continue
             if noted[position] not in (None, outputs[position]):
-                outputs[position] = noted[position] if guessed else self._settle(node, name, noted[position], outputs[position], scope, declared, readers)
-            scope[name] = Known(outputs[position], node.op_type in SETTERS, guessed and not noted[position] and node.op_type not in SETTERS)
+                outputs[position] = (
+                    noted[position]
+                    if guessed
+                    else self._settle(node, name, noted[position], outputs[position], scope, declared, readers)
+                )
+            scope[name] = Known(
+                outputs[position],
+                node.op_type in SETTERS,
+                guessed and not noted[position] and node.op_type not in SETTERS,
+            )
         scope.maps[0].pop("", None)
-        self.of[node.name] = NodeTypes(inputs, outputs, [None if known.guessed else known.type for known in found], slots, guessed)
+        self.of[node.name] = NodeTypes(
+            inputs, outputs, [None if known.guessed else known.type for known in found], slots, guessed
+        )
 
-    def _fit(self, node: NodeProto, slots: tuple[tuple[Slot, ...], tuple[Slot, ...]], found: list[Known], noted: list[str | None]) -> list[str | None]:
+    def _fit(
+        self,
+        node: NodeProto,
+        slots: tuple[tuple[Slot, ...], tuple[Slot, ...]],
+        found: list[Known],
+        noted: list[str | None],
+    ) -> list[str | None]:
         """The types that the inputs should have, which are those that they have unless that is invalid."""
         wanted = [known.type for known in found]
         groups: dict[str, list[int]] = defaultdict(list)
@@ -130,11 +170,21 @@ class Typing:
             valid = [found[member] for member in members if found[member].type in slot.allowed]
             promised = [dtype for out, dtype in zip(slots[1], noted, strict=True) if out.group == group]
             sure = [known for known in valid if known.type in promised and not known.guessed]
-            chosen = _float_first(sure or valid) if valid else self._instead(slot, [found[member].type for member in members])
+            chosen = (
+                _float_first(sure or valid)
+                if valid
+                else self._instead(slot, [found[member].type for member in members])
+            )
             for member in members:
                 if found[member].type not in (None, chosen) and not found[member].guessed:
-                    need = f"its other inputs are {chosen}" if found[member].type in slot.allowed else "the op does not take that"
-                    self.faults[node.name].append(f"its input {slots[0][member].name} is {found[member].type}, and {need}")
+                    need = (
+                        f"its other inputs are {chosen}"
+                        if found[member].type in slot.allowed
+                        else "the op does not take that"
+                    )
+                    self.faults[node.name].append(
+                        f"its input {slots[0][member].name} is {found[member].type}, and {need}"
+                    )
                 wanted[member] = chosen
         return wanted
 
@@ -147,11 +197,15 @@ class Typing:
         options = (*spelling.holders(dtype), *_PREFERRED, *sorted(slot.allowed))
         return next((option for option in options if option in slot.allowed), None)
 
-    def _results(self, node: NodeProto, slots: tuple[tuple[Slot, ...], tuple[Slot, ...]] | None, inputs: list[str | None]) -> list[str | None]:
+    def _results(
+        self, node: NodeProto, slots: tuple[tuple[Slot, ...], tuple[Slot, ...]] | None, inputs: list[str | None]
+    ) -> list[str | None]:
         if not slots:
             return [None] * len(node.output)
         bound = {slot.group: dtype for slot, dtype in zip(slots[0], inputs, strict=True) if dtype}
-        outputs = [bound.get(slot.group) or (next(iter(slot.allowed)) if len(slot.allowed) == 1 else None) for slot in slots[1]]
+        outputs = [
+            bound.get(slot.group) or (next(iter(slot.allowed)) if len(slot.allowed) == 1 else None) for slot in slots[1]
+        ]
         if None in outputs:
             outputs = [known or inferred for known, inferred in zip(outputs, self._infer(node, inputs), strict=True)]
         return outputs
@@ -163,11 +217,20 @@ class Typing:
             return [spelling.name_of(attributes["value"].t.data_type)]
         if node.op_type == "Cast" and "to" in attributes:
             return [spelling.name_of(attributes["to"].i)]
-        key = (node.op_type, len(node.output), *inputs, *((name, attribute.type, attribute.i) for name, attribute in attributes.items()))
+        key = (
+            node.op_type,
+            len(node.output),
+            *inputs,
+            *((name, attribute.type, attribute.i) for name, attribute in attributes.items()),
+        )
         if key not in self._inferred:
             domain = walk.domain_of(node)
             schema = schemas.schema_of(node.op_type, domain, self._opsets.get(domain, 1))
-            given = {name: TypeProto.FromString(spelling.type_proto(dtype)) for name, dtype in zip(node.input, inputs, strict=True) if dtype}
+            given = {
+                name: TypeProto.FromString(spelling.type_proto(dtype))
+                for name, dtype in zip(node.input, inputs, strict=True)
+                if dtype
+            }
             try:
                 results = onnx.shape_inference.infer_node_outputs(schema, node, given)
             except Exception:  # it raises several kinds for a node that it cannot follow
@@ -175,7 +238,16 @@ class Typing:
             self._inferred[key] = [spelled(results[name]) if name in results else None for name in node.output]
         return list(self._inferred[key])
 
-    def _settle(self, node: NodeProto, name: str, noted: str | None, actual: str | None, scope: ChainMap[str, Known], declared: dict[str, str | None], readers: dict[str, list[NodeProto]]) -> str | None:
+    def _settle(
+        self,
+        node: NodeProto,
+        name: str,
+        noted: str | None,
+        actual: str | None,
+        scope: ChainMap[str, Known],
+        declared: dict[str, str | None],
+        readers: dict[str, list[NodeProto]],
+    ) -> str | None:
         """An annotation contradicts its node. Either it is stale, or a setter was left behind."""
         assert noted
         self._stale(node, name, noted, actual)
@@ -186,7 +258,11 @@ class Typing:
                 continue
             slot = slots[0][list(reader.input).index(name)]
             votes += [actual] * (noted not in slot.allowed)
-            others = [other for other, beside in zip(reader.input, slots[0], strict=True) if other != name and beside.group == slot.group]
+            others = [
+                other
+                for other, beside in zip(reader.input, slots[0], strict=True)
+                if other != name and beside.group == slot.group
+            ]
             votes += [scope[other].type if other in scope else declared.get(other) for other in others]
         if node.op_type in SETTERS and votes.count(noted) >= votes.count(actual):
             self.retarget[node.name] = noted
@@ -195,11 +271,15 @@ class Typing:
             self.promised[name] = noted
         return actual
 
-    def _control_flow(self, node: NodeProto, scope: ChainMap[str, Known], inputs: list[str | None], noted: list[str | None]) -> list[str | None] | None:
+    def _control_flow(
+        self, node: NodeProto, scope: ChainMap[str, Known], inputs: list[str | None], noted: list[str | None]
+    ) -> list[str | None] | None:
         subgraphs = walk.bodies(node)
         if not subgraphs:
             return None
-        arriving = {"Loop": ["int64", "bool", *inputs[2:]], "Scan": inputs if self._opsets.get("", 0) > 8 else []}.get(node.op_type, [])
+        arriving = {"Loop": ["int64", "bool", *inputs[2:]], "Scan": inputs if self._opsets.get("", 0) > 8 else []}.get(
+            node.op_type, []
+        )
         results = [self._graph(body, scope, arriving) for body in subgraphs.values()]
         for body in subgraphs.values():
             for value, given in zip(body.input, arriving, strict=False):
@@ -209,10 +289,14 @@ class Typing:
             return [None] * len(node.output)
         outputs = [*results[0][node.op_type == "Loop" :], *[None] * len(node.output)][: len(node.output)]
         # What a branch gives must match the other branch, and what a loop carries must come back alike.
-        carried = len(inputs) - next((attribute.i for attribute in node.attribute if attribute.name == "num_scan_inputs"), 0)
+        carried = len(inputs) - next(
+            (attribute.i for attribute in node.attribute if attribute.name == "num_scan_inputs"), 0
+        )
         expected = {"If": results[-1], "Loop": inputs[2:], "Scan": arriving[:carried]}[node.op_type]
         for position, (one, other) in enumerate(zip(outputs, expected, strict=False)):
             if one and other and one != other:
                 self.faults[node.name].append(f"its result {position} is {one} one way and {other} the other")
-                outputs[position] = noted[position] if node.op_type == "If" and noted[position] in (one, other) else other
+                outputs[position] = (
+                    noted[position] if node.op_type == "If" and noted[position] in (one, other) else other
+                )
         return outputs

@@ -53,7 +53,11 @@ def place_of(tensor: TensorProto, model_path: str) -> Place:
     location = fields.get("location", "")
     folder = os.path.dirname(os.path.abspath(model_path))
     refusal = f"{model_path} keeps '{tensor.name}' in '{location}', which"
-    if "\0" in location or PureWindowsPath(location).anchor or not _inside(os.path.normpath(os.path.join(folder, location)), folder):
+    if (
+        "\0" in location
+        or PureWindowsPath(location).anchor
+        or not _inside(os.path.normpath(os.path.join(folder, location)), folder)
+    ):
         raise UsageError(f"{refusal} is outside the model's folder. Nothing is read from there.")
     path = os.path.realpath(os.path.join(folder, location))
     if not (_inside(path, os.path.realpath(folder)) or _inside(path, os.path.dirname(os.path.realpath(model_path)))):

@@ -37,13 +37,19 @@ def _read(path: str) -> dict[str, np.ndarray]:
     try:
         return calls.load(path)
     except (ValueError, OSError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-        why = "it holds Python objects, which are pickles" if "Object arrays" in str(error) else "it is damaged, or another kind of file"
+        why = (
+            "it holds Python objects, which are pickles"
+            if "Object arrays" in str(error)
+            else "it is damaged, or another kind of file"
+        )
         raise UsageError(f"cannot read {path} as an .npz of arrays: {why}.") from None
 
 
 def _in_dtype(values: np.ndarray, port: Port) -> np.ndarray | None:
     """Floats are rounded to the model's precision, and integers change width if none loses its value."""
-    wanted = np.dtype("float32" if port.dtype == "bfloat16" else port.dtype) if port.dtype in (*NUMPY, "bfloat16") else None
+    wanted = (
+        np.dtype("float32" if port.dtype == "bfloat16" else port.dtype) if port.dtype in (*NUMPY, "bfloat16") else None
+    )
     if wanted is None or values.dtype == wanted:
         return values if wanted or port.dtype != "string" or values.dtype.kind in "US" else None
     if values.dtype.kind == wanted.kind == "f":
@@ -56,14 +62,19 @@ def fitted(call: Mapping[str, np.ndarray], ports: Sequence[Port], origin: str) -
     by_name = {port.name: port for port in ports}
     takes = "It takes: " + "; ".join(f"{port.name} {port.describe()}" for port in ports if not port.optional) + "."
     if unknown := [name for name in call if name not in by_name]:
-        raise UsageError(f"{origin} has '{unknown[0]}', which is no input of the model. {suggestion(unknown[0], by_name, takes)}")
+        raise UsageError(
+            f"{origin} has '{unknown[0]}', which is no input of the model. {suggestion(unknown[0], by_name, takes)}"
+        )
     if lacking := [port.name for port in ports if port.name not in call and not port.optional]:
         raise UsageError(f"{origin} lacks the model's input '{lacking[0]}'. {takes}")
     result = {}
     for name, values in call.items():
         converted = _in_dtype(values, by_name[name])
         if converted is None or not made_up.fits(values.shape, by_name[name]):
-            raise UsageError(f"{origin}: '{name}' is {values.dtype} {list(values.shape)}, and the model takes {by_name[name].describe()}.")
+            raise UsageError(
+                f"{origin}: '{name}' is {values.dtype} {list(values.shape)}, "
+                f"and the model takes {by_name[name].describe()}."
+            )
         result[name] = converted
     return result
 
@@ -75,14 +86,19 @@ def _preprocessor_place(model: Opened, source: str, wanted: str) -> str:
     folder = os.path.dirname(os.path.abspath(model.source.get("path", "")))
     places = [place for place in (folder, os.path.dirname(folder)) if os.path.isfile(os.path.join(place, wanted))]
     if "path" not in model.source or not places:
-        raise UsageError(f"{source} needs the model's own preprocessing, and {model.name} has no {wanted}. Give the inputs as .npz files.")
+        raise UsageError(
+            f"{source} needs the model's own preprocessing, and {model.name} has no {wanted}. "
+            "Give the inputs as .npz files."
+        )
     return places[0]
 
 
 def _from_texts(lab: Lab, model: Opened, source: str, most: int, batch: int) -> list[str]:
     ids = next((port for port in model.inputs if port.name == "input_ids"), None)
     if ids is None:
-        raise UsageError(f"{source} is taken as texts, and {model.name} has no input 'input_ids'. Give the inputs as .npz files.")
+        raise UsageError(
+            f"{source} is taken as texts, and {model.name} has no input 'input_ids'. Give the inputs as .npz files."
+        )
     text = files.read_text(source)
     if "\0" in text:
         raise UsageError(f"{source} is neither an .npz file nor text.")
@@ -112,7 +128,11 @@ def _given(lab: Lab, model: Opened, source: str, most: int, batch: int) -> dict[
     elif not os.path.exists(source):
         raise missing(source)
     elif os.path.isdir(source):
-        inside = [entry.path for entry in sorted(os.scandir(source), key=lambda entry: entry.name) if entry.is_file() and entry.name[0] != "."]
+        inside = [
+            entry.path
+            for entry in sorted(os.scandir(source), key=lambda entry: entry.name)
+            if entry.is_file() and entry.name[0] != "."
+        ]
         if archives := [path for path in inside if path.lower().endswith(".npz")]:
             return {path: path for path in archives[:most]}
         if not any(port.name == "pixel_values" for port in model.inputs):
@@ -133,13 +153,19 @@ def _sizes(call: Mapping[str, np.ndarray]) -> str:
     return ", ".join(shown[:3]) + ", ..." * (len(shown) > 3)
 
 
-def gather(lab: Lab, model: Opened, source: str | None, shapes: Sequence[str] = (), most: int = 4, batch: int = 2) -> Calls:
+def gather(
+    lab: Lab, model: Opened, source: str | None, shapes: Sequence[str] = (), most: int = 4, batch: int = 2
+) -> Calls:
     pinned = made_up.parse_shapes(shapes, model.inputs)
     if source and pinned:
         raise UsageError("--shape sizes made-up inputs, so it cannot go with --inputs.")
     if odd := [port for port in model.inputs if port.dtype.endswith("_type") and not port.optional]:
-        raise UsageError(f"{model.name} takes '{odd[0].name}' as a {odd[0].dtype.removesuffix('_type')}, and optdoctor feeds only tensors.")
-    folder, paths = workspace(lab), []
+        raise UsageError(
+            f"{model.name} takes '{odd[0].name}' as a {odd[0].dtype.removesuffix('_type')}, "
+            "and optdoctor feeds only tensors."
+        )
+    folder = workspace(lab)
+    paths: list[str] = []
 
     def keep(call: Mapping[str, np.ndarray]) -> None:
         paths.append(os.path.join(folder, f"{len(paths)}.npz"))
@@ -152,8 +178,19 @@ def gather(lab: Lab, model: Opened, source: str | None, shapes: Sequence[str] = 
     else:
         keep(made_up.make(model.inputs, pinned) if invented else calls.load(model.example))
     first = calls.load(paths[0])
-    what = f"{count(len(paths), 'call')} from {source}" if source else "made-up inputs" if invented else "the model's example inputs"
+    what = (
+        f"{count(len(paths), 'call')} from {source}"
+        if source
+        else "made-up inputs"
+        if invented
+        else "the model's example inputs"
+    )
     other = made_up.resized(first, model.inputs, pinned)
     if other:
         keep(other)
-    return Calls(paths, invented, other is not None, f"Tried on {what} ({_sizes(first)})" + (f", and resized ({_sizes(other)})." if other else "."))
+    return Calls(
+        paths,
+        invented,
+        other is not None,
+        f"Tried on {what} ({_sizes(first)})" + (f", and resized ({_sizes(other)})." if other else "."),
+    )

@@ -21,7 +21,12 @@ from probes.outcome import ERROR, UNSUPPORTED
 if TYPE_CHECKING:
     from doctor.graphs.model import OnnxModel
 
-_OPTIONAL_PACKAGES = {"transformers": "transformers", "diffusers": "diffusers", "huggingface_hub": "transformers", "PIL": "pillow"}
+_OPTIONAL_PACKAGES = {
+    "transformers": "transformers",
+    "diffusers": "diffusers",
+    "huggingface_hub": "transformers",
+    "PIL": "pillow",
+}
 
 
 class Opened(NamedTuple):
@@ -34,7 +39,7 @@ class Opened(NamedTuple):
     example: str = ""
 
 
-class CannotRun(Exception):  # noqa: N818
+class CannotRun(Exception):
     """The file is a model, and the only library that could read it does not."""
 
 
@@ -53,8 +58,15 @@ def ask(lab: Lab, backend: str | None, job: str, arguments: dict[str, Any], fail
         raise RuntimeError(reply.message)
     for module, package in _OPTIONAL_PACKAGES.items():
         if f"No module named '{module}'" in reply.message:
-            raise UsageError(f"{failure}: that needs {package}. Add it with: {pip(lab.environment, f'install {package}')}")
-    if reply.status == UNSUPPORTED and reply.stage == "convert" and "XML" not in reply.message and "parse" not in reply.message:
+            raise UsageError(
+                f"{failure}: that needs {package}. Add it with: {pip(lab.environment, f'install {package}')}"
+            )
+    if (
+        reply.status == UNSUPPORTED
+        and reply.stage == "convert"
+        and "XML" not in reply.message
+        and "parse" not in reply.message
+    ):
         raise CannotRun(reply.message)
     if reply.status:
         raise UsageError(f"{failure}: {gist(reply.message, 400)}")
@@ -67,7 +79,11 @@ def _with_tables(graph: OnnxModel) -> list[Port]:
     origins = {port.name: port.name for port in graph.inputs if "int" in port.dtype}
     below: dict[str, int] = {}
     for node in graph.nodes.values() if origins else ():
-        if node.op_type in ("Reshape", "Cast", "Squeeze", "Unsqueeze", "Identity", "Flatten") and node.input[:1] and node.input[0] in origins:
+        if (
+            node.op_type in ("Reshape", "Cast", "Squeeze", "Unsqueeze", "Identity", "Flatten")
+            and node.input[:1]
+            and node.input[0] in origins
+        ):
             origins.update(dict.fromkeys(node.output, origins[node.input[0]]))
         elif node.op_type == "Gather" and len(node.input) == 2 and node.input[1] in origins and rows.get(node.input[0]):
             dims, name = rows[node.input[0]], origins[node.input[1]]
@@ -95,9 +111,15 @@ def open_model(lab: Lab, name: str, source: Source) -> Opened:
     if source["format"] == "onnx":
         return open_onnx(source["path"])
     example = os.path.join(workspace(lab), "example.npz")
-    job, arguments = {
+    jobs: dict[str, tuple[str, dict[str, Any]]] = {
         "torch": ("probes.backends.torch.sources:describe", {"source": source, "example": example}),
         "openvino": ("probes.backends.openvino.models:describe", {"source": source}),
-    }[source["format"]]
-    found = ask(lab, source["format"], job, arguments, f"cannot load {name}")
-    return Opened(name, source, [Port(*port) for port in found["inputs"]], found["dtype"], example=example if found.get("has_example") else "")
+    }
+    found = ask(lab, source["format"], *jobs[source["format"]], f"cannot load {name}")
+    return Opened(
+        name,
+        source,
+        [Port(*port) for port in found["inputs"]],
+        found["dtype"],
+        example=example if found.get("has_example") else "",
+    )

@@ -32,7 +32,9 @@ def is_function(text: str) -> bool:
 def missing(path: str) -> UsageError:
     folder, name = os.path.split(path)
     neighbours = os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or ".") else []
-    why = "it is a link to nothing." if os.path.islink(path) else f"there is no such file. {suggestion(name, neighbours)}"
+    why = (
+        "it is a link to nothing." if os.path.islink(path) else f"there is no such file. {suggestion(name, neighbours)}"
+    )
     return UsageError(f"cannot read {path}: {why}".strip())
 
 
@@ -50,13 +52,20 @@ def _file(path: str, trust: bool) -> Source:
         return {"format": "onnx", "path": path}
     if extension == ".xml":
         if b"<net" not in start:
-            raise UsageError(f"{path} is not an OpenVINO model: {what_it_is(start) or 'it is not XML'}, with no <net> element.")
+            raise UsageError(
+                f"{path} is not an OpenVINO model: {what_it_is(start) or 'it is not XML'}, with no <net> element."
+            )
         return {"format": "openvino", "path": path}
     if extension == ".pt2":
         if not zipfile.is_zipfile(path):
-            raise UsageError(f"{path} is not an exported program: {'it is cut off' if start[:2] == b'PK' else what_it_is(start) or 'it is no archive'}.")
+            raise UsageError(
+                f"{path} is not an exported program: "
+                f"{'it is cut off' if start[:2] == b'PK' else what_it_is(start) or 'it is no archive'}."
+            )
         if not trust:
-            raise UsageError(f"{path} holds pickles, which can run any code. Add --trust if you trust where it came from.")
+            raise UsageError(
+                f"{path} holds pickles, which can run any code. Add --trust if you trust where it came from."
+            )
         return {"format": "torch", "kind": "program", "target": path}
     hint = f"Name the function that builds the model: {path}:function" if extension == ".py" else _KINDS
     raise UsageError(f"{path} is not a kind of model that optdoctor reads. {hint}")

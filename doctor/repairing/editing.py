@@ -19,7 +19,7 @@ from probes.onnx_graph import types as spelling
 _LARGEST_INLINE = 1_900_000_000
 
 
-class Unmendable(Exception):  # noqa: N818
+class Unmendable(Exception):
     """This node is beyond the mender that was given it. The message says why."""
 
 
@@ -58,13 +58,21 @@ class Surgery:
             if place is None or not isinstance(tensor, ir.ExternalTensor):
                 return tensor
             folder, file = os.path.split(place.path)
-            return ir.ExternalTensor(file, place.offset, place.length, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=folder)
+            return ir.ExternalTensor(
+                file, place.offset, place.length, tensor.dtype, shape=tensor.shape, name=tensor.name, base_dir=folder
+            )
 
         for value in (value for graph in self.model.graphs() for value in graph.initializers.values()):
             value.const_value = found(value.name, value.const_value)
         for node in self.nodes.values():
-            if node.op_type == "Constant" and "value" in node.attributes and node.outputs[0].name in self.source.external:
-                node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(np.array(found(node.outputs[0].name, node.attributes["value"].value).numpy())))
+            if (
+                node.op_type == "Constant"
+                and "value" in node.attributes
+                and node.outputs[0].name in self.source.external
+            ):
+                node.attributes["value"] = ir.AttrTensor(
+                    "value", ir.Tensor(np.array(found(node.outputs[0].name, node.attributes["value"].value).numpy()))
+                )
 
     @property
     def opset(self) -> int:
@@ -89,7 +97,9 @@ class Surgery:
     def note(self, summary: str, node: ir.Node | None = None) -> None:
         self.changes[summary].extend([self.source.label(node.name or "")] if node else [])
 
-    def new_node(self, stem: str, op_type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any) -> ir.Node:
+    def new_node(
+        self, stem: str, op_type: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any
+    ) -> ir.Node:
         node = ir.node(op_type, inputs, attributes, num_outputs=outputs, name=self.fresh(f"{stem}/{op_type}"))
         for value in node.outputs:
             value.name = self.fresh(f"{node.name}_output")
@@ -118,7 +128,7 @@ class Surgery:
 
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         new.name, new.shape = old.name, old.shape
-        new.type = old.type and ir.TensorType(old.type.dtype)
+        new.type = None if old.dtype is None else ir.TensorType(old.dtype)
         old.replace_all_uses_with(new, replace_graph_outputs=True)
 
     def replace(self, node: ir.Node, nodes: Sequence[ir.Node], results: Sequence[ir.Value]) -> None:
@@ -151,7 +161,9 @@ class Surgery:
         """Weights that were in another file, or that would not fit in this one, go to ``data_name`` beside it."""
         self._tidy()
         apart = bool(self.source.external) or self.source.size > _LARGEST_INLINE
-        ir.save(self.model, path, format="protobuf", external_data=data_name if apart else None, size_threshold_bytes=1024)
+        ir.save(
+            self.model, path, format="protobuf", external_data=data_name if apart else None, size_threshold_bytes=1024
+        )
 
 
 class Builder:
@@ -174,7 +186,9 @@ class Builder:
             yield self.const(item, None if np.asarray(item).dtype.kind == "f" else "int64") if plain else item
 
     def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        self.nodes.append(self.surgery.new_node(self.node.name or "", op_type, list(self._values(inputs)), outputs, **attributes))
+        self.nodes.append(
+            self.surgery.new_node(self.node.name or "", op_type, list(self._values(inputs)), outputs, **attributes)
+        )
         return self.nodes[-1].outputs[0] if outputs == 1 else self.nodes[-1].outputs
 
     def __getattr__(self, op_type: str) -> Any:
@@ -194,4 +208,6 @@ class Builder:
 
     def mean(self, value: ir.Value) -> ir.Value:
         """Over the last axis, which opset 18 made an input."""
-        return self.op("ReduceMean", value, [-1]) if self.surgery.opset >= 18 else self.op("ReduceMean", value, axes=[-1])
+        return (
+            self.op("ReduceMean", value, [-1]) if self.surgery.opset >= 18 else self.op("ReduceMean", value, axes=[-1])
+        )

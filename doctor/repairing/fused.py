@@ -42,14 +42,18 @@ def nhwc_conv(b: Builder, x: Value, w: Value, bias: Maybe = None, **given: Any) 
 def group_norm(b: Builder, x: Value, gamma: Value, beta: Value, **given: Any) -> list[Value]:
     groups, channels_last = given["groups"], given.get("channels_last", 1)
     planar = b.Transpose(x, perm=_first(4)) if channels_last else x
-    normal = b.InstanceNormalization(b.Reshape(planar, [0, groups, -1]), [1.0] * groups, [0.0] * groups, epsilon=given.get("epsilon", 1e-5))
+    normal = b.InstanceNormalization(
+        b.Reshape(planar, [0, groups, -1]), [1.0] * groups, [0.0] * groups, epsilon=given.get("epsilon", 1e-5)
+    )
     y = b.Reshape(normal, b.Shape(planar))
     scale, shift = (b.Reshape(b.cast(value), [-1] if channels_last else [-1, 1, 1]) for value in (gamma, beta))
     y = b.Add(b.Mul(b.Transpose(y, perm=_last(4)) if channels_last else y, scale), shift)
     return [b.Mul(y, b.Sigmoid(y)) if given.get("activation") else y]
 
 
-def skip_group_norm(b: Builder, x: Value, gamma: Value, beta: Value, skip: Value, bias: Maybe = None, **given: Any) -> list[Value]:
+def skip_group_norm(
+    b: Builder, x: Value, gamma: Value, beta: Value, skip: Value, bias: Maybe = None, **given: Any
+) -> list[Value]:
     channels_last = given.get("channels_last", 1)
     if b.surgery.rank(skip) == 2:
         skip = b.Reshape(skip, [0, 1, 1, -1] if channels_last else [0, -1, 1, 1])
@@ -63,7 +67,9 @@ def bias_split_gelu(b: Builder, x: Value, bias: Value) -> list[Value]:
     return [b.Mul(left, _gelu(b, right))]
 
 
-def skip_layer_norm(b: Builder, x: Value, skip: Value, gamma: Value, beta: Maybe = None, bias: Maybe = None, epsilon: float = 1e-12) -> list[Value]:
+def skip_layer_norm(
+    b: Builder, x: Value, skip: Value, gamma: Value, beta: Maybe = None, bias: Maybe = None, epsilon: float = 1e-12
+) -> list[Value]:
     total = b.plus(x, skip, bias)
     wanted = any(value.uses() or value.is_graph_output() for value in b.node.outputs[1:3])
     if b.surgery.opset >= 17 and not wanted:
@@ -76,14 +82,17 @@ def skip_layer_norm(b: Builder, x: Value, skip: Value, gamma: Value, beta: Maybe
     return [b.plus(b.Mul(b.cast(b.Mul(centred, inverse)), gamma), beta), mean, inverse, total]
 
 
-def _with_heads(b: Builder, query: Value, key: Maybe, value: Maybe, bias: Maybe, heads: int) -> list[Value]:
+def _with_heads(b: Builder, query: Value, key: Maybe, value: Maybe, bias: Maybe, heads: int) -> list[Any]:
     """Query, key and value as [batch, heads, positions, size], with their biases added."""
     if key is None:
         parts = [b.Gather(query, part, axis=3) for part in range(3)]
     elif value is None:
         parts = [b.Reshape(query, [0, 0, heads, -1]), *(b.Gather(key, part, axis=3) for part in range(2))]
     else:
-        parts = [b.Reshape(part, [0, 0, heads, -1]) for part in ((query,) if b.surgery.rank(key) == 4 else (query, key, value))]
+        parts = [
+            b.Reshape(part, [0, 0, heads, -1])
+            for part in ((query,) if b.surgery.rank(key) == 4 else (query, key, value))
+        ]
     start = b.const([0], "int64") if bias else None
     for position, part in enumerate(parts if bias else ()):
         end = b.Add(start, b.Mul(b.size(part, 3), heads))
@@ -125,7 +134,10 @@ def multi_head_attention(b: Builder, *inputs: Maybe, **given: Any) -> list[Value
         latest = b.Add(b.Reshape(_positions(b, b.size(q, 2)), [-1, 1]), b.Sub(b.size(k, 2), b.size(q, 2)))
         scores = b.Where(b.Greater(_positions(b, b.size(k, 2)), latest), -math.inf, scores)
     mixed = b.MatMul(b.Softmax(scores, axis=3), v)
-    return [b.Reshape(b.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1]), *(b.Identity(part) for part in (k, v)[: len(b.node.outputs) - 1])]
+    return [
+        b.Reshape(b.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, -1]),
+        *(b.Identity(part) for part in (k, v)[: len(b.node.outputs) - 1]),
+    ]
 
 
 REWRITES: dict[str, Rewrite] = {

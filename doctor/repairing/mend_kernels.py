@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -45,8 +46,13 @@ def _gemm(b: Builder, x: ir.Value, y: ir.Value, z: ir.Value | None, **given: flo
     factors = [given.get("alpha", 1.0), given.get("beta", 1.0)]
     if b.dtype not in spelling.FLOATS and any(factor != int(factor) for factor in factors):
         raise Unmendable("it scales integers by a fraction")
-    product = b.MatMul(*(b.Transpose(value) if given.get(flag) else value for value, flag in ((x, "transA"), (y, "transB"))))
-    terms = [term if term is None or factor == 1 else b.Mul(term, b.const(factor)) for term, factor in zip((product, z), factors, strict=True)]
+    product = b.MatMul(
+        *(b.Transpose(value) if given.get(flag) else value for value, flag in ((x, "transA"), (y, "transB")))
+    )
+    terms: list[Any] = [
+        term if term is None or factor == 1 else b.Mul(term, b.const(factor))
+        for term, factor in zip((product, z), factors, strict=True)
+    ]
     return [b.plus(*terms)]
 
 
@@ -57,7 +63,9 @@ def _rewrite(surgery: Surgery, node: ir.Node, rewrite: fused.Rewrite) -> None:
         raise Unmendable("the type of its input is not known")
     builder = Builder(surgery, node, dtype)
     try:
-        results = rewrite(builder, *node.inputs, **{name: attribute.value for name, attribute in node.attributes.items()})
+        results = rewrite(
+            builder, *node.inputs, **{name: attribute.value for name, attribute in node.attributes.items()}
+        )
     except (TypeError, KeyError) as error:
         raise Unmendable(f"it has inputs or attributes that its op does not define ({error})") from error
     surgery.replace(node, builder.nodes, results)
@@ -70,7 +78,9 @@ def _definition(surgery: Surgery, node: ir.Node) -> list[onnx.NodeProto] | None:
     if schema is None:
         return None
     if schema.has_context_dependent_function:
-        shapes = [None if value is None or (rank := surgery.rank(value)) is None else [-1] * rank for value in node.inputs]
+        shapes = [
+            None if value is None or (rank := surgery.rank(value)) is None else [-1] * rank for value in node.inputs
+        ]
         given = [_loose_type(dtype, shape) for dtype, shape in zip(surgery.types(node).inputs, shapes, strict=True)]
         body = onnx.FunctionProto.FromString(schema.get_context_dependent_function(proto.SerializeToString(), given))
     else:
@@ -89,19 +99,27 @@ def _definition(surgery: Surgery, node: ir.Node) -> list[onnx.NodeProto] | None:
 def _loose_type(dtype: str | None, shape: list[int] | None) -> bytes:
     if not dtype or "(" in dtype:
         return spelling.type_proto(dtype) if dtype else b""
-    return onnx.helper.make_tensor_type_proto(spelling.code_of(dtype), shape and [None] * len(shape)).SerializeToString()
+    return onnx.helper.make_tensor_type_proto(
+        spelling.code_of(dtype), shape and [None] * len(shape)
+    ).SerializeToString()
 
 
 def spell_out(surgery: Surgery, node: ir.Node) -> bool:
     """Replace a node by its op's definition. False if ONNX gives none."""
     definition = _definition(surgery, node)
-    if definition is None or any(attribute.type == onnx.AttributeProto.GRAPH for inner in definition for attribute in inner.attribute):
+    if definition is None or any(
+        attribute.type == onnx.AttributeProto.GRAPH for inner in definition for attribute in inner.attribute
+    ):
         return False
     known: dict[str, ir.Value | None] = {"": None, **{value.name or "": value for value in node.inputs if value}}
     nodes = []
     for inner in definition:
-        nodes.append(surgery.new_node(node.name or "", inner.op_type, [known[name] for name in inner.input], len(inner.output)))
-        nodes[-1].attributes.update({attribute.name: ir.serde.deserialize_attribute(attribute) for attribute in inner.attribute})
+        nodes.append(
+            surgery.new_node(node.name or "", inner.op_type, [known[name] for name in inner.input], len(inner.output))
+        )
+        nodes[-1].attributes.update(
+            {attribute.name: ir.serde.deserialize_attribute(attribute) for attribute in inner.attribute}
+        )
         known.update((name, value) for name, value in zip(inner.output, nodes[-1].outputs, strict=True) if name)
     surgery.note(f"Spelled out {node.op_type} as ONNX defines it", node)
     surgery.replace(node, nodes, [known.get(value.name or "") for value in node.outputs])  # type: ignore[misc]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
@@ -44,8 +45,7 @@ def _constant(value: ir.Value) -> ir.TensorProtocol | None:
 
 
 def _unrounded(values: np.ndarray) -> np.ndarray:
-    """A scale of 1/3 that went through float16 resizes 6 to 1. The simplest fraction that rounds to it is what was meant."""
-    from fractions import Fraction
+    """A scale of 1/3 in float16 resizes 6 to 1. The simplest fraction that rounds to it is what was meant."""
 
     def meant(scale: float) -> float:
         simple = Fraction(scale).limit_denominator(64)
@@ -64,7 +64,9 @@ def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, want
     if tensor is not None:
         is_scale = node.op_type in ("Resize", "Upsample") and found == "float16" and np.isfinite(tensor.numpy()).all()
         builder = Builder(surgery, node, wanted)
-        surgery.set_input(node, position, builder.const(_unrounded(tensor.numpy()) if is_scale else converted(tensor, wanted)))
+        surgery.set_input(
+            node, position, builder.const(_unrounded(tensor.numpy()) if is_scale else converted(tensor, wanted))
+        )
         node.prepend(builder.nodes)
     elif lossy and found not in spelling.FLOATS:
         raise Unmendable(f"a cast from {found} to {wanted} could change its values")
@@ -107,7 +109,9 @@ def _refresh_annotations(surgery: Surgery, blamed: set[str]) -> None:
                 continue
             if promised := typing.promised.get(value.name or ""):
                 if dtype not in spelling.FLOATS and promised not in spelling.holders(dtype):
-                    raise Unmendable(f"a cast of the output '{value.name}' from {dtype} to {promised} could change its values")
+                    raise Unmendable(
+                        f"a cast of the output '{value.name}' from {dtype} to {promised} could change its values"
+                    )
                 surgery.cast_output(node, position, dtype, promised)
                 surgery.note(f"Cast an output to the {promised} that the model declares", node)
             else:
@@ -119,7 +123,9 @@ def mend(surgery: Surgery, faults: Sequence[Fault]) -> None:
     typing = surgery.source.typing
     for name, dtype in typing.retarget.items():
         retarget(surgery.nodes[name], dtype)
-        surgery.note(f"Made a {surgery.nodes[name].op_type} that a converter left behind give {dtype}", surgery.nodes[name])
+        surgery.note(
+            f"Made a {surgery.nodes[name].op_type} that a converter left behind give {dtype}", surgery.nodes[name]
+        )
     _refresh_annotations(surgery, {fault.node for fault in faults})
     for node in (surgery.nodes[fault.node] for fault in faults):
         types = surgery.types(node)

@@ -19,16 +19,41 @@ from probes.sweep.ranges import HALF_MAX, HARM_DB, Range
 _ROOMY = HALF_MAX / 2
 #: A tensor this small holds sizes or scales. It costs nothing in float32, and must be exact.
 _TINY = 8
-_MOVES = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Expand", "Concat", "Slice", "Split", "Gather", "Cast")
+_MOVES = (
+    "Reshape",
+    "Transpose",
+    "Squeeze",
+    "Unsqueeze",
+    "Flatten",
+    "Identity",
+    "Expand",
+    "Concat",
+    "Slice",
+    "Split",
+    "Gather",
+    "Cast",
+)
 _PASSES_A_MASK = (*_MOVES, "Add", "Sub", "Mul", "Where", "Max", "Min", "Trilu")
-_FUSED = (*REWRITES, "Attention", "FusedMatMul", "FusedConv", "EmbedLayerNormalization", "SkipSimplifiedLayerNormalization")
+_FUSED = (
+    *REWRITES,
+    "Attention",
+    "FusedMatMul",
+    "FusedConv",
+    "EmbedLayerNormalization",
+    "SkipSimplifiedLayerNormalization",
+)
 _MAKES_FLOATS = ("Cast", "ConstantOfShape")
 
 
 class Regions:
     def __init__(self, graph: OnnxModel, ranges: dict[str, Range]) -> None:
         self._graph, self._ranges = graph, ranges
-        self._producer = {name: node.name for node in graph.nodes.values() for name in node.output if name and node.op_type != "Constant"}
+        self._producer = {
+            name: node.name
+            for node in graph.nodes.values()
+            for name in node.output
+            if name and node.op_type != "Constant"
+        }
         self._readers: dict[str, list[str]] = defaultdict(list)
         for node in graph.nodes.values():
             for name in filter(None, node.input):
@@ -39,18 +64,34 @@ class Regions:
         usual = set(halvable(self._graph))
         for name, node in self._graph.nodes.items():
             types = self._graph.typing.of[name]
-            if any("(" in (dtype or "") for dtype in (*types.inputs, *types.outputs)) or node.op_type in ("If", "Loop", "Scan") or "uantize" in node.op_type:
+            if (
+                any("(" in (dtype or "") for dtype in (*types.inputs, *types.outputs))
+                or node.op_type in ("If", "Loop", "Scan")
+                or "uantize" in node.op_type
+            ):
                 continue
             makes = node.op_type in _MAKES_FLOATS and types.outputs == ["float32"]
-            if name in usual or makes or (node.domain == MICROSOFT and node.op_type in _FUSED and "float32" in types.inputs):
+            if (
+                name in usual
+                or makes
+                or (node.domain == MICROSOFT and node.op_type in _FUSED and "float32" in types.inputs)
+            ):
                 yield name
 
     def _feeders(self, name: str, only_wide_slots: bool = False) -> list[str]:
         """The nodes that give this one float32 values."""
         types = self._graph.typing.of[name]
-        wide = [types.slots is not None and "float16" not in slot.allowed for slot in types.slots[0]] if types.slots else [False] * len(types.inputs)
+        wide = (
+            [types.slots is not None and "float16" not in slot.allowed for slot in types.slots[0]]
+            if types.slots
+            else [False] * len(types.inputs)
+        )
         inputs = zip(self._graph.nodes[name].input, types.inputs, wide, strict=True)
-        return [self._producer[value] for value, dtype, needs in inputs if dtype == "float32" and value in self._producer and (needs or not only_wide_slots)]
+        return [
+            self._producer[value]
+            for value, dtype, needs in inputs
+            if dtype == "float32" and value in self._producer and (needs or not only_wide_slots)
+        ]
 
     def _followers(self, name: str) -> list[str]:
         outputs = zip(self._graph.nodes[name].output, self._graph.typing.of[name].outputs, strict=True)
@@ -85,22 +126,36 @@ class Regions:
 
     def _sizes_and_scales(self) -> set[str]:
         typing = self._graph.typing.of
-        to_integers = [name for name in self._able if self._is(name, ("Cast",)) and "int" in (typing[name].outputs[0] or "")]
+        to_integers = [
+            name for name in self._able if self._is(name, ("Cast",)) and "int" in (typing[name].outputs[0] or "")
+        ]
         start = [*to_integers, *(feeder for name in typing for feeder in self._feeders(name, only_wide_slots=True))]
-        return self._spread(start, lambda name: [feeder for feeder in self._feeders(name) if self._seen(feeder).size <= _TINY])
+        return self._spread(
+            start, lambda name: [feeder for feeder in self._feeders(name) if self._seen(feeder).size <= _TINY]
+        )
 
     def _harmed(self, decibels: float) -> set[str]:
-        """Rounding harms a node through its inputs, so what feeds it stays too, and what reads a result that underflows."""
+        """With what feeds them, since the harm comes in through the inputs, and what reads a faint result."""
         harmed = [name for name, seen in self._ranges.items() if seen.snr_db < decibels and not seen.shaped_by]
         faint = [name for name, seen in self._ranges.items() if 0 < seen.largest < 1e-4]
-        return {*harmed, *self._upstream(harmed), *faint, *(follower for name in faint for follower in self._followers(name))}
+        return {
+            *harmed,
+            *self._upstream(harmed),
+            *faint,
+            *(follower for name in faint for follower in self._followers(name)),
+        }
 
     def half(self, level: int = 0) -> set[str]:
-        """The nodes to convert. Each higher level keeps more in float32, around the regions and the most sensitive nodes."""
+        """The nodes to convert. A higher level keeps more in float32, around regions and sensitive nodes."""
         needed = self._too_large() | self._harmed(HARM_DB)
         for _ in range(level):
             needed |= self._upstream(needed)
         wide = needed | self._sizes_and_scales() | self._harmed(min(30 + 10 * level, 66))
         half = self._able - wide
         # A node between float32 nodes would only add two casts.
-        return {name for name in half if not (self._feeders(name) and self._followers(name)) or not half.isdisjoint([*self._feeders(name), *self._followers(name)])}
+        return {
+            name
+            for name in half
+            if not (self._feeders(name) and self._followers(name))
+            or not half.isdisjoint([*self._feeders(name), *self._followers(name)])
+        }

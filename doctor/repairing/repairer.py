@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from doctor.checking import culprits, values
-from doctor.checking.attempt import EXACT_DB, LOSSY_DB
+from doctor.checking.attempt import EXACT_DB, LOSSY_DB, least_db
 from doctor.checking.bench import Bench, Target
 from doctor.checking.faults import Fault
 from doctor.graphs.types import Typing
@@ -35,7 +35,7 @@ _LEVELS = 5
 _HALF_GOAL_DB = EXACT_DB + 3
 
 
-class Refused(Exception):  # noqa: N818
+class Refused(Exception):
     """The model cannot be mended. ``faults`` says what the user must do."""
 
     def __init__(self, why: str, faults: Sequence[Fault]) -> None:
@@ -74,7 +74,9 @@ class Repairer:
             raise Refused("it has faults that no rewrite can mend", [*beyond, *found.faults])
         mender = next(mender for kind, mender in MENDERS.items() if any(fault.kind == kind for fault in found.faults))
         faults = [fault for fault in found.faults if MENDERS[fault.kind] is mender]
-        surgery = Surgery(model.graph, found.shapes, flat=any(fault.node in model.graph.inlined or fault.limit for fault in faults))
+        surgery = Surgery(
+            model.graph, found.shapes, flat=any(fault.node in model.graph.inlined or fault.limit for fault in faults)
+        )
         try:
             mender(surgery, faults)
         except Unmendable as error:
@@ -108,14 +110,24 @@ class Repairer:
             surgery = Surgery(graph, flat=True)
             to_float16.convert(surgery, half)
             draft = self._saved(surgery)
-            snr_db = _HALF_GOAL_DB if graph.is_random else self._bench.compare(true.outputs, values.evaluate(self._bench, draft).outputs).snr_db
+            snr_db = (
+                _HALF_GOAL_DB
+                if graph.is_random
+                else self._bench.compare(true.outputs, values.evaluate(self._bench, draft).outputs).snr_db
+            )
             tried.append((snr_db, half, draft, surgery.changes))
             if snr_db >= _HALF_GOAL_DB:
                 break
         best = max(snr_db for snr_db, *_ in tried)
-        snr_db, half, draft, changes = next(entry for entry in tried if entry[0] >= min(best, _HALF_GOAL_DB, max(best - 3, EXACT_DB if best >= EXACT_DB else 0)))
+        snr_db, half, draft, changes = next(
+            entry
+            for entry in tried
+            if entry[0] >= min(best, _HALF_GOAL_DB, max(best - 3, EXACT_DB if best >= EXACT_DB else 0))
+        )
         if snr_db < LOSSY_DB:
-            raise Refused(f"in true float16 it reaches only {snr_db:.0f} dB", list(values.float16_hazards(graph, true.ranges)))
+            raise Refused(
+                f"in true float16 it reaches only {snr_db:.0f} dB", list(values.float16_hazards(graph, true.ranges))
+            )
         kept = [graph.label(name) for name in values.halvable(graph) if name not in half]
         changes[f"Converted {count(len(half), 'node')} to float16; inputs and outputs stay float32"] = []
         changes.update({f"Kept {count(len(kept), 'node')} in float32, where the values need it": kept} if kept else {})
@@ -139,7 +151,7 @@ class Repairer:
         results = [self._bench.trial(model, self._target._replace(dtype=model.dtype)).outputs]
         results += [values.evaluate(self._bench, model).outputs] if converted else []
         found = min((self._bench.compare(true, outputs) for outputs in results), key=lambda item: item.snr_db)
-        if found.snr_db < (EXACT_DB if self._target.dtype in ("float32", "float64") else LOSSY_DB):
+        if found.snr_db < least_db(self._original.dtype, self._target.dtype):
             fault = Fault("inaccurate", detail=f"After the repair, {found.describe()}.", target=self._target.title)
             raise Refused("the result does not match the original", [fault])
         return found, method

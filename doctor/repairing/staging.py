@@ -48,7 +48,9 @@ class Staging:
     def commit(self, draft: str) -> list[str]:
         """Gives the files that were written."""
         stale, data = self._earlier_weights(), os.path.join(os.path.dirname(draft), self.data_name)
-        moves = [(data, os.path.join(os.path.dirname(self._output), self.data_name))] * os.path.exists(data) + [(draft, self._output)]
+        moves = [(data, os.path.join(os.path.dirname(self._output), self.data_name))] * os.path.exists(data) + [
+            (draft, self._output)
+        ]
         for source, destination in moves:
             os.replace(source, destination)
         for path in stale:

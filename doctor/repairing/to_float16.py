@@ -15,13 +15,25 @@ HALF, FULL = "float16", "float32"
 def _ends(surgery: Surgery, node: ir.Node) -> tuple[list[int], list[int]]:
     """The positions of the inputs and the outputs that become float16."""
     types = surgery.types(node)
-    floats = [[position for position, dtype in enumerate(dtypes) if dtype == FULL] for dtypes in (types.inputs, types.outputs)]
+    floats = [
+        [position for position, dtype in enumerate(dtypes) if dtype == FULL] for dtypes in (types.inputs, types.outputs)
+    ]
     if not types.slots:  # a fused op: only a layer norm's statistics stay float32
-        return floats[0], [position for position in floats[1] if "LayerNorm" not in node.op_type or position not in (1, 2)]
+        return floats[0], [
+            position for position in floats[1] if "LayerNorm" not in node.op_type or position not in (1, 2)
+        ]
     ins, outs = types.slots
-    inputs = [position for position in floats[0] if HALF in ins[position].allowed and (node.op_type, position) != ("Resize", 1)]
+    inputs = [
+        position
+        for position in floats[0]
+        if HALF in ins[position].allowed and (node.op_type, position) != ("Resize", 1)
+    ]
     groups = {ins[position].group for position in inputs}
-    return inputs, [position for position in floats[1] if outs[position].group in groups or node.op_type in ("Cast", "ConstantOfShape")]
+    return inputs, [
+        position
+        for position in floats[1]
+        if outs[position].group in groups or node.op_type in ("Cast", "ConstantOfShape")
+    ]
 
 
 def _store_in_half(value: ir.Value) -> bool:
@@ -30,14 +42,16 @@ def _store_in_half(value: ir.Value) -> bool:
     if producer and producer.op_type == "Constant" and "sparse_value" not in producer.attributes:
         retarget(producer, HALF)
     elif tensor is not None and not producer and not value.is_graph_input():
-        value.const_value = ir.LazyTensor(lambda: _read_in_half(tensor), ir.DataType.FLOAT16, tensor.shape, name=value.name)
+        value.const_value = ir.LazyTensor(
+            lambda: _read_in_half(tensor), ir.DataType.FLOAT16, ir.Shape(tensor.shape.numpy()), name=value.name
+        )
         value.dtype = ir.DataType.FLOAT16
     else:
         return False
     return True
 
 
-def _read_in_half(tensor: ir.TensorProtocol) -> ir.Tensor:
+def _read_in_half(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     result = ir.Tensor(converted(tensor, HALF))
     if isinstance(tensor, ir.ExternalTensor):
         tensor.release()

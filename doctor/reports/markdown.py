@@ -88,10 +88,15 @@ def _parts(document: Document) -> Iterator[str]:
     )
     yield from _findings(document)
     paths = (
-        (path["id"], path["status"], f"{path['milliseconds']:.3g}" if path["milliseconds"] else "", path["reason"])
+        (
+            path["id"],
+            path["status"],
+            summary.duration(path["milliseconds"]) if path["milliseconds"] else "",
+            path["reason"],
+        )
         for path in document["paths"]
     )
-    yield from _table(("path", "status", "ms", "reason"), paths)
+    yield from _table(("path", "status", "time", "reason"), paths)
     yield from _folded("The matrix", _grid(document))
     failed = (cell for cell in document["cells"] if cell["status"] in FAILURES)
     rows = (

@@ -64,6 +64,10 @@ def machine_line(environment: dict[str, Any]) -> str:
     return ", ".join(filter(None, [*parts, *(gpu["name"] for gpu in environment["gpus"])]))
 
 
+def duration(milliseconds: float) -> str:
+    return f"{milliseconds:.3g} ms" if milliseconds < 999 else f"{milliseconds / 1000:.1f} s"
+
+
 def fallback_text(cell: dict[str, Any]) -> str:
     way = cell["fallback"]
     return f"{way['summary']} ({'checked' if way['verified'] else 'converts; not run'})" if way else ""

@@ -43,12 +43,9 @@ def _backends(document: Document, columns: int) -> Iterator[Line]:
         yield [(f"{stack} {summary.machine_line(environment)}".strip()[:columns], "dim")]
         names = {name: f"{info['title']} {info['version']}" for name, info in environment["backends"].items()}
         for name, info in environment["backends"].items():
-            statuses = [
-                cell["status"]
-                for cell in document["cells"]
-                if cell["backend"] == name and cell.get("stack", "") == stack
-            ]
-            devices = ", ".join(device["name"] for device in info["devices"] if not device["problem"])
+            cells = [cell for cell in document["cells"] if cell["backend"] == name and cell.get("stack", "") == stack]
+            statuses = [cell["status"] for cell in cells]
+            devices = ", ".join(dict.fromkeys(cell["device"] for cell in cells))
             problem = gist(info["problem"], 80) if info["installed"] else "not installed"
             mark = MARKS[_standing(info, statuses)]
             lead = [(f"{mark[0]} ", mark[1]), (names[name].ljust(max(map(len, names.values())) + 2), "")]
@@ -94,7 +91,7 @@ def _paths(document: Document, columns: int) -> Iterator[Line]:
         key=lambda path: (path["id"] != chosen, path["milliseconds"] or float("inf"), order.index(path["status"])),
     ):
         if path["status"] != "unavailable" or document["command"] != "doctor":
-            time = f"{path['milliseconds']:.3g} ms" if path["milliseconds"] else ""
+            time = summary.duration(path["milliseconds"]) if path["milliseconds"] else ""
             reason = ", ".join(filter(None, (time, "chosen" if path["id"] == chosen else "", path["reason"])))
             groups.setdefault((path["status"], reason), []).append(path)
     for (status, reason), paths in groups.items():
@@ -120,7 +117,7 @@ def _changes(document: Document, columns: int) -> Iterator[Line]:
 
 def _repairs(document: Document, columns: int) -> Iterator[Line]:
     for repair in document.get("repairs", ()):
-        nodes = f": {some(repair['nodes'], 6)}" if repair["nodes"] else ""
+        nodes = f": {some(repair['nodes'], 4)}" if repair["nodes"] else ""
         yield from paragraph([("• ", "green")], f"{repair['summary']}{nodes}", columns)
 
 

@@ -17,7 +17,9 @@ def load(path: str) -> dict[str, np.ndarray]:
 def _arrays(name: str, value: Any) -> dict[str, np.ndarray]:
     """A sequence is stored an item at a time. A map, or an empty optional, is left out."""
     if isinstance(value, (list, tuple)):
-        return {key: array for number, item in enumerate(value) for key, array in _arrays(f"{name}.{number}", item).items()}
+        return {
+            key: array for number, item in enumerate(value) for key, array in _arrays(f"{name}.{number}", item).items()
+        }
     if not isinstance(value, (np.ndarray, np.generic)):
         return {}
     return {name: np.asarray(value).astype(str) if value.dtype == object else np.asarray(value)}

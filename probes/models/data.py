@@ -50,23 +50,48 @@ def from_function(target: str, names: Sequence[str], folder: str, most: int) -> 
 
 def _preprocessor(kind: str, place: str, trust: bool, subfolder: str = "") -> Any:
     try:
-        return getattr(import_module("transformers"), kind).from_pretrained(place, trust_remote_code=trust, subfolder=subfolder)
+        return getattr(import_module("transformers"), kind).from_pretrained(
+            place, trust_remote_code=trust, subfolder=subfolder
+        )
     except Exception as error:
         raise Stopped(UNSUPPORTED, "build", f"the model's {kind[4:]} does not load: {message_of(error)}") from error
 
 
-def from_texts(texts: Sequence[str], place: str, subfolder: str, trust: bool, names: Sequence[str], length: int | None, batch: int, folder: str) -> list[str]:
+def from_texts(
+    texts: Sequence[str],
+    place: str,
+    subfolder: str,
+    trust: bool,
+    names: Sequence[str],
+    length: int | None,
+    batch: int,
+    folder: str,
+) -> list[str]:
     """``length`` is the number of tokens, if the model takes only one."""
     tokenizer = _preprocessor("AutoTokenizer", place, trust, subfolder)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     limit = length or min(tokenizer.model_max_length, _MOST_TOKENS)
 
     def call(group: Sequence[str]) -> dict[str, np.ndarray]:
-        encoded = dict(tokenizer(list(group), padding="max_length" if length else True, truncation=True, max_length=limit, return_tensors="np"))
+        encoded = dict(
+            tokenizer(
+                list(group),
+                padding="max_length" if length else True,
+                truncation=True,
+                max_length=limit,
+                return_tensors="np",
+            )
+        )
         ids = encoded["input_ids"]
-        others = {"token_type_ids": np.zeros_like(ids), "position_ids": np.indices(ids.shape)[1], "attention_mask": np.ones_like(ids)}
+        others = {
+            "token_type_ids": np.zeros_like(ids),
+            "position_ids": np.indices(ids.shape)[1],
+            "attention_mask": np.ones_like(ids),
+        }
         # A decoder is fed the same text, one step behind.
-        others["decoder_input_ids"] = np.concatenate([np.full_like(ids[:, :1], tokenizer.pad_token_id), ids[:, :-1]], axis=1)
+        others["decoder_input_ids"] = np.concatenate(
+            [np.full_like(ids[:, :1], tokenizer.pad_token_id), ids[:, :-1]], axis=1
+        )
         return {name: values for name, values in {**others, **encoded}.items() if name in names}
 
     return _write((call(texts[start : start + batch]) for start in range(0, len(texts), batch)), folder)
@@ -85,7 +110,11 @@ def _pictures(paths: Sequence[str]) -> Iterator[Any]:
             raise Stopped(UNSUPPORTED, "build", f"{os.path.basename(path)} is damaged: {error}") from error
 
 
-def from_images(paths: Sequence[str], place: str, trust: bool, names: Sequence[str], most: int, folder: str) -> list[str]:
+def from_images(
+    paths: Sequence[str], place: str, trust: bool, names: Sequence[str], most: int, folder: str
+) -> list[str]:
     processor = _preprocessor("AutoImageProcessor", place, trust)
     encoded = (processor(images=picture, return_tensors="np") for picture in itertools.islice(_pictures(paths), most))
-    return _write(({name: _array(values) for name, values in item.items() if name in names} for item in encoded), folder)
+    return _write(
+        ({name: _array(values) for name, values in item.items() if name in names} for item in encoded), folder
+    )

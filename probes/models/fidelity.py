@@ -100,7 +100,9 @@ def measure(runs: Iterable[tuple[Tensors, Tensors, Tensors]], logits: Sequence[s
     tallies: dict[str, _Tally] = {}
     for inputs, true, other in runs:
         for name, values in true.items():
-            tallies.setdefault(name, _Tally(name, name == "logits" or name in logits)).add(inputs, values, other.get(name))
+            tallies.setdefault(name, _Tally(name, name == "logits" or name in logits)).add(
+                inputs, values, other.get(name)
+            )
     results = [tally.result() for tally in tallies.values()]
     agreement = min((result.agreement for result in results if result.agreement is not None), default=None)
     return min(results, key=lambda result: result.snr_db, default=Fidelity(PERFECT))._replace(agreement=agreement)

@@ -18,5 +18,9 @@ class Port(NamedTuple):
     below: int | None = None
 
     def describe(self) -> str:
-        shape = "any shape" if self.dims is None else f"[{', '.join(str(dim or '?') if dim != 0 else '0' for dim in self.dims)}]"
+        shape = (
+            "any shape"
+            if self.dims is None
+            else f"[{', '.join(str(dim or '?') if dim != 0 else '0' for dim in self.dims)}]"
+        )
         return f"{self.dtype} {shape}"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -16,16 +15,24 @@ _MOST_TIMED_RUNS = 15
 
 
 def _milliseconds(session: Any, feeds: dict[str, Any], first_seconds: float) -> float:
-    """A path that took seconds is not run again only to be timed."""
+    """The best run, which other programs disturbed least. A path that took seconds is not run again."""
     times: list[float] = []
     while first_seconds < 2 and len(times) < _MOST_TIMED_RUNS and (len(times) < 2 or sum(times) < _TIMING_SECONDS):
         start = time.perf_counter()
         session.run(feeds)
         times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times or [first_seconds])
+    return 1000 * min(times or [first_seconds])
 
 
-def run(backend: str, source: dict[str, Any], device: str, dtype: str, inputs: Sequence[str], output: str, timed: bool = False) -> dict[str, Any]:
+def run(
+    backend: str,
+    source: dict[str, Any],
+    device: str,
+    dtype: str,
+    inputs: Sequence[str],
+    output: str,
+    timed: bool = False,
+) -> dict[str, Any]:
     """Writes each call's outputs to ``<output>.<number>.npz``.
 
     Raises ``Stopped`` if the model does not load. A call that fails is in the answer, by its number.

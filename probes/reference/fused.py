@@ -32,7 +32,11 @@ def nhwc_conv(x: np.ndarray, w: np.ndarray, b: Maybe = None, **given: Any) -> tu
     x, w = np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1)
     strides, dilations = (given.get(name, [1] * (x.ndim - 2)) for name in ("strides", "dilations"))
     mode = given.get("auto_pad", b"NOTSET")
-    pads = _same_pads(x, w, strides, dilations, mode == b"SAME_UPPER") if mode.startswith(b"SAME") else given.get("pads", 0)
+    pads = (
+        _same_pads(x, w, strides, dilations, mode == b"SAME_UPPER")
+        if mode.startswith(b"SAME")
+        else given.get("pads", 0)
+    )
     return (np.moveaxis(conv(x, w, b, given.get("group", 1), stride=strides, pad=pads, dilation=dilations), 1, -1),)
 
 
@@ -42,7 +46,9 @@ def group_norm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, **given: Any)
     return (np.moveaxis(y * layers.sigmoid(y) if given.get("activation") else y, 1, channels),)
 
 
-def skip_group_norm(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, skip: np.ndarray, bias: Maybe = None, **given: Any) -> tuple[np.ndarray, ...]:
+def skip_group_norm(
+    x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, skip: np.ndarray, bias: Maybe = None, **given: Any
+) -> tuple[np.ndarray, ...]:
     channels = -1 if given.get("channels_last", 1) else 1
     added = skip[:, None, None] if skip.ndim == 2 else np.moveaxis(skip, channels, -1)
     total = np.moveaxis(_plus(np.moveaxis(x, channels, -1), added, bias), -1, channels)
@@ -54,7 +60,9 @@ def bias_split_gelu(x: np.ndarray, bias: np.ndarray) -> tuple[np.ndarray, ...]:
     return (left * layers.gelu(right),)
 
 
-def skip_layer_norm(x: np.ndarray, skip: np.ndarray, gamma: np.ndarray, beta: Maybe = None, bias: Maybe = None, epsilon: float = 1e-12) -> tuple[np.ndarray, ...]:
+def skip_layer_norm(
+    x: np.ndarray, skip: np.ndarray, gamma: np.ndarray, beta: Maybe = None, bias: Maybe = None, epsilon: float = 1e-12
+) -> tuple[np.ndarray, ...]:
     total = _plus(x, skip, bias)
     inverse = 1 / np.sqrt(total.var(-1, keepdims=True) + epsilon)
     return _plus(layers.standardize(total, epsilon) * gamma, beta), total.mean(-1, keepdims=True), inverse, total
@@ -79,13 +87,22 @@ def multi_head_attention(*inputs: Maybe, **given: Any) -> tuple[np.ndarray, ...]
     if bias is not None:
         pieces = np.split(bias, np.cumsum([heads * part.shape[-1] for part in parts[:2]]))
         ready = key is not None and key.ndim == 4  # keys and values that come with heads have their bias
-        parts = [part if ready and position else part + pieces[position].reshape(heads, 1, -1) for position, part in enumerate(parts)]
+        parts = [
+            part if ready and position else part + pieces[position].reshape(heads, 1, -1)
+            for position, part in enumerate(parts)
+        ]
     q, k, v = parts
     if past_key is not None and past_value is not None:
         k, v = np.concatenate([past_key, k], 2), np.concatenate([past_value, v], 2)
-    padding = None if mask is None else _padding_bias(mask, len(q), k.shape[2], given.get("mask_filter_value", -10000.0))
+    padding = (
+        None if mask is None else _padding_bias(mask, len(q), k.shape[2], given.get("mask_filter_value", -10000.0))
+    )
     causal = layers.causal_bias(q.shape[2], k.shape[2]) if given.get("unidirectional") else None
-    return layers.merge_heads(layers.attention(q, k, v, _plus(np.zeros(()), padding, added, causal), given.get("scale"))), k, v
+    return (
+        layers.merge_heads(layers.attention(q, k, v, _plus(np.zeros(()), padding, added, causal), given.get("scale"))),
+        k,
+        v,
+    )
 
 
 FUSED: dict[str, Callable[..., tuple[np.ndarray, ...]]] = {

@@ -20,7 +20,11 @@ def _known(*values: Any) -> bool:
 
 def _stacked(turns: list[list[Any]], column: int, axis: int = 0, backwards: bool = False) -> Any:
     values = [turn[column] for turn in (reversed(turns) if backwards else turns)]
-    return np.stack(values, axis) if values and _known(*values) and len({np.shape(value) for value in values}) == 1 else None
+    return (
+        np.stack(values, axis)
+        if values and _known(*values) and len({np.shape(value) for value in values}) == 1
+        else None
+    )
 
 
 def _if(step: Step, inputs: Sequence[Any], run: RunBody) -> list[Any]:
@@ -56,14 +60,23 @@ def _scan(step: Step, inputs: Sequence[Any], run: RunBody) -> list[Any]:
     if not _known(*scanned):
         run(body, [*state, *[None] * len(scanned)], False)
         return state
-    rows = [np.moveaxis(x, setting("scan_input_axes", i), 0)[:: -1 if setting("scan_input_directions", i) else 1] for i, x in enumerate(scanned)]
+    rows = [
+        np.moveaxis(x, setting("scan_input_axes", i), 0)[:: -1 if setting("scan_input_directions", i) else 1]
+        for i, x in enumerate(scanned)
+    ]
     turns = []
     for items in zip(*rows):
         results = run(body, [*state, *map(np.array, items)], True)
         state = results[:count]
         turns.append(results[count:])
     columns = range(len(step.outputs) - count)
-    return [*state, *(_stacked(turns, i, setting("scan_output_axes", i), bool(setting("scan_output_directions", i))) for i in columns)]
+    return [
+        *state,
+        *(
+            _stacked(turns, i, setting("scan_output_axes", i), bool(setting("scan_output_directions", i)))
+            for i in columns
+        ),
+    ]
 
 
 def interpret(step: Step, inputs: Sequence[Any], run: RunBody) -> list[Any]:

@@ -24,7 +24,9 @@ class Operand(NamedTuple):
     weight: Weight | None = None
 
 
-def node_model(step: Step, operands: Sequence[Operand], opsets: dict[str, int], embedded: Sequence[int] = (), shapes: bool = False) -> bytes:
+def node_model(
+    step: Step, operands: Sequence[Operand], opsets: dict[str, int], embedded: Sequence[int] = (), shapes: bool = False
+) -> bytes:
     """``operands`` has the step's inputs, then what its subgraphs capture."""
     names = [*(name and f"in{position}" for position, name in enumerate(step.inputs)), *step.captured]
     inputs, constants = [], []
@@ -35,7 +37,9 @@ def node_model(step: Step, operands: Sequence[Operand], opsets: dict[str, int], 
         elif position in embedded and operand.weight:
             constants.append(types.stored_tensor(name, dtype, operand.weight.shape, operand.weight.raw()))
         elif name:
-            inputs.append(types.typed_value(name, dtype, value.shape if shapes and isinstance(value, np.ndarray) else None))
+            inputs.append(
+                types.typed_value(name, dtype, value.shape if shapes and isinstance(value, np.ndarray) else None)
+            )
     outputs = [wire.value_info(f"out{position}") for position, name in enumerate(step.outputs) if name]
     domains = {"": opsets.get("", 13), step.domain: opsets.get(step.domain, 1)}
     return wire.model(wire.graph([step.node], constants, inputs, outputs), opsets if step.captured else domains)
@@ -43,7 +47,11 @@ def node_model(step: Step, operands: Sequence[Operand], opsets: dict[str, int], 
 
 def feeds_of(step: Step, operands: Sequence[Operand], embedded: Sequence[int] = ()) -> dict[str, Any]:
     names = [*(name and f"in{position}" for position, name in enumerate(step.inputs)), *step.captured]
-    return {name: operand.value for position, (name, operand) in enumerate(zip(names, operands)) if name and position not in embedded}
+    return {
+        name: operand.value
+        for position, (name, operand) in enumerate(zip(names, operands))
+        if name and position not in embedded
+    }
 
 
 def in_place(step: Step, results: Sequence[Any]) -> list[Any]:
@@ -58,7 +66,9 @@ def _can_pass(dtype: str | None) -> bool:
 
 
 def _foldable(operand: Operand) -> bool:
-    small_integers = isinstance(operand.value, np.ndarray) and operand.value.dtype.kind == "i" and operand.value.size <= 8
+    small_integers = (
+        isinstance(operand.value, np.ndarray) and operand.value.dtype.kind == "i" and operand.value.size <= 8
+    )
     stored = operand.weight is not None and operand.weight.path is not None
     return (stored and (operand.value is not None or operand.type not in types.NUMPY)) or small_integers
 
@@ -89,7 +99,9 @@ class Engine:
     def _attempt(self, step: Step, operands: Sequence[Operand], embedded: Sequence[int]) -> list[Any] | None:
         feeds = feeds_of(step, operands, embedded)
         fed = [operand.type for position, operand in enumerate(operands) if position not in embedded]
-        runnable = all(value is not None for value in feeds.values()) and all(map(_can_pass, (*fed, *step.output_types)))
+        runnable = all(value is not None for value in feeds.values()) and all(
+            map(_can_pass, (*fed, *step.output_types))
+        )
         if not runnable and self._models.NEEDS_SHAPES:
             model = node_model(step, operands, self._opsets, embedded, shapes=True)
             self._models.read_node(model)

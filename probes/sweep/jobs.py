@@ -43,27 +43,44 @@ def _in_half(halvable: set[str]) -> Any:
         def halved(position: int, operand: Operand) -> Operand:
             if step.name not in halvable or position not in step.main_inputs or operand.type != "float32":
                 return operand
-            return Operand(None if operand.value is None else operand.value.astype(np.float16), "float16", operand.weight)
+            return Operand(
+                None if operand.value is None else operand.value.astype(np.float16), "float16", operand.weight
+            )
 
         return [halved(*item) for item in enumerate(operands)]
 
     return adapt
 
 
-def culprits(plan: str, backend: str, device: str, inputs: Sequence[str], progress: str, crashed: dict[str, str], halvable: Sequence[str] = (), output: str = "") -> dict[str, Any]:
+def culprits(
+    plan: str,
+    backend: str,
+    device: str,
+    inputs: Sequence[str],
+    progress: str,
+    crashed: dict[str, str],
+    halvable: Sequence[str] = (),
+    output: str = "",
+) -> dict[str, Any]:
     """Run every node on the target for each call. ``halvable`` nodes get their float32 as float16.
 
     The node that is being run is kept in the file ``progress``. If it ends the process, the host
     asks again with it in ``crashed``.
     """
     loaded = _read(plan)
-    sweep = Sweep(loaded, Engine(backend, device, loaded.opsets), None if (backend, device) == STEADY else _steady(loaded))
+    sweep = Sweep(
+        loaded, Engine(backend, device, loaded.opsets), None if (backend, device) == STEADY else _steady(loaded)
+    )
     sweep.failures.update({name: Failure("run", message, status=CRASHED) for name, message in crashed.items()})
     sweep.adapt = _in_half(set(halvable))
     first_call: dict[str, int] = {}
     shapes: dict[str, list[int]] = {}
     sweep.observe = lambda step, _, results: shapes.update(
-        {name: list(value.shape) for name, value in zip(step.outputs, results) if isinstance(value, np.ndarray) and name not in shapes}
+        {
+            name: list(value.shape)
+            for name, value in zip(step.outputs, results)
+            if isinstance(value, np.ndarray) and name not in shapes
+        }
     )
     with open(progress, "wb", buffering=0) as file:
         sweep.announce = lambda name: (file.seek(0), file.write(name.encode().ljust(_NAME_BYTES, b"\0")))  # type: ignore[assignment]
@@ -72,10 +89,15 @@ def culprits(plan: str, backend: str, device: str, inputs: Sequence[str], progre
             first_call.update({name: number for name in sweep.failures if name not in first_call})
             if output:
                 calls.save(f"{output}.{number}.npz", results)
-    return {"failures": {name: [*failure, first_call[name]] for name, failure in sweep.failures.items()}, "shapes": shapes}
+    return {
+        "failures": {name: [*failure, first_call[name]] for name, failure in sweep.failures.items()},
+        "shapes": shapes,
+    }
 
 
-def evaluate(plan: str, inputs: Sequence[str], output: str, ranges: bool = False, runtime: bool = True) -> dict[str, Any]:
+def evaluate(
+    plan: str, inputs: Sequence[str], output: str, ranges: bool = False, runtime: bool = True
+) -> dict[str, Any]:
     """Compute the model's outputs with each value stored in its declared type, by whatever can run each node."""
     loaded = _read(plan)
     steady = _steady(loaded) if runtime else None
@@ -92,13 +114,23 @@ def evaluate(plan: str, inputs: Sequence[str], output: str, ranges: bool = False
         sweep.observe = observer
     for number, path in enumerate(inputs):
         calls.save(f"{output}.{number}.npz", sweep.run(calls.load(path)))
-    return {"exact": sweep.exact, "referenced": len(sweep.referenced), "ranges": observer.found, "types": observer.types}
+    return {
+        "exact": sweep.exact,
+        "referenced": len(sweep.referenced),
+        "ranges": observer.found,
+        "types": observer.types,
+    }
 
 
 def limits(backend: str, device: str, ir_version: int, opsets: dict[str, int]) -> dict[str, Any]:
     """The highest IR version and opsets, up to the model's own, at which the runtime loads one Identity."""
     models = BACKENDS[backend].part("models")
-    body = wire.graph([wire.node("Identity", "", ["x"], ["y"], {})], [], [types.typed_value("x", "float32", [1])], [wire.value_info("y")])
+    body = wire.graph(
+        [wire.node("Identity", "", ["x"], ["y"], {})],
+        [],
+        [types.typed_value("x", "float32", [1])],
+        [wire.value_info("y")],
+    )
 
     def loads(imports: dict[str, int], version: int = 7) -> bool:
         # In protobuf the last of two values for a field counts, and the IR version is field 1.
@@ -113,5 +145,8 @@ def limits(backend: str, device: str, ir_version: int, opsets: dict[str, int]) -
 
     return {
         "ir_version": highest(ir_version, lambda version: loads({}, version)),
-        "opsets": {domain: highest(start, lambda version, domain=domain: loads({domain: version})) for domain, start in opsets.items()},
+        "opsets": {
+            domain: highest(start, lambda version, domain=domain: loads({domain: version}))
+            for domain, start in opsets.items()
+        },
     }

@@ -90,13 +90,21 @@ class Ranges:
         if not any(_is_float(value) and value.dtype == np.float32 for value in (*values, *results)):
             return Range()
         rounded = [operand._replace(value=_rounded(operand.value), weight=None) for operand in operands]
-        computed = [(old.value, new.value) for old, new in zip(operands, rounded) if not old.weight and _is_float(old.value)]
+        computed = [
+            (old.value, new.value) for old, new in zip(operands, rounded) if not old.weight and _is_float(old.value)
+        ]
         if _largest([*values, *results]) > HALF_MAX or any(snr(*pair) < HARM_DB for pair in computed):
             return Range()  # the harm was done before this node, or is overflow
         again = self._rerun(step, rounded) or [None] * len(results)
         agreement = min((_agreement(step, *pair) for pair in zip(results, again)), default=PERFECT)
-        reshaped = any(np.shape(true) != np.shape(other) for true, other in zip(results, again) if isinstance(true, np.ndarray))
-        changed = [old.weight.node for old, new in zip(operands, rounded) if old.weight and not np.array_equal(old.value, new.value)]
+        reshaped = any(
+            np.shape(true) != np.shape(other) for true, other in zip(results, again) if isinstance(true, np.ndarray)
+        )
+        changed = [
+            old.weight.node
+            for old, new in zip(operands, rounded)
+            if old.weight and not np.array_equal(old.value, new.value)
+        ]
         return Range(snr_db=agreement, shaped_by=list(filter(None, changed)) if reshaped else [])
 
     def __call__(self, step: Step, operands: Sequence[Operand], results: list[Any]) -> None:
@@ -105,8 +113,13 @@ class Ranges:
             if operand.weight and operand.weight.node:
                 self._note(operand.weight.node, Range(_largest([operand.value]), size=np.size(operand.value)))
         if step.domain:
-            self.types.update({name: value.dtype.name for name, value in zip(step.outputs, results) if isinstance(value, np.ndarray)})
+            self.types.update(
+                {name: value.dtype.name for name, value in zip(step.outputs, results) if isinstance(value, np.ndarray)}
+            )
         size = max((value.size for value in results if isinstance(value, np.ndarray)), default=0)
         breaks = not _finite(results) and _finite([operand.value for operand in operands])
-        self._note(step.name, Range(_largest(results), _largest([operand.value for operand in constants]), size=size, breaks=breaks))
+        self._note(
+            step.name,
+            Range(_largest(results), _largest([operand.value for operand in constants]), size=size, breaks=breaks),
+        )
         self._note(step.name, self._rounding(step, operands, results))

@@ -19,7 +19,9 @@ from probes.sweep.plan import Body, Plan, Step, Weight
 #: A refusal in these words does not come from the values that the node was given.
 _LACKING = re.compile(r"not.implemented|not (yet )?supported|unsupported", re.IGNORECASE)
 #: These only pick among values, so an integer comes through a float that holds it unchanged.
-_PICKING = re.compile(r"(Reduce|Arg)?(Max|Min)|Relu|Clip|Where|TopK|MaxPool|Pad|Trilu|Equal|Greater.*|Less.*|Abs|Sign|Unique|NonZero")
+_PICKING = re.compile(
+    r"(Reduce|Arg)?(Max|Min)|Relu|Clip|Where|TopK|MaxPool|Pad|Trilu|Equal|Greater.*|Less.*|Abs|Sign|Unique|NonZero"
+)
 
 
 class Failure(NamedTuple):
@@ -92,7 +94,11 @@ class Sweep:
             return _Held(item.array())
         self.exact = False
         floats = item.dtype in ("float16", "float32", "float64")
-        filler = np.broadcast_to(np.array(0.01 if floats else 0, item.dtype), item.shape) if item.dtype in types.NUMPY and min(item.shape, default=0) >= 0 else None
+        filler = (
+            np.broadcast_to(np.array(0.01 if floats else 0, item.dtype), item.shape)
+            if item.dtype in types.NUMPY and min(item.shape, default=0) >= 0
+            else None
+        )
         return _Held(filler, doubtful=not floats)
 
     def _step(self, step: Step, scope: ChainMap[str, Any], reached: bool) -> list[_Held]:
@@ -104,21 +110,35 @@ class Sweep:
             value, stored = item.value if step.guessed else _as(item.value, planned), scope.get(name)
             dtype = planned if planned == "bfloat16" else _type_of(value, planned)
             operands.append(Operand(value, dtype, stored if isinstance(stored, Weight) else None))
-        results, guessed = self._control(step, operands, scope, not doubtful) if step.bodies else self._compute(step, operands, doubtful)
+        results, guessed = (
+            self._control(step, operands, scope, not doubtful)
+            if step.bodies
+            else self._compute(step, operands, doubtful)
+        )
         self.exact &= not (guessed and reached)
         results = [*results, *[None] * len(step.outputs)][: len(step.outputs)]
-        results = [_as(value, None if step.guessed or (step.domain and not guessed) else dtype) for value, dtype in zip(results, step.output_types)]
+        results = [
+            _as(value, None if step.guessed or (step.domain and not guessed) else dtype)
+            for value, dtype in zip(results, step.output_types)
+        ]
         if not doubtful and not guessed and not step.bodies:
             self.observe(step, operands, results)
         return [_Held(value, doubtful or guessed) for value in results]
 
-    def _control(self, step: Step, operands: list[Operand], scope: ChainMap[str, Any], reached: bool) -> tuple[list[Any], bool]:
+    def _control(
+        self, step: Step, operands: list[Operand], scope: ChainMap[str, Any], reached: bool
+    ) -> tuple[list[Any], bool]:
         doubts = []
 
         def run(body: Body, inputs: Sequence[Any], taken: bool) -> list[Any]:
-            held = self._body(body, scope, {name: _Held(value) for name, value in zip(body.inputs, inputs)}, reached and taken)
+            held = self._body(
+                body, scope, {name: _Held(value) for name, value in zip(body.inputs, inputs)}, reached and taken
+            )
             doubts.append(taken and any(item.doubtful for item in held))
-            return [None if item.doubtful and position == 0 and step.op_type == "Loop" else item.value for position, item in enumerate(held)]
+            return [
+                None if item.doubtful and position == 0 and step.op_type == "Loop" else item.value
+                for position, item in enumerate(held)
+            ]
 
         try:
             results = control.interpret(step, [operand.value for operand in operands], run)
@@ -164,7 +184,10 @@ class Sweep:
         for option in options:
             if option in types.FLOATS and dtype not in types.FLOATS and not _PICKING.fullmatch(step.op_type):
                 continue
-            recast = [Operand(_as(operand.value, option), option) if position in step.main_inputs else operand for position, operand in enumerate(operands)]
+            recast = [
+                Operand(_as(operand.value, option), option) if position in step.main_inputs else operand
+                for position, operand in enumerate(operands)
+            ]
             if self._target and not _fails(self._target, step._replace(output_types=[]), recast):
                 return option
         return None

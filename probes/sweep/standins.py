@@ -16,7 +16,9 @@ from probes.sweep.plan import Step
 
 
 def _widened(value: Any, dtype: str) -> Any:
-    narrow = isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.dtype.itemsize < np.dtype(dtype).itemsize
+    narrow = (
+        isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.dtype.itemsize < np.dtype(dtype).itemsize
+    )
     return value.astype(dtype) if narrow else value
 
 
@@ -29,6 +31,8 @@ def _by_onnx(step: Step, operands: Sequence[Operand], opsets: dict[str, int]) ->
     """ONNX's evaluator sums float16 in float16, which no runtime does, so it gets float32."""
     onnx, reference = import_module("onnx"), import_module("onnx.reference")
     wide = [operand._replace(value=_widened(operand.value, "float32")) for operand in operands]
+    if step.op_type in ("QuantizeLinear", "DequantizeLinear") and not step.domain:
+        opsets = {"": max(opsets[""], 19)}  # it has only their later versions, which mean the same
     model = onnx.ModelProto.FromString(node_model(step, wide, opsets))
     return in_place(step, reference.ReferenceEvaluator(model).run(None, feeds_of(step, wide)))
 
@@ -47,7 +51,11 @@ def by_reference(step: Step, operands: Sequence[Operand], opsets: dict[str, int]
 
 def _unfrozen(x: np.ndarray, target: np.ndarray, sizes: Sequence[int]) -> np.ndarray | None:
     """What a Reshape would give had its constant followed the input's size, which was doubled or halved."""
-    dims = [int(size) or x.shape[axis] for axis, size in enumerate(target[: max(x.ndim, len(target))]) if size or axis < x.ndim]
+    dims = [
+        int(size) or x.shape[axis]
+        for axis, size in enumerate(target[: max(x.ndim, len(target))])
+        if size or axis < x.ndim
+    ]
     choices = [[size, size * 2, size // 2] if size > 0 else [size] for size in dims[:8]]
 
     def strangeness(shape: Sequence[int]) -> tuple[int, int]:

@@ -42,7 +42,13 @@ def convert(source: dict[str, Any], inputs: list[str], folder: str, dtype: str) 
     except Stopped as stop:
         return {"message": stop.message, "lacking": tracing.places(traced, _untranslated(traced))}
     path = os.path.join(folder, "model.mlpackage")
-    return {"format": "coreml", "path": path, "inputs": names, "outputs": subject.output_names(examples), "static": True}
+    return {
+        "format": "coreml",
+        "path": path,
+        "inputs": names,
+        "outputs": subject.output_names(examples),
+        "static": True,
+    }
 
 
 class Session:

@@ -71,7 +71,11 @@ class Session:
 
 def placement(kernels: Sequence[sessions.Kernel], device: str, dtype: str) -> dict[str, Any]:
     """Shape arithmetic runs on the CPU by design, so only kernels on floats count."""
-    work = [kernel for kernel in kernels if kernel.op_type not in _PLUMBING and any("float" in name or name == "double" for name in kernel.types)]
+    work = [
+        kernel
+        for kernel in kernels
+        if kernel.op_type not in _PLUMBING and any("float" in name or name == "double" for name in kernel.types)
+    ]
     on_cpu = [kernel.node for kernel in work if kernel.provider == sessions.CPU and device != "cpu"]
     if work and len(on_cpu) == len(work):
         return {"runs_as": "cpu", "on_cpu": list(dict.fromkeys(on_cpu))}

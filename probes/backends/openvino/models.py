@@ -99,10 +99,15 @@ def convert(source: dict[str, Any], inputs: list[str], folder: str, dtype: str) 
         with stage("convert"):
             model = converter(traced, example_input=examples, input=shapes)
     except Stopped as stop:
-        lacking = re.findall(r"\w+::\w+", " ".join(re.findall(r"No conversion rule found for operations: (.*)", stop.message)))
+        lacking = re.findall(
+            r"\w+::\w+", " ".join(re.findall(r"No conversion rule found for operations: (.*)", stop.message))
+        )
         failed = re.findall(r"aten::\w+", " ".join(re.findall(r"Conversion is failed for: (.*)", stop.message)))
         return {"message": stop.message, "lacking": tracing.places(traced, lacking or failed)}
-    for ports, names in ((model.inputs, [port.name for port in subject.inputs]), (model.outputs, subject.output_names(examples))):
+    for ports, names in (
+        (model.inputs, [port.name for port in subject.inputs]),
+        (model.outputs, subject.output_names(examples)),
+    ):
         for port, name in zip(ports, names):
             port.get_tensor().set_names({name})
     return save(model, folder)

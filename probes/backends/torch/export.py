@@ -19,7 +19,10 @@ _OPSET = 17
 
 
 def _export(subject: Subject, examples: tuple[torch.Tensor, ...], path: str, dynamo: bool) -> None:
-    axes = {port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)} for port in subject.inputs}
+    axes = {
+        port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)}
+        for port in subject.inputs
+    }
     options: dict[str, Any] = {"dynamic_axes": axes, "opset_version": _OPSET}
     if dynamo:
         dynamic = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in axes.values())
@@ -27,7 +30,14 @@ def _export(subject: Subject, examples: tuple[torch.Tensor, ...], path: str, dyn
     if "dynamo" in inspect.signature(torch.onnx.export).parameters or dynamo:
         options["dynamo"] = dynamo
     with torch.no_grad():
-        torch.onnx.export(subject.module, examples, path, input_names=list(axes), output_names=subject.output_names(examples), **options)
+        torch.onnx.export(
+            subject.module,
+            examples,
+            path,
+            input_names=list(axes),
+            output_names=subject.output_names(examples),
+            **options,
+        )
 
 
 def _lacking(subject: Subject, call: str, message: str) -> list[tuple[str, str]]:
@@ -43,7 +53,11 @@ def _lacking(subject: Subject, call: str, message: str) -> list[tuple[str, str]]
         except (ImportError, AttributeError):
             continue
         # In-place ops, and those that only build lists, are rewritten before the look-up.
-        plain = [kind for kind in tracing.kinds(traced) if kind.startswith("aten::") and not kind.endswith("_") and kind[6].islower()]
+        plain = [
+            kind
+            for kind in tracing.kinds(traced)
+            if kind.startswith("aten::") and not kind.endswith("_") and kind[6].islower()
+        ]
         named += [kind for kind in plain if named and not registry.is_registered_op(kind, _OPSET)]
         break
     return tracing.places(traced, named)

@@ -48,7 +48,9 @@ def _json(target: str, *parts: str) -> dict[str, Any] | None:
         except hub.utils.EntryNotFoundError:
             return None
         except hub.utils.HfHubHTTPError as error:
-            raise refusal("it is no file or folder here, and the Hugging Face hub has no such model, or keeps it private") from error
+            raise refusal(
+                "it is no file or folder here, and the Hugging Face hub has no such model, or keeps it private"
+            ) from error
     if not os.path.isfile(path):
         return None
     with open(path, "rb") as file:
@@ -58,7 +60,11 @@ def _json(target: str, *parts: str) -> dict[str, Any] | None:
 def _pipeline(target: str) -> dict[str, list[str]]:
     """The library and class of each network in a diffusers pipeline. Empty for any other model."""
     index = (None if _json(target, "config.json") else _json(target, "model_index.json")) or {}
-    parts = {name: entry for name, entry in index.items() if isinstance(entry, list) and all(entry) and not name.startswith("_")}
+    parts = {
+        name: entry
+        for name, entry in index.items()
+        if isinstance(entry, list) and all(entry) and not name.startswith("_")
+    }
     return {name: entry for name, entry in parts.items() if not any(word in entry[1] for word in _NO_FORWARD_PASS)}
 
 
@@ -76,7 +82,10 @@ def _side(config: Any, name: str, default: int) -> list[int]:
 def _token_ports(config: Any, parameters: Any) -> list[Port]:
     limit = getattr(config, "max_position_embeddings", None) or 512
     dims: list[int | str] = ["batch", "sequence" if limit >= 34 else limit]
-    ports = [Port("input_ids", "int64", dims, below=getattr(config, "vocab_size", None)), Port("attention_mask", "int64", dims)]
+    ports = [
+        Port("input_ids", "int64", dims, below=getattr(config, "vocab_size", None)),
+        Port("attention_mask", "int64", dims),
+    ]
     ports += [Port("token_type_ids", "int64", dims)] * (getattr(config, "type_vocab_size", 0) > 1)
     return [port for port in ports if port.name in parameters or port.name == "input_ids"]
 
@@ -84,11 +93,25 @@ def _token_ports(config: Any, parameters: Any) -> list[Port]:
 def _transformers_ports(model: Any) -> list[Port]:
     config, parameters = model.config, inspect.signature(model.forward).parameters
     vision, text = (getattr(config, name, None) or config for name in ("vision_config", "text_config"))
-    vision = getattr(config, "encoder", None) if "pixel_values" in parameters and hasattr(getattr(config, "encoder", None), "image_size") else vision
-    ports = _token_ports(text, parameters) if "input_ids" in parameters or not {"pixel_values", "input_features", "input_values"} & set(parameters) else []
+    vision = (
+        getattr(config, "encoder", None)
+        if "pixel_values" in parameters and hasattr(getattr(config, "encoder", None), "image_size")
+        else vision
+    )
+    ports = (
+        _token_ports(text, parameters)
+        if "input_ids" in parameters or not {"pixel_values", "input_features", "input_values"} & set(parameters)
+        else []
+    )
     if "pixel_values" in parameters:
         side = _side(vision, "image_size", 0)
-        ports.append(Port("pixel_values", "float32", ["batch", getattr(vision, "num_channels", 3), *(side if side[0] else ("height", "width"))]))
+        ports.append(
+            Port(
+                "pixel_values",
+                "float32",
+                ["batch", getattr(vision, "num_channels", 3), *(side if side[0] else ("height", "width"))],
+            )
+        )
     if "input_features" in parameters:
         ports.append(Port("input_features", "float32", ["batch", config.num_mel_bins, 2 * config.max_source_positions]))
     if "input_values" in parameters:
@@ -108,11 +131,16 @@ def _transformers_subject(model: Any) -> Subject:
 
 def _unet_subject(model: Any) -> Subject:
     config = model.config
-    side = [min(size, 32) for size in _side(config, "sample_size", 32)]
+    conditional = "encoder_hidden_states" in inspect.signature(model.forward).parameters
+    side: list[Any] = ["height", "width"] if conditional else _side(config, "sample_size", 32)
     ports = [Port("sample", "float32", ["batch", config.in_channels, *side]), Port("timestep", "float32", ["batch"])]
-    if "encoder_hidden_states" in inspect.signature(model.forward).parameters:
+    if conditional:
         width = config.get("encoder_hid_dim") or config.cross_attention_dim
-        ports.append(Port("encoder_hidden_states", "float32", ["batch", "sequence", width if isinstance(width, int) else width[0]]))
+        ports.append(
+            Port(
+                "encoder_hidden_states", "float32", ["batch", "sequence", width if isinstance(width, int) else width[0]]
+            )
+        )
     extra = ("text_embeds", "time_ids") if config.get("addition_embed_type") == "text_time" else ()
     if extra:
         pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
@@ -129,16 +157,24 @@ def _diffusers_subject(model: Any) -> Subject:
     if type(model).__name__ in ("UNet2DModel", "UNet2DConditionModel"):
         return _unet_subject(model)
     if hasattr(model, "decode") and "latent_channels" in model.config:  # a pipeline only decodes with it
-        port = Port("latents", "float32", ["batch", model.config.latent_channels, 16, 16])
+        port = Port("latents", "float32", ["batch", model.config.latent_channels, "height", "width"])
         return Subject(model, [port], lambda module, tensors: module.decode(tensors["latents"]))
-    raise refusal(f"the inputs of a {type(model).__name__} are not known here; give it as file.py:function with example inputs")
+    raise refusal(
+        f"the inputs of a {type(model).__name__} are not known here; give it as file.py:function with example inputs"
+    )
 
 
 def _weights(kind: Any, source: dict[str, Any], subfolder: str) -> Any:
     """Without --trust only safetensors load: the other format is a pickle."""
     options = {"trust_remote_code": source["trust"]} if kind.__module__.startswith("transformers") else {}
     try:
-        return kind.from_pretrained(source["target"], subfolder=subfolder, use_safetensors=None if source["trust"] else True, **options).float().eval()
+        return (
+            kind.from_pretrained(
+                source["target"], subfolder=subfolder, use_safetensors=None if source["trust"] else True, **options
+            )
+            .float()
+            .eval()
+        )
     except OSError as error:
         hint = "" if source["trust"] else " Weights that are a pickle (.bin) load only with --trust."
         raise refusal(f"{str(error).splitlines()[0]}{hint}") from error
@@ -176,6 +212,8 @@ def load(source: dict[str, Any]) -> Subject:
     if config is None:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:
-        return _diffusers_subject(_weights(getattr(import_module("diffusers"), config["_class_name"]), source, subfolder))
+        return _diffusers_subject(
+            _weights(getattr(import_module("diffusers"), config["_class_name"]), source, subfolder)
+        )
     model = _weights(_transformers_class(source, config), source, subfolder)
     return _transformers_subject(_part(model, component) if component and not pipeline else model)

@@ -107,7 +107,13 @@ class Scan(TorchDispatchMode):
             except Exception:
                 continue
             mixed = len({tensor.dtype for tensor in _tensors((args, kwargs)) if tensor.is_floating_point()}) > 1
-            kind = OVERFLOW if "without overflow" in message else FAILS if mixed and "not implemented" not in message else NO_KERNEL
+            kind = (
+                OVERFLOW
+                if "without overflow" in message
+                else FAILS
+                if mixed and "not implemented" not in message
+                else NO_KERNEL
+            )
             self.note(kind, name, message, "cpu" if to_cpu else "float32")
             return result
         self.note(FAILS, name, message)
@@ -119,7 +125,11 @@ class Scan(TorchDispatchMode):
             return self._wider(op, args, kwargs)
         name = op.overloadpacket.__name__
         watched = self._dtype == torch.float16 and "empty" not in name and not op.is_view
-        before = tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, args) if watched and op._schema.is_mutable else args
+        before = (
+            tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, args)
+            if watched and op._schema.is_mutable
+            else args
+        )
         try:
             result = op(*args, **kwargs)
         except (RuntimeError, TypeError) as error:

@@ -30,14 +30,19 @@ def _with_dynamic_batch(subject: Subject) -> Subject:
     except Exception:
         follows = False
     if follows:
-        subject.inputs = [port._replace(dims=["batch", *list(port.dims or ())[1:]]) if flag else port for port, flag in zip(subject.inputs, batched)]
+        subject.inputs = [
+            port._replace(dims=["batch", *list(port.dims or ())[1:]]) if flag else port
+            for port, flag in zip(subject.inputs, batched)
+        ]
     return subject
 
 
 def _from_factory(source: dict[str, Any]) -> Subject:
     made = user_code.call(source["target"])
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
-        raise Stopped(UNSUPPORTED, "build", f"it must return (module, example_inputs), and returned a {type(made).__name__}")
+        raise Stopped(
+            UNSUPPORTED, "build", f"it must return (module, example_inputs), and returned a {type(made).__name__}"
+        )
     model, example = made[0].eval().float().cpu(), made[1]
     if isinstance(example, Mapping):
         return _with_dynamic_batch(from_example(model, (), example))
@@ -49,8 +54,14 @@ def _from_program(source: dict[str, Any]) -> Subject:
         program = torch.export.load(file)
     subject = from_example(program.module(), *program.example_inputs)
     user_inputs = program.graph_signature.user_inputs
-    values = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs]
-    shapes = [[size if isinstance(size, int) else str(size) for size in value.shape] for value in values if isinstance(value, torch.Tensor)]
+    values = [
+        node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs
+    ]
+    shapes = [
+        [size if isinstance(size, int) else str(size) for size in value.shape]
+        for value in values
+        if isinstance(value, torch.Tensor)
+    ]
     subject.inputs = [port._replace(dims=dims) for port, dims in zip(subject.inputs, shapes)]
     return subject
 

@@ -58,15 +58,21 @@ def module_path(name: str) -> str:
 class Subject:
     """``example`` is the call that came with the model, if one did."""
 
-    def __init__(self, model: torch.nn.Module, inputs: list[Port], call: Caller, example: Sequence[torch.Tensor] = ()) -> None:
+    def __init__(
+        self, model: torch.nn.Module, inputs: list[Port], call: Caller, example: Sequence[torch.Tensor] = ()
+    ) -> None:
         self.module = Flat(model, [port.name for port in inputs], call)
         self.inputs = inputs
         self.example = list(example)
         self._outputs: list[str] = []
 
-    def tensors(self, feeds: Mapping[str, np.ndarray], device: str = "cpu", dtype: str = "float32") -> tuple[torch.Tensor, ...]:
+    def tensors(
+        self, feeds: Mapping[str, np.ndarray], device: str = "cpu", dtype: str = "float32"
+    ) -> tuple[torch.Tensor, ...]:
         given = [torch.tensor(feeds[port.name]) for port in self.inputs]
-        return tuple(tensor.to(device, getattr(torch, dtype) if tensor.is_floating_point() else None) for tensor in given)
+        return tuple(
+            tensor.to(device, getattr(torch, dtype) if tensor.is_floating_point() else None) for tensor in given
+        )
 
     def output_names(self, examples: Sequence[torch.Tensor]) -> list[str]:
         if not self._outputs:
@@ -86,7 +92,9 @@ def from_example(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[st
     """Tensors, however nested, become inputs. Other arguments stay as they are in the example."""
     parameters = inspect.signature(model.forward).parameters.values()
     positional = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
-    labels = [positional[position] if position < len(positional) else f"input_{position}" for position in range(len(args))]
+    labels = [
+        positional[position] if position < len(positional) else f"input_{position}" for position in range(len(args))
+    ]
     names = [leaf for label, value in (*zip(labels, args), *kwargs.items()) for leaf in _leaf_names(label, value)]
     leaves, layout = tree_flatten((tuple(args), dict(kwargs)))
     leaves = [torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
