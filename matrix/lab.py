@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from matrix import cache, machine, stack
@@ -42,7 +43,6 @@ class Lab:
         self.settings = settings
         self.stack = stack.examine(settings.python)
         self.machine = machine.examine()
-        self.catalog = Catalog(settings.use_cache)
         self._progress = progress
         self._key = cache.stack_key(self.stack, self.machine) if settings.use_cache else None
         self._shelves: dict[str, cache.Shelf] = {}
@@ -69,6 +69,32 @@ class Lab:
             for shelf in self._shelves.values():
                 shelf.save()
 
+    @cached_property
+    def catalog(self) -> Catalog:
+        return Catalog(self.settings.use_cache)
+
+    @property
+    def jobs(self) -> int:
+        return self.settings.jobs or min(machine.cores(), 8)
+
+    def warm(self, backends: Sequence[str], workers: int = 1, needed: bool = False) -> None:
+        """Have workers import these backends while this process does other work.
+
+        Unless it is ``needed`` anyway, a backend that has cached results is left alone.
+        """
+        present = [name for name in backends if name in BACKENDS and self.stack.has(name)]
+        cold = [name for name in present if needed or not self._shelf(name).stored]
+        # Work that is said to be this long gets a worker of its own.
+        seconds = float("inf") if workers > 1 else 0.0
+        requests = [Request(name, "probes.backends.loading:load", {"backend": name}, seconds=seconds) for name in cold]
+
+        def work() -> None:
+            with suppress(InterruptedError):
+                self._started_pool().map(requests * workers)
+
+        if requests:
+            threading.Thread(target=work, daemon=True).start()
+
     @property
     def environment(self) -> Environment:
         return Environment(
@@ -86,20 +112,22 @@ class Lab:
             self._temp = self._temp or TempDir()
             return self._temp.path
 
+    def _started_pool(self) -> Pool:
+        from matrix.pool import Pool
+
+        with self._lock:
+            self._pool = self._pool or Pool(self.stack.command, self.folder, self.jobs, self.settings.timeout)
+            return self._pool
+
     def submit(self, requests: Sequence[Request], label: str = "") -> list[Reply]:
         """Run jobs in workers, and remember nothing."""
         if not requests:
             return []
-        from matrix.pool import Pool
-
-        with self._lock:
-            jobs = self.settings.jobs or min(machine.cores(), 8)
-            self._pool = self._pool or Pool(self.stack.command, self.folder, jobs, self.settings.timeout)
         if not self._progress:
-            return self._pool.map(requests)
+            return self._started_pool().map(requests)
         label = label or BACKENDS[requests[0].backend].title
         self._progress.expect(label, len(requests))
-        return self._pool.map(requests, partial(self._progress.advance, label))
+        return self._started_pool().map(requests, partial(self._progress.advance, label))
 
     def _shelf(self, backend: str) -> cache.Shelf:
         with self._lock:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import onnx
+
 from doctor.checking.bench import Bench
 from doctor.checking.culprits import blame
 from doctor.checking.faults import Fault
@@ -48,7 +50,7 @@ def evaluate(bench: Bench, model: Opened, ranges: bool = False) -> Values:
     method = "the original, node by node on ONNX Runtime" + (
         " and on numpy references" if found and found["referenced"] else ""
     )
-    if not found or not (found["exact"] or "onnx" in bench.lab.stack.packages):
+    if not found or not (found["exact"] or bench.lab.stack.packages.get("onnx") == onnx.__version__):
         found = jobs.evaluate(plan.write(model.graph, workspace(bench.lab)), runtime=False, **arguments)
         method = "the original on ONNX's reference evaluator"
     return Values(

@@ -9,7 +9,8 @@ from contextlib import closing, contextmanager
 
 from doctor.cli.progress import Bars
 from matrix.lab import Lab, Settings
-from matrix.selection import Filters
+from matrix.selection import Filters, Selection
+from probes.backends import BACKENDS
 
 
 @contextmanager
@@ -17,6 +18,15 @@ def open_lab(options: Namespace, timeout: float = Settings().timeout) -> Iterato
     settings = Settings(options.python, not options.no_cache, options.jobs, options.timeout or timeout)
     with closing(Bars()) as bars, Lab(settings, bars if sys.stderr.isatty() else None) as lab:
         yield lab
+
+
+def select(lab: Lab, options: Namespace, core: bool) -> Selection:
+    """Reading the op records takes as long as starting a worker, so the two go side by side."""
+    filters = filters_of(options)
+    if not (filters.ops or filters.dtypes or filters.devices not in ([], ["cpu"])):
+        whole_backend = len(filters.backends) == 1 and not core
+        lab.warm(filters.backends or list(BACKENDS), min(lab.jobs, 2) if whole_backend else 1)
+    return Selection(lab.catalog, filters, core, options.require)
 
 
 def filters_of(options: Namespace) -> Filters:

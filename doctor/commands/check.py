@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import threading
 from argparse import Namespace
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from doctor import gates, paths
@@ -32,21 +30,10 @@ class Checked(NamedTuple):
     notes: list[str]
 
 
-def start_importing(lab: Lab, source: sources.Source, filters: Filters) -> threading.Thread:
+def warm(lab: Lab, source: sources.Source, filters: Filters) -> None:
     """The workers import their backends while this process imports ``onnx`` and reads the model."""
-    opening = [
-        name
-        for name, spec in BACKENDS.items()
-        if source["format"] in spec.opens and not spec.needs and filters.admit(name)
-    ]
-
-    def work() -> None:
-        with suppress(InterruptedError):
-            lab.for_each_backend(opening, lab.backend)
-
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    return thread
+    opening = [name for name, spec in BACKENDS.items() if source["format"] in spec.opens and not spec.needs]
+    lab.warm([name for name in opening if filters.admit(name)], needed=True)
 
 
 def _repair_command(options: Namespace, path: str) -> str:
@@ -59,7 +46,7 @@ def _repair_command(options: Namespace, path: str) -> str:
 
 
 def _check(lab: Lab, options: Namespace, source: sources.Source, filters: Filters, component: str) -> Checked:
-    importing = start_importing(lab, source, filters)
+    warm(lab, source, filters)
     from doctor.checking import faults
     from doctor.checking.survey import Surveyor
     from doctor.models import inputs, opened
@@ -80,7 +67,6 @@ def _check(lab: Lab, options: Namespace, source: sources.Source, filters: Filter
         if not component or text.rpartition("=")[0] in (port.name for port in model.inputs)
     ]
     given = inputs.gather(lab, model, options.inputs if suits else None, shapes)
-    importing.join()
     survey = Surveyor(lab, model, given, filters, options.logits).run()
     considered, chosen = paths.choose(
         [verdict.path._replace(component=component) for verdict in survey.verdicts],

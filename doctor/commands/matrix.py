@@ -6,12 +6,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 
 from doctor import gates
-from doctor.commands import filters_of, open_lab
+from doctor.commands import open_lab, select
 from doctor.findings import diagnose
 from doctor.report import Report
 from doctor.reports.summary import counts
 from doctor.wording import count
-from matrix.selection import Selection
 from probes.outcome import Outcome
 
 
@@ -21,7 +20,7 @@ def tally(outcomes: Sequence[Outcome]) -> str:
 
 def run(options: Namespace) -> Report:
     with open_lab(options) as lab:
-        selection = Selection(lab.catalog, filters_of(options), required=options.require)
+        selection = select(lab, options, core=False)
         outcomes = lab.run(selection)
     failure = gates.failure(selection, lab.environment, outcomes, options.native)
     findings = diagnose(lab.environment, outcomes, lab.catalog)

@@ -5,12 +5,11 @@ from __future__ import annotations
 from argparse import Namespace
 
 from doctor import gates, paths
-from doctor.commands import filters_of, open_lab
+from doctor.commands import open_lab, select
 from doctor.commands.matrix import tally
 from doctor.findings import diagnose
 from doctor.report import Path, Report
 from matrix.environment import Environment
-from matrix.selection import Selection
 from probes.outcome import UNVERIFIED
 
 
@@ -25,7 +24,7 @@ def _verdict(chosen: Path | None, environment: Environment) -> str:
 
 def run(options: Namespace) -> Report:
     with open_lab(options) as lab:
-        selection = Selection(lab.catalog, filters_of(options), core=True, required=options.require)
+        selection = select(lab, options, core=True)
         outcomes = lab.run(selection)
         chosen_cells = [outcome for outcome in outcomes if selection.filters.admit(*outcome.cell[:4])]
         admitted = paths.admitted(lab, chosen_cells, bool(options.op), options.native)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from doctor import files, gates, paths
 from doctor.commands import filters_of, open_lab
-from doctor.commands.check import MODEL_SECONDS, start_importing
+from doctor.commands.check import MODEL_SECONDS, warm
 from doctor.findings import diagnose
 from doctor.models import source as sources
 from doctor.report import ERROR, Path, Report
@@ -105,13 +105,13 @@ def run(options: Namespace) -> Report:
         )
     with open_lab(options, MODEL_SECONDS) as lab:
         filters = _one_target(filters_of(options).checked(lab.catalog))
-        importing = start_importing(lab, source, filters)
+        warm(lab, source, filters)
         from doctor.checking.bench import Target
         from doctor.models.opened import open_onnx
 
         model = open_onnx(source["path"])
         target = Target(filters.backends[0], filters.devices[0], _dtype(model, list(filters.dtypes)))
-        importing.join()
+        lab.backend(target.backend)
         if absent := gates.absent(filters, lab.environment):
             return Report(
                 "repair",

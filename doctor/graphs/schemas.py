@@ -19,6 +19,10 @@ class Slot(NamedTuple):
     allowed: frozenset[str]
 
 
+#: Those of the inputs, and those of the outputs.
+Slots = tuple[tuple[Slot, ...], tuple[Slot, ...]]
+
+
 @cache
 def schema_of(op_type: str, domain: str, version: int) -> Any:
     try:
@@ -53,9 +57,7 @@ def _slots(schema: Any, formals: list[Any], count: int) -> tuple[Slot, ...] | No
 
 
 @cache
-def slots_of(
-    op_type: str, domain: str, version: int, inputs: int, outputs: int
-) -> tuple[tuple[Slot, ...], tuple[Slot, ...]] | None:
+def slots_of(op_type: str, domain: str, version: int, inputs: int, outputs: int) -> Slots | None:
     """None if the op has no schema, or not that many inputs and outputs."""
     schema = schema_of(op_type, domain, version)
     if schema is None:

@@ -15,8 +15,9 @@ import onnx
 from onnx import GraphProto, NodeProto, TypeProto
 
 from doctor.graphs import schemas, walk
-from doctor.graphs.schemas import Slot
+from doctor.graphs.schemas import Slot, Slots
 from probes.onnx_graph import types as spelling
+from probes.onnx_graph.wire import type_proto
 
 #: An attribute, and no input, says what type these give.
 SETTERS = (
@@ -46,8 +47,16 @@ class NodeTypes(NamedTuple):
     inputs: list[str | None]
     outputs: list[str | None]
     found: list[str | None]
-    slots: tuple[tuple[Slot, ...], tuple[Slot, ...]] | None
+    slots: Slots | None
     guessed: bool
+
+
+class _Surroundings(NamedTuple):
+    """Of a graph's nodes: the values so far, the annotations, and who reads each value."""
+
+    scope: ChainMap[str, Known]
+    declared: dict[str, str | None]
+    readers: dict[str, list[NodeProto]]
 
 
 def spelled(proto: TypeProto) -> str | None:
@@ -81,7 +90,7 @@ class Typing:
         self._outputs = {value.name for value in graph.output}
         self._graph(graph, ChainMap(), [])
 
-    def _slots(self, node: NodeProto) -> tuple[tuple[Slot, ...], tuple[Slot, ...]] | None:
+    def _slots(self, node: NodeProto) -> Slots | None:
         domain = walk.domain_of(node)
         return schemas.slots_of(node.op_type, domain, self._opsets.get(domain, 1), len(node.input), len(node.output))
 
@@ -108,25 +117,20 @@ class Typing:
             if readers[tensor.name] and declared.get(tensor.name) not in (None, scope[tensor.name].type):
                 self._stale(readers[tensor.name][0], tensor.name, declared[tensor.name], scope[tensor.name].type)
         for node in graph.node:
-            self._node(node, scope, declared, readers)
+            self._node(node, _Surroundings(scope, declared, readers))
         return [scope.get(value.name, Known(None)).type for value in graph.output]
 
     def _stale(self, node: NodeProto, value: str, declared: str | None, actual: str | None) -> None:
         self.faults[node.name].append(f"'{value}' is {actual}, and is annotated {declared}")
 
-    def _node(
-        self,
-        node: NodeProto,
-        scope: ChainMap[str, Known],
-        declared: dict[str, str | None],
-        readers: dict[str, list[NodeProto]],
-    ) -> None:
+    def _node(self, node: NodeProto, around: _Surroundings) -> None:
+        scope, declared, _ = around
         if lacking := [name for name in node.input if name and name not in scope]:
             self.dangling[node.name] = lacking
         found = [scope.get(name, Known(None)) for name in node.input]
         noted = [declared.get(name) for name in node.output]
         slots = self._slots(node)
-        inputs = self._fit(node, slots, found, noted) if slots else [known.type for known in found]
+        inputs = self._fit(node, slots, found, around) if slots else [known.type for known in found]
         outputs = self._control_flow(node, scope, inputs, noted) or self._results(node, slots, inputs)
         guessed = any(known.guessed for known in found)
         for position, name in enumerate(node.output):
@@ -137,9 +141,7 @@ class Typing:
                 continue
             if noted[position] not in (None, outputs[position]):
                 outputs[position] = (
-                    noted[position]
-                    if guessed
-                    else self._settle(node, name, noted[position], outputs[position], scope, declared, readers)
+                    noted[position] if guessed else self._settle(node, name, noted[position], outputs[position], around)
                 )
             scope[name] = Known(
                 outputs[position],
@@ -151,13 +153,7 @@ class Typing:
             inputs, outputs, [None if known.guessed else known.type for known in found], slots, guessed
         )
 
-    def _fit(
-        self,
-        node: NodeProto,
-        slots: tuple[tuple[Slot, ...], tuple[Slot, ...]],
-        found: list[Known],
-        noted: list[str | None],
-    ) -> list[str | None]:
+    def _fit(self, node: NodeProto, slots: Slots, found: list[Known], around: _Surroundings) -> list[str | None]:
         """The types that the inputs should have, which are those that they have unless that is invalid."""
         wanted = [known.type for known in found]
         groups: dict[str, list[int]] = defaultdict(list)
@@ -165,10 +161,15 @@ class Typing:
             if node.input[position]:
                 groups[slot.group].append(position)
         domain = walk.domain_of(node)
-        for group, members in groups.items() if schemas.knows(domain, self._opsets.get(domain, 1)) else ():
+        current = schemas.knows(domain, self._opsets.get(domain, 1))
+        for group, members in groups.items():
+            if not current and any(found[member].type not in spelling.NUMPY for member in members):
+                continue  # new opsets mostly admit new types
             slot = slots[0][members[0]]
             valid = [found[member] for member in members if found[member].type in slot.allowed]
-            promised = [dtype for out, dtype in zip(slots[1], noted, strict=True) if out.group == group]
+            results = [name for out, name in zip(slots[1], node.output, strict=True) if out.group == group]
+            clash = results and len({known.type for known in valid}) > 1
+            promised = [around.declared.get(results[0]) or self._expected(results[0], around)] if clash else []
             sure = [known for known in valid if known.type in promised and not known.guessed]
             chosen = (
                 _float_first(sure or valid)
@@ -197,9 +198,7 @@ class Typing:
         options = (*spelling.holders(dtype), *_PREFERRED, *sorted(slot.allowed))
         return next((option for option in options if option in slot.allowed), None)
 
-    def _results(
-        self, node: NodeProto, slots: tuple[tuple[Slot, ...], tuple[Slot, ...]] | None, inputs: list[str | None]
-    ) -> list[str | None]:
+    def _results(self, node: NodeProto, slots: Slots | None, inputs: list[str | None]) -> list[str | None]:
         if not slots:
             return [None] * len(node.output)
         bound = {slot.group: dtype for slot, dtype in zip(slots[0], inputs, strict=True) if dtype}
@@ -227,7 +226,7 @@ class Typing:
             domain = walk.domain_of(node)
             schema = schemas.schema_of(node.op_type, domain, self._opsets.get(domain, 1))
             given = {
-                name: TypeProto.FromString(spelling.type_proto(dtype))
+                name: TypeProto.FromString(type_proto(dtype))
                 for name, dtype in zip(node.input, inputs, strict=True)
                 if dtype
             }
@@ -238,33 +237,34 @@ class Typing:
             self._inferred[key] = [spelled(results[name]) if name in results else None for name in node.output]
         return list(self._inferred[key])
 
+    def _expected(self, name: str, around: _Surroundings, reach: int = 12) -> str | None:
+        """The type that suits the nodes further on, going by the first of them that says anything."""
+        for reader in around.readers.get(name, ())[:3] if reach else ():
+            if not (slots := self._slots(reader)):
+                continue
+            slot = slots[0][list(reader.input).index(name)]
+            alike = [
+                [value for value, beside in zip(*side, strict=True) if beside.group == slot.group and value != name]
+                for side in ((reader.input, slots[0]), (reader.output, slots[1]))
+            ]
+            said = [
+                around.scope[value].type if value in around.scope else around.declared.get(value)
+                for value in (*alike[0], *alike[1])
+            ]
+            only = [*slot.allowed] if len(slot.allowed) == 1 else []
+            if found := next(filter(None, (*only, *said)), None):
+                return found
+            if alike[1]:
+                return self._expected(alike[1][0], around, reach - 1)
+        return None
+
     def _settle(
-        self,
-        node: NodeProto,
-        name: str,
-        noted: str | None,
-        actual: str | None,
-        scope: ChainMap[str, Known],
-        declared: dict[str, str | None],
-        readers: dict[str, list[NodeProto]],
+        self, node: NodeProto, name: str, noted: str | None, actual: str | None, around: _Surroundings
     ) -> str | None:
         """An annotation contradicts its node. Either it is stale, or a setter was left behind."""
         assert noted
         self._stale(node, name, noted, actual)
-        votes: list[str | None] = []
-        for reader in readers[name]:
-            slots = self._slots(reader)
-            if not slots:
-                continue
-            slot = slots[0][list(reader.input).index(name)]
-            votes += [actual] * (noted not in slot.allowed)
-            others = [
-                other
-                for other, beside in zip(reader.input, slots[0], strict=True)
-                if other != name and beside.group == slot.group
-            ]
-            votes += [scope[other].type if other in scope else declared.get(other) for other in others]
-        if node.op_type in SETTERS and votes.count(noted) >= votes.count(actual):
+        if node.op_type in SETTERS and self._expected(name, around) != actual:
             self.retarget[node.name] = noted
             return noted
         if name in self._outputs:

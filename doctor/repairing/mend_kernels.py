@@ -14,6 +14,7 @@ from doctor.repairing import fused
 from doctor.repairing.editing import Builder, Surgery, Unmendable
 from probes.onnx_graph import types as spelling
 from probes.onnx_graph.expression import MICROSOFT
+from probes.onnx_graph.wire import type_proto
 
 
 def _clip(b: Builder, x: ir.Value, low: ir.Value | None = None, high: ir.Value | None = None) -> list[ir.Value]:
@@ -98,7 +99,7 @@ def _definition(surgery: Surgery, node: ir.Node) -> list[onnx.NodeProto] | None:
 
 def _loose_type(dtype: str | None, shape: list[int] | None) -> bytes:
     if not dtype or "(" in dtype:
-        return spelling.type_proto(dtype) if dtype else b""
+        return type_proto(dtype) if dtype else b""
     return onnx.helper.make_tensor_type_proto(
         spelling.code_of(dtype), shape and [None] * len(shape)
     ).SerializeToString()

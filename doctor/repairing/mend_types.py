@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from fractions import Fraction
 
 import numpy as np
 import onnx_ir as ir
@@ -12,6 +11,7 @@ from doctor.checking.faults import Fault
 from doctor.graphs.types import SETTERS
 from doctor.repairing.editing import Builder, Surgery, Unmendable, annotate, data_type
 from probes.onnx_graph import types as spelling
+from probes.sweep.scales import RESIZES, unrounded
 
 _SMALL = 1 << 16
 
@@ -44,16 +44,6 @@ def _constant(value: ir.Value) -> ir.TensorProtocol | None:
     return tensor if tensor is not None and tensor.size <= _SMALL else None
 
 
-def _unrounded(values: np.ndarray) -> np.ndarray:
-    """A scale of 1/3 in float16 resizes 6 to 1. The simplest fraction that rounds to it is what was meant."""
-
-    def meant(scale: float) -> float:
-        simple = Fraction(scale).limit_denominator(64)
-        return float(simple) if np.float16(float(simple)) == np.float16(scale) else scale
-
-    return np.array([meant(float(scale)) for scale in values.ravel()]).reshape(values.shape)
-
-
 def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, wanted: str) -> None:
     value = node.inputs[position]
     assert value
@@ -62,10 +52,10 @@ def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, want
     tensor, producer = _constant(value), value.producer()
     lossy = wanted not in spelling.holders(found)
     if tensor is not None:
-        is_scale = node.op_type in ("Resize", "Upsample") and found == "float16" and np.isfinite(tensor.numpy()).all()
+        is_scale = node.op_type in RESIZES and found == "float16"
         builder = Builder(surgery, node, wanted)
         surgery.set_input(
-            node, position, builder.const(_unrounded(tensor.numpy()) if is_scale else converted(tensor, wanted))
+            node, position, builder.const(unrounded(tensor.numpy()) if is_scale else converted(tensor, wanted))
         )
         node.prepend(builder.nodes)
     elif lossy and found not in spelling.FLOATS:

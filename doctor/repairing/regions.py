@@ -14,6 +14,7 @@ from doctor.graphs.model import OnnxModel
 from doctor.repairing.fused import REWRITES
 from probes.onnx_graph.expression import MICROSOFT
 from probes.sweep.ranges import HALF_MAX, HARM_DB, Range
+from probes.sweep.scales import RESIZES
 
 #: Other inputs give other values, so half of float16's range is left spare.
 _ROOMY = HALF_MAX / 2
@@ -136,7 +137,8 @@ class Regions:
 
     def _harmed(self, decibels: float) -> set[str]:
         """With what feeds them, since the harm comes in through the inputs, and what reads a faint result."""
-        harmed = [name for name, seen in self._ranges.items() if seen.snr_db < decibels and not seen.shaped_by]
+        harmed = [name for name, seen in self._ranges.items() if seen.snr_db < decibels]
+        harmed = [name for name in harmed if not self._is(name, RESIZES)]  # their scales stay float32 anyway
         faint = [name for name, seen in self._ranges.items() if 0 < seen.largest < 1e-4]
         return {
             *harmed,

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,8 @@ PERFECT = 300.0
 #: Two classes whose probabilities are this close in the original are a tie, and either is right.
 _NEAR_TIE = 0.9
 
-Tensors = Mapping[str, np.ndarray]
+if TYPE_CHECKING:
+    Tensors = Mapping[str, np.ndarray]
 
 
 class Fidelity(NamedTuple):

@@ -18,6 +18,7 @@ import numpy as np
 
 from probes.case import WEIGHT_LEVELS, Case, quantization_step, round_to
 from probes.onnx_graph import wire
+from probes.onnx_graph.types import code_of
 
 MICROSOFT = "com.microsoft"
 #: Many ops admit bfloat16 only from this opset on.
@@ -75,14 +76,14 @@ class _Builder:
             return self._quantized_weight(values) if quantized else self.const(values, dtype)
         self.inputs.append(wire.value_info(name, values.dtype.name, values.shape))
         if dtype == "bfloat16":  # numpy cannot feed it
-            return self.node("", "Cast", Value(name), to=wire.ELEMENT_TYPES[dtype])
+            return self.node("", "Cast", Value(name), to=code_of(dtype))
         return self._requantized(Value(name), values) if quantized else Value(name)
 
     def output(self, value: Value, expected: np.ndarray) -> bytes:
         if self.case.quantized:
             value = self._requantized(value, expected)
         elif self.case.dtype == "bfloat16" and expected.dtype.kind == "f":
-            value = self.node("", "Cast", value, to=wire.ELEMENT_TYPES["float32"])
+            value = self.node("", "Cast", value, to=code_of("float32"))
         return wire.value_info(value.name)
 
     def _requantized(self, value: Value, values: np.ndarray) -> Value:

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-
-from probes.onnx_graph.wire import _field
 
 #: In the order of TensorProto.DataType.
 _NAMES = (
@@ -49,22 +46,3 @@ def holders(dtype: str) -> tuple[str, ...]:
     """The dtypes that hold every value of this one: first of its own kind, then floats for an integer."""
     floats = () if dtype in FLOATS or "64" in dtype else ("float64",) if "32" in dtype else ("float32",)
     return (*_HOLDERS[dtype], *floats) if dtype in _HOLDERS else ()
-
-
-def type_proto(text: str, shape: Sequence[int] | None = None) -> bytes:
-    """A serialized TypeProto. Without a shape, any shape fits."""
-    kind, _, inner = text.partition("(")
-    if inner:
-        return _field(4 if kind == "seq" else 9, _field(1, type_proto(inner[:-1])))
-    dims = b"" if shape is None else _field(2, b"".join(_field(1, _field(1, size)) for size in shape))
-    return _field(1, _field(1, code_of(text)) + dims)
-
-
-def typed_value(name: str, text: str, shape: Sequence[int] | None = None) -> bytes:
-    """A serialized ValueInfoProto."""
-    return _field(1, name) + _field(2, type_proto(text, shape))
-
-
-def stored_tensor(name: str, dtype: str, shape: Sequence[int], data: bytes) -> bytes:
-    """A serialized TensorProto of any element type."""
-    return b"".join(_field(1, size) for size in shape) + _field(2, code_of(dtype)) + _field(8, name) + _field(9, data)

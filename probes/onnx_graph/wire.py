@@ -4,25 +4,13 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-ELEMENT_TYPES = {
-    "float32": 1,
-    "uint8": 2,
-    "int8": 3,
-    "int32": 6,
-    "int64": 7,
-    "bool": 9,
-    "float16": 10,
-    "float64": 11,
-    "bfloat16": 16,
-}
+from probes.onnx_graph.types import code_of
 
 
-@lru_cache(maxsize=1024)
 def _varint(number: int) -> bytes:
     number &= (1 << 64) - 1
     out = bytearray()
@@ -33,6 +21,8 @@ def _varint(number: int) -> bytes:
 
 
 def _field(number: int, value: int | float | str | bytes) -> bytes:
+    if type(value) is bytes and number < 16 and len(value) < 0x80:  # most fields: a byte each for key and length
+        return bytes((number << 3 | 2, len(value))) + value
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
     if isinstance(value, float):
@@ -45,20 +35,29 @@ def _repeated(number: int, values: Iterable[int | float | str | bytes]) -> bytes
     return b"".join([_field(number, value) for value in values])
 
 
+def stored_tensor(name: str, dtype: str, shape: Sequence[int], data: bytes) -> bytes:
+    return _repeated(1, shape) + _field(2, code_of(dtype)) + _field(8, name) + _field(9, data)
+
+
 def tensor(name: str, values: np.ndarray, dtype: str) -> bytes:
     if dtype == "bfloat16":
         raw = (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
     else:
         raw = values.astype(np.dtype(dtype).newbyteorder("<")).tobytes()
-    return _repeated(1, values.shape) + _field(2, ELEMENT_TYPES[dtype]) + _field(8, name) + _field(9, raw)
+    return stored_tensor(name, dtype, values.shape, raw)
 
 
-@lru_cache(maxsize=1024)
-def value_info(name: str, dtype: str | None = None, shape: tuple[int, ...] = ()) -> bytes:
-    if dtype is None:
-        return _field(1, name)
-    dims = _repeated(1, [_field(1, size) for size in shape])
-    return _field(1, name) + _field(2, _field(1, _field(1, ELEMENT_TYPES[dtype]) + _field(2, dims)))
+def type_proto(text: str, shape: Sequence[int] | None = None) -> bytes:
+    """Of a type as ``types`` spells it. Without a shape, any shape fits."""
+    kind, _, inner = text.partition("(")
+    if inner:
+        return _field(4 if kind == "seq" else 9, _field(1, type_proto(inner[:-1])))
+    dims = b"" if shape is None else _field(2, _repeated(1, [_field(1, size) for size in shape]))
+    return _field(1, _field(1, code_of(text)) + dims)
+
+
+def value_info(name: str, dtype: str | None = None, shape: Sequence[int] | None = None) -> bytes:
+    return _field(1, name) if dtype is None else _field(1, name) + _field(2, type_proto(dtype, shape))
 
 
 #: For each Python type: the field and the AttributeType of one value, and of a list of them.
@@ -96,6 +95,6 @@ def lowest_ir_version(opset: int) -> int:
     return next((ir for first, ir in ((25, 13), (24, 12), (23, 11), (21, 10), (19, 9)) if opset >= first), 8)
 
 
-def model(body: bytes, opsets: Mapping[str, int]) -> bytes:
+def model(body: bytes, opsets: Mapping[str, int], ir_version: int = 0) -> bytes:
     imports = [_field(1, domain) + _field(2, version) for domain, version in opsets.items()]
-    return _field(1, lowest_ir_version(opsets[""])) + _field(7, body) + _repeated(8, imports)
+    return _field(1, ir_version or lowest_ir_version(opsets[""])) + _field(7, body) + _repeated(8, imports)

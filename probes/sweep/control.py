@@ -10,7 +10,7 @@ import numpy as np
 from probes.sweep.plan import Body, Step
 
 #: Runs a body on its inputs. The flag is false where the model would not really get there.
-RunBody = Callable[[Body, Sequence[Any], bool], "list[Any]"]
+RunBody = Callable[[Body, "Sequence[Any]", bool], "list[Any]"]
 _MOST_TURNS = 100_000
 
 

@@ -33,12 +33,12 @@ def node_model(
     for position, (name, operand) in enumerate(zip(names, operands)):
         value, dtype = operand.value, operand.type or ""
         if position in embedded and dtype in types.NUMPY:
-            constants.append(types.stored_tensor(name, dtype, value.shape, value.tobytes()))
+            constants.append(wire.stored_tensor(name, dtype, value.shape, value.tobytes()))
         elif position in embedded and operand.weight:
-            constants.append(types.stored_tensor(name, dtype, operand.weight.shape, operand.weight.raw()))
+            constants.append(wire.stored_tensor(name, dtype, operand.weight.shape, operand.weight.raw()))
         elif name:
             inputs.append(
-                types.typed_value(name, dtype, value.shape if shapes and isinstance(value, np.ndarray) else None)
+                wire.value_info(name, dtype, value.shape if shapes and isinstance(value, np.ndarray) else None)
             )
     outputs = [wire.value_info(f"out{position}") for position, name in enumerate(step.outputs) if name]
     domains = {"": opsets.get("", 13), step.domain: opsets.get(step.domain, 1)}

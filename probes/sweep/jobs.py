@@ -11,7 +11,7 @@ import numpy as np
 
 from probes.backends import BACKENDS, loading
 from probes.models import calls
-from probes.onnx_graph import types, wire
+from probes.onnx_graph import wire
 from probes.outcome import CRASHED
 from probes.stages import Stopped
 from probes.sweep import standins
@@ -128,14 +128,13 @@ def limits(backend: str, device: str, ir_version: int, opsets: dict[str, int]) -
     body = wire.graph(
         [wire.node("Identity", "", ["x"], ["y"], {})],
         [],
-        [types.typed_value("x", "float32", [1])],
+        [wire.value_info("x", "float32", [1])],
         [wire.value_info("y")],
     )
 
     def loads(imports: dict[str, int], version: int = 7) -> bool:
-        # In protobuf the last of two values for a field counts, and the IR version is field 1.
         try:
-            models.open_node(wire.model(body, {"": 13, **imports}) + wire._field(1, version), device)
+            models.open_node(wire.model(body, {"": 13, **imports}, version), device)
         except Stopped:
             return False
         return True

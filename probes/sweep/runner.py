@@ -15,6 +15,7 @@ from probes.stages import Stopped, message_of
 from probes.sweep import control, standins
 from probes.sweep.engine import Engine, Operand
 from probes.sweep.plan import Body, Plan, Step, Weight
+from probes.sweep.scales import RESIZES, unrounded
 
 #: A refusal in these words does not come from the values that the node was given.
 _LACKING = re.compile(r"not.implemented|not (yet )?supported|unsupported", re.IGNORECASE)
@@ -107,7 +108,10 @@ class Sweep:
         doubtful = not reached or any(item.doubtful for item in held)
         operands = []
         for name, item, planned in zip(names, held, [*step.input_types, *[None] * len(step.captured)]):
-            value, stored = item.value if step.guessed else _as(item.value, planned), scope.get(name)
+            value, stored = item.value, scope.get(name)
+            if step.op_type in RESIZES and planned == "float32" and _type_of(value, None) == "float16":
+                value = unrounded(value).astype(planned)
+            value = value if step.guessed else _as(value, planned)
             dtype = planned if planned == "bfloat16" else _type_of(value, planned)
             operands.append(Operand(value, dtype, stored if isinstance(stored, Weight) else None))
         results, guessed = (

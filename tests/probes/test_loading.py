@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 
 def test_core_ml_keeps_nothing_of_a_cell_and_still_has_its_torch_tools(tmp_path):
@@ -27,3 +28,9 @@ assert sys.modules["coremltools"].optimize.torch.pruning.MagnitudePruner
     env = {**os.environ, "TMPDIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
+
+
+def test_the_model_probes_import_on_python_3_8_with_only_onnxruntime(stack):
+    root = Path(__file__).resolve().parents[2]
+    modules = "probes.sweep.jobs, probes.models.trial, probes.models.data, probes.backends.onnxruntime.models"
+    subprocess.run([stack("py38"), "-B", "-c", f"import {modules}"], cwd=root, check=True)

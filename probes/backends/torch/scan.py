@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map
 from torch.utils.weak import WeakIdKeyDictionary
@@ -48,12 +49,30 @@ def _moved(leaf: Any, to_cpu: bool) -> Any:
     return torch.float32 if isinstance(leaf, torch.dtype) and leaf in _HALVES else leaf
 
 
+class _Composites(TorchFunctionMode):
+    """Some functions refuse a dtype themselves, before any op is dispatched."""
+
+    def __init__(self, scan: Scan) -> None:
+        super().__init__()
+        self._scan = scan
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if error is self._scan.hopeless:
+                raise
+            return self._scan.rescued(function, args, kwargs or {}, error)
+
+
 class Scan(TorchDispatchMode):
     def __init__(self, dtype: torch.dtype, device: str) -> None:
         super().__init__()
         self._dtype, self._device = dtype, device
         self._modules: list[str] = []
         self._too_large = WeakIdKeyDictionary()
+        #: The last error that no other dtype or device got round.
+        self.hopeless: Exception | None = None
         self.incidents: dict[tuple[str, str, str], Incident] = {}
 
     def note(self, kind: str, op: str, message: str, works_as: str = "") -> None:
@@ -74,7 +93,7 @@ class Scan(TorchDispatchMode):
         hooks = [part.register_forward_pre_hook(partial(enter, name)) for name, part in parts]
         hooks += [part.register_forward_hook(leave) for _, part in parts]
         try:
-            with self:
+            with self, _Composites(self):
                 yield
         finally:
             for hook in hooks:
@@ -95,12 +114,17 @@ class Scan(TorchDispatchMode):
     def _wider(self, op: Any, args: Any, kwargs: Any, to_cpu: bool = False) -> Any:
         wide_args, wide_kwargs = tree_map(partial(_moved, to_cpu=to_cpu), (args, kwargs))
         result = op(*wide_args, **wide_kwargs)
-        if op._schema.is_mutable and isinstance(args[0], torch.Tensor) and result is wide_args[0]:
+        if (
+            hasattr(op, "_schema")
+            and op._schema.is_mutable
+            and isinstance(args[0], torch.Tensor)
+            and result is wide_args[0]
+        ):
             return args[0].copy_(result)
         return tree_map(self._narrowed, result)
 
-    def _rescued(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
-        name, message = op.overloadpacket.__name__, message_of(error)
+    def rescued(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+        name, message = getattr(op, "overloadpacket", op).__name__, message_of(error)
         for to_cpu in dict.fromkeys((False, self._device != "cpu")):
             try:
                 result = self._wider(op, args, kwargs, to_cpu)
@@ -117,6 +141,7 @@ class Scan(TorchDispatchMode):
             self.note(kind, name, message, "cpu" if to_cpu else "float32")
             return result
         self.note(FAILS, name, message)
+        self.hopeless = error
         raise error
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -133,7 +158,7 @@ class Scan(TorchDispatchMode):
         try:
             result = op(*args, **kwargs)
         except (RuntimeError, TypeError) as error:
-            result = self._rescued(op, args, kwargs, error)
+            result = self.rescued(op, args, kwargs, error)
             if any(tensor in self._too_large for tensor in _tensors(result)):
                 self.note(OVERFLOW, name, "its result does not fit float16", "float32")
             return result
