@@ -12,10 +12,12 @@ from doctor.checking import culprits, values
 from doctor.checking.bench import Bench, Target, Trial
 from doctor.checking.faults import KINDS, Fault
 from doctor.checking.forms import Form, Forms
+from doctor.checking.scales import rounded_scales
 from doctor.models.opened import Opened
 from doctor.report import Path
 from doctor.wording import count, gist, some
 from probes.backends import BACKENDS
+from probes.dtypes import HALVES
 from probes.models import calls
 from probes.models.fidelity import PERFECT
 from probes.outcome import EMULATED, FAILURES, OK, UNSUPPORTED, UNVERIFIED, WRONG
@@ -35,8 +37,12 @@ class Verdict(NamedTuple):
     warnings: Sequence[Fault] = ()
 
 
-def least_db(original: str, dtype: str) -> float:
-    return _QUANTIZED_DB if original == "int8" else EXACT_DB if dtype in ("float32", "float64") else LOSSY_DB
+def least_db(original: Opened, dtype: str) -> float:
+    if original.dtype == "int8":
+        return _QUANTIZED_DB
+    types = original.graph.typing.of.values() if original.graph else ()
+    narrow = dtype not in ("float32", "float64") or any(not set(HALVES).isdisjoint(node.outputs) for node in types)
+    return LOSSY_DB if narrow else EXACT_DB
 
 
 def _blocked(target: Target, status: str, faults: Sequence[Fault], snr_db: float | None = None) -> Verdict:
@@ -47,7 +53,9 @@ def _blocked(target: Target, status: str, faults: Sequence[Fault], snr_db: float
 
 
 class Attempts:
-    def __init__(self, bench: Bench, model: Opened) -> None:
+    def __init__(self, bench: Bench, model: Opened, thorough: bool) -> None:
+        """``thorough`` is for a dtype that was asked for by name."""
+        self._thorough = thorough
         self._bench = bench
         self._model = model
         self.forms = Forms(bench, model)
@@ -74,7 +82,7 @@ class Attempts:
             trial = self._bench.trial(self._model, original)
             if not trial.status or not graph:
                 return trial.outputs
-        found = values.evaluate(self._bench, self._model)
+        found = values.evaluate(self._bench, self._model, widen=True)
         return found.outputs if found.exact else ""
 
     def _scan(self, target: Target) -> list[Fault]:
@@ -104,18 +112,12 @@ class Attempts:
         if model.graph:
             return culprits.diagnose(self._bench, model, target, trial).faults
         found = self._scan(target) if model.source["format"] == "torch" and trial.loaded else []
-        resized_only = self._bench.calls.resized and list(trial.failed) == [len(self._bench.calls.paths) - 1]
+        resized_only = all(map(self._bench.calls.is_resized, trial.failed))
+        dynamic = any(isinstance(dim, str) for port in model.inputs for dim in port.dims or ())
+        frozen = resized_only or (dynamic and bool(culprits.MISFIT.search(trial.message)))
         named = gist(trial.message, 2000).partition("with name '")[2].partition("'")[0]
-        return found or [
-            Fault(
-                "frozen-size" if resized_only else "model-fails",
-                "",
-                named,
-                "",
-                trial.message,
-                "" if resized_only else target.title,
-            )
-        ]
+        kind, where = ("frozen-size", "") if frozen else ("model-fails", target.title)
+        return found or [Fault(kind, label=named, detail=trial.message, target=where)]
 
     def _breaking(self, model: Opened, kind: str) -> list[Fault]:
         assert model.graph
@@ -128,6 +130,7 @@ class Attempts:
         warnings = [Fault("cpu-fallback", name, name, target=target.title) for name in trial.on_cpu]
         if not model.graph:
             return warnings
+        warnings += rounded_scales(model.graph)
         outputs = calls.load(f"{trial.outputs}.0.npz").values()
         if not all(np.isfinite(output).all() for output in outputs if output.dtype.kind == "f"):
             return warnings + self._breaking(model, "float16-overflow" if model.dtype == "float16" else "not-finite")
@@ -146,7 +149,7 @@ class Attempts:
         if (form.model is not self._model or target != self._original) and self._reference:
             found = self._bench.compare(self._reference, outputs)
             snr_db = round(found.snr_db, 1)
-            if found.snr_db < least_db(self._model.dtype, target.dtype):
+            if found.snr_db < least_db(self._model, target.dtype):
                 overflows = self._scan(target) if form.model and form.model.source["format"] == "torch" else []
                 return _blocked(
                     target,
@@ -157,6 +160,8 @@ class Attempts:
                 )
         closeness = "" if snr_db is None else "same results" if snr_db >= PERFECT else f"{snr_db:.0f} dB"
         where = "runs on the CPU" if runs_as == "cpu" else runs_as and f"runs in {runs_as}"
+        if runs_as and target.dtype == "float16" and form.model and not form.model.graph:
+            where = f"{where}, so overflow was not judged"
         return Verdict(
             Path(
                 *target,
@@ -219,6 +224,8 @@ class Attempts:
                 else [Fault("model-fails", detail=trial.message, target=first.title)]
             )
             return _blocked(target, trial.status, [*faults, *hazards])
+        if self._thorough and model.source["format"] == "torch" and target.dtype == "float16":
+            hazards = self._scan(target)  # a later op may hide an overflow from the outputs
         if hazards:
             return _blocked(target, WRONG, hazards)
         if converting:

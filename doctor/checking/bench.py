@@ -73,7 +73,7 @@ class Bench:
     def _run(self, model: Opened, target: Target) -> Trial:
         inputs = self.calls.paths[:1] if model.source.get("static") else self.calls.paths
         if self.calls.resized and model.source["format"] == "torch" and target.dtype != "float32":
-            inputs = inputs[:-1]  # eager torch takes the same sizes in every dtype
+            inputs = inputs[: -self.calls.resized]  # eager torch takes the same sizes in every dtype
         outputs = self.new_prefix()
         arguments = {
             **target._asdict(),

@@ -28,7 +28,9 @@ _NO_KERNEL = re.compile(
     r"NOT_IMPLEMENTED|not implemented|not (yet )?supported|unsupported|kernel not found", re.IGNORECASE
 )
 _UNREGISTERED = re.compile(r"not a registered|No Op registered|No conversion rule|does not support the following ONNX")
-_SIZES = re.compile(r"shape|dimension|broadcast|axis|size", re.IGNORECASE)
+MISFIT = re.compile(
+    r"reshape|expand|broadcast|incompatible dimensions|dimension mismatch|shape mismatch", re.IGNORECASE
+)
 
 
 class Diagnosis(NamedTuple):
@@ -98,7 +100,7 @@ def _kind(graph: OnnxModel, name: str, failure: Failure, on_resized_only: bool) 
             else "no-kernel"
         )
     dynamic = any(isinstance(dim, str) for port in graph.inputs for dim in port.dims or ())
-    if dynamic and graph.nodes[name].op_type in ("Reshape", "Expand") and _SIZES.search(failure.message):
+    if dynamic and MISFIT.search(failure.message):
         return "frozen-size"
     return "run-failure" if failure.stage == "run" else "invalid-node"
 
@@ -131,7 +133,7 @@ def sweep(
         if reply.status != CRASHED or last not in graph.nodes or last in crashed:
             break
         crashed.update(dict.fromkeys(_alike(graph, last), reply.message))
-    found = (
+    found: dict[str, list[Any]] = (
         reply.value["failures"]
         if reply.value
         else {name: [*Failure("run", message, status=CRASHED), 0] for name, message in crashed.items()}
@@ -139,7 +141,7 @@ def sweep(
     faults = []
     for name, (*fields, call) in found.items():
         failure = Failure(*fields)
-        kind = _kind(graph, name, failure, bench.calls.resized and call == len(bench.calls.paths) - 1)
+        kind = _kind(graph, name, failure, bench.calls.is_resized(call))
         detail = failure.message.replace(f"'{graph.nodes[name].op_type}'", f"'{graph.label(name)}'")
         everywhere = kind in ("custom-op", "frozen-size")
         faults.append(

@@ -98,9 +98,7 @@ KINDS = {
         "{ops} fails when {target} runs it", "", "Check the inputs. If they are right, export the model again."
     ),
     "crash": Kind("{target} crashes on {ops}", "", "Upgrade the runtime, or run the node in another dtype.", ""),
-    "model-fails": Kind(
-        "{target} fails on the model as a whole", "No single node fails by itself.", "Take another path."
-    ),
+    "model-fails": Kind("{target} fails on the model as a whole", "", "Take another path."),
     "float16-overflow": Kind(
         "float16 overflows in {nodes}",
         "It holds nothing above 65504. A CPU may hide that by computing in float32; a GPU gives infinity or NaN.",
@@ -109,6 +107,12 @@ KINDS = {
     ),
     "float16-rounding": Kind(
         "Rounding to float16 harms {nodes}", "", "Keep those nodes in float32.", "--dtype float16"
+    ),
+    "rounded-scales": Kind(
+        "A float16 converter rounded the scales of {nodes}",
+        "The model runs, and may resize to one less than was meant: with 1/3, 6 becomes 1.",
+        "Restore the scales.",
+        "",
     ),
     "inaccurate": Kind("{target} changes the model's results", "", "Take another path, or a wider dtype."),
     "not-finite": Kind(

@@ -74,7 +74,7 @@ class Surveyor:
     def __init__(self, lab: Lab, model: Opened, given: Calls, filters: Filters, logits: Sequence[str] = ()) -> None:
         self._lab, self._model, self._filters = lab, model, filters
         self._backends = [name for name in BACKENDS if filters.admit(name)]
-        self._attempts = Attempts(Bench(lab, given, logits, timed=len(self._backends) > 1), model)
+        self._attempts = Attempts(Bench(lab, given, logits, timed=len(self._backends) > 1), model, bool(filters.dtypes))
         self._ops = ops_of(model, lab.catalog)
 
     def _cells(self, target: Target) -> list[Outcome]:

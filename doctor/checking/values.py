@@ -42,10 +42,15 @@ def _in_worker(bench: Bench, model: Opened, arguments: dict[str, Any]) -> dict[s
     return found
 
 
-def evaluate(bench: Bench, model: Opened, ranges: bool = False) -> Values:
+def evaluate(bench: Bench, model: Opened, ranges: bool = False, widen: bool = False) -> Values:
     """Node by node, each value in its declared type. If the stack cannot do it, ONNX's evaluator does it here."""
     assert model.graph
-    arguments: dict[str, Any] = {"inputs": bench.calls.paths, "output": bench.new_prefix(), "ranges": ranges}
+    arguments: dict[str, Any] = {
+        "inputs": bench.calls.paths,
+        "output": bench.new_prefix(),
+        "ranges": ranges,
+        "widen": widen,
+    }
     found = _in_worker(bench, model, arguments)
     method = "the original, node by node on ONNX Runtime" + (
         " and on numpy references" if found and found["referenced"] else ""
@@ -64,11 +69,18 @@ def evaluate(bench: Bench, model: Opened, ranges: bool = False) -> Values:
 
 def float16_hazards(graph: OnnxModel, ranges: dict[str, Range]) -> Iterator[Fault]:
     """A node that only reads a value that is too large is healthy: the one that gives it is to blame."""
+    fed = {port.name for port in graph.inputs}
+    large = {value for name, seen in ranges.items() if seen.largest > HALF_MAX for value in graph.nodes[name].output}
     for name, seen in ranges.items():
+        reads = graph.nodes[name].input
         if seen.largest > HALF_MAX:
             yield blame(graph, "float16-overflow", name, f"its result reaches {seen.largest:.3g}")
         elif seen.largest_constant > HALF_MAX:
             yield blame(graph, "float16-overflow", name, f"one of its constants reaches {seen.largest_constant:.3g}")
+        elif seen.largest_input > HALF_MAX and large.isdisjoint(reads) and not fed.isdisjoint(reads):
+            yield blame(graph, "float16-overflow", name, f"the model's input reaches {seen.largest_input:.3g}")
+        elif seen.vanishing and seen.snr_db < HARM_DB:
+            yield blame(graph, "float16-rounding", name, "a tiny constant that it needs becomes zero")
         elif seen.snr_db < HARM_DB:
             harm = (
                 f"its result falls to {max(seen.snr_db, 0):.0f} dB"

@@ -82,7 +82,7 @@ def _check(lab: Lab, options: Namespace, source: sources.Source, filters: Filter
         given.made_up,
     )
     findings += faults.fold(
-        ((fault, path.id) for verdict, path in met for fault in verdict.warnings), WARNING, "", given.made_up
+        ((fault, path.id) for verdict, path in met for fault in verdict.warnings), WARNING, repair, given.made_up
     )
     notes = [given.note, *[f"The model is in {model.dtype}, and was checked as it is."] * (model.dtype != "float32")]
     if component:
@@ -109,7 +109,7 @@ def _verdict(name: str, results: dict[str, Checked]) -> str:
     )
 
 
-def _required(lab: Lab, globs: Sequence[str]) -> tuple[list[Outcome], str]:
+def _required(lab: Lab, globs: Sequence[str], native: bool) -> tuple[list[Outcome], str]:
     if not globs:
         return [], ""
     selection = Selection(lab.catalog, Filters(), required=globs)
@@ -121,7 +121,7 @@ def _required(lab: Lab, globs: Sequence[str]) -> tuple[list[Outcome], str]:
     outcomes = lab.outcomes(
         [cell for name in asked for cell in lab.cells_of(selection, name) if selection.is_required(cell)]
     )
-    return outcomes, gates.failure(selection, lab.environment, outcomes, native=False)
+    return outcomes, gates.failure(selection, lab.environment, outcomes, native)
 
 
 def run(options: Namespace) -> Report:
@@ -130,7 +130,7 @@ def run(options: Namespace) -> Report:
     source = sources.resolve(options.model, options.trust, options.task, options.component)
     with open_lab(options, MODEL_SECONDS) as lab:
         filters = filters_of(options).checked(lab.catalog)
-        required, unmet = _required(lab, options.require)
+        required, unmet = _required(lab, options.require, options.native)
         results = {
             name: _check(lab, options, part, filters, name) for name, part in parts(lab, options.model, source).items()
         }

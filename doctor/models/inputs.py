@@ -26,10 +26,13 @@ class Calls(NamedTuple):
     #: An .npz file for each, which fits the model.
     paths: list[str]
     made_up: bool
-    #: The last is the first again, with its dynamic axes at another size.
-    resized: bool
+    #: So many at the end are earlier ones again, with their dynamic axes at another size.
+    resized: int
     #: What they are, for the report.
     note: str
+
+    def is_resized(self, number: int) -> bool:
+        return number >= len(self.paths) - self.resized
 
 
 def _read(path: str) -> dict[str, np.ndarray]:
@@ -178,6 +181,10 @@ def gather(
     else:
         keep(made_up.make(model.inputs, pinned) if invented else calls.load(model.example))
     first = calls.load(paths[0])
+    # Flags are tried both ways, at each size, so that both branches of an If are taken.
+    flipped = {name: ~value for name, value in first.items() if invented and value.dtype == bool and value.size == 1}
+    if flipped:
+        keep({**first, **flipped})
     what = (
         f"{count(len(paths), 'call')} from {source}"
         if source
@@ -187,10 +194,12 @@ def gather(
     )
     other = made_up.resized(first, model.inputs, pinned)
     if other:
+        if flipped:
+            keep({**other, **flipped})
         keep(other)
     return Calls(
         paths,
         invented,
-        other is not None,
+        (1 + bool(flipped)) * bool(other),
         f"Tried on {what} ({_sizes(first)})" + (f", and resized ({_sizes(other)})." if other else "."),
     )

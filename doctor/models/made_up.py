@@ -22,8 +22,8 @@ def parse_shapes(texts: Sequence[str], ports: Sequence[Port]) -> dict[str, list[
     shapes, by_name = {}, {port.name: port for port in ports}
     for text in texts:
         name, _, sizes = text.rpartition("=")
-        if not name or not re.fullmatch(r"\d+([x,×]\d+)*", sizes.lower()):
-            raise UsageError(f"--shape '{text}' is not of the form NAME=1x3x224x224.")
+        if not name or not re.fullmatch(r"[1-9]\d*([x,×][1-9]\d*)*", sizes.lower()):
+            raise UsageError(f"--shape '{text}' is not of the form NAME=1x3x224x224, with sizes above zero.")
         if name not in by_name:
             raise UsageError(
                 f"--shape: the model has no input '{name}'. "
@@ -136,11 +136,11 @@ def make(ports: Sequence[Port], given: Shapes, seed: int = 0) -> dict[str, np.nd
 
 
 def _other_size(port: Port, axis: int, size: int) -> int:
-    """Twice the size keeps what a model needs to divide. A long sequence is halved, to stay within its positions."""
+    """A picture is doubled, which keeps what divides it. A sequence is halved, to stay within the model's positions."""
     dim = (port.dims or ())[axis]
     if not isinstance(dim, str) or axis == _channel_axis(port) or _FIXED_IN_PRACTICE.search(dim):
         return size
-    return size // 2 if 128 <= size <= 8192 and size % 2 == 0 and len(port.dims or ()) < 4 else size * 2
+    return size // 2 if size >= 8 and (len(port.dims or ()) < 4 or "past" in port.name) else size * 2
 
 
 def resized(call: Mapping[str, np.ndarray], ports: Sequence[Port], pinned: Shapes) -> dict[str, np.ndarray] | None:

@@ -61,12 +61,7 @@ def ask(lab: Lab, backend: str | None, job: str, arguments: dict[str, Any], fail
             raise UsageError(
                 f"{failure}: that needs {package}. Add it with: {pip(lab.environment, f'install {package}')}"
             )
-    if (
-        reply.status == UNSUPPORTED
-        and reply.stage == "convert"
-        and "XML" not in reply.message
-        and "parse" not in reply.message
-    ):
+    if reply.status == UNSUPPORTED and reply.stage == "convert":
         raise CannotRun(reply.message)
     if reply.status:
         raise UsageError(f"{failure}: {gist(reply.message, 400)}")

@@ -46,15 +46,24 @@ def _folder(path: str) -> Source:
     raise UsageError(f"{path} is a folder with no config.json or model_index.json. {hint}")
 
 
+def _ensure_network(path: str, start: bytes) -> None:
+    from xml.etree import ElementTree
+
+    try:
+        root = ElementTree.parse(path).getroot()
+        why = "" if root.tag == "net" and root.find("layers") is not None else "it has no <net> with <layers>"
+    except (ElementTree.ParseError, ValueError, LookupError):
+        why = "it is cut off or damaged" if b"<net" in start else what_it_is(start) or "it is not XML"
+    if why:
+        raise UsageError(f"{path} is not an OpenVINO model: {why}.")
+
+
 def _file(path: str, trust: bool) -> Source:
     start, extension = files.read_bytes(path, 1024), os.path.splitext(path)[1].lower()
     if extension == ".onnx" or (start[:1] == b"\x08" and extension != ".xml"):
         return {"format": "onnx", "path": path}
     if extension == ".xml":
-        if b"<net" not in start:
-            raise UsageError(
-                f"{path} is not an OpenVINO model: {what_it_is(start) or 'it is not XML'}, with no <net> element."
-            )
+        _ensure_network(path, start)
         return {"format": "openvino", "path": path}
     if extension == ".pt2":
         if not zipfile.is_zipfile(path):

@@ -17,6 +17,7 @@ from probes.onnx_graph import types as spelling
 
 #: protobuf cannot write a file of 2 GB.
 _LARGEST_INLINE = 1_900_000_000
+_SMALL = 1 << 16
 
 
 class Unmendable(Exception):
@@ -30,6 +31,11 @@ def data_type(dtype: str) -> ir.DataType:
 def annotate(value: ir.Value, dtype: str) -> None:
     if value.type is not None:
         value.dtype = data_type(dtype)
+
+
+def small_constant(value: ir.Value | None) -> ir.TensorProtocol | None:
+    tensor = None if value is None or value.is_graph_input() else ir.convenience.get_const_tensor(value)
+    return tensor if tensor is not None and tensor.size <= _SMALL else None
 
 
 class Surgery:
@@ -144,15 +150,16 @@ class Surgery:
         node.graph.remove(node, safe=True)
 
     def _tidy(self) -> None:
-        """Drop the constants that the changes left unused, and only those."""
+        """Drop the constants and casts that the changes left unused, and only those."""
         for value in self._detached:
             producer, graph = value.producer(), value.graph
             if value.uses() or value.is_graph_output() or value.is_graph_input() or graph is None:
                 continue
             if producer is None:
                 graph.initializers.pop(value.name or "", None)
-            elif producer.op_type == "Constant":
-                graph.remove(producer)
+            elif producer.op_type in ("Constant", "Cast", "Concat", "Identity"):
+                self._detached.extend(filter(None, producer.inputs))
+                graph.remove(producer, safe=True)
         used = {"", *(node.domain for node in self.model.graph.all_nodes())}
         for domain in [] if self.model.functions else set(self.model.opset_imports) - used:
             del self.model.opset_imports[domain]

@@ -136,7 +136,7 @@ def _in_dtype(surgery: Surgery, node: ir.Node, dtype: str) -> None:
         surgery.cast_input(node, position, dtype)
     for position in (position for position in outputs if node.outputs[position].name):
         surgery.cast_output(node, position, dtype, own)
-    loss = "" if dtype in spelling.holders(own) else ", which loses precision"
+    loss = "" if dtype in spelling.holders(own) or own == "uint64" else ", which loses precision"
     surgery.note(f"Ran {node.op_type} in {dtype} in place of {own}{loss}", node)
 
 

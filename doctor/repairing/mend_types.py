@@ -8,19 +8,25 @@ import numpy as np
 import onnx_ir as ir
 
 from doctor.checking.faults import Fault
+from doctor.graphs import plan
 from doctor.graphs.types import SETTERS
-from doctor.repairing.editing import Builder, Surgery, Unmendable, annotate, data_type
+from doctor.repairing import mend_scales
+from doctor.repairing.editing import Builder, Surgery, Unmendable, annotate, data_type, small_constant
 from probes.onnx_graph import types as spelling
-from probes.sweep.scales import RESIZES, unrounded
+from probes.sweep.ranges import HALF_MAX
+from probes.sweep.scales import RESIZES, position_of_scales
 
-_SMALL = 1 << 16
+_MASK = -1e8
+_SMALLEST_HALF = 2.0**-24
 
 
 def converted(tensor: ir.TensorProtocol, dtype: str) -> np.ndarray:
-    """An integer keeps its value or is refused. A float that is too large becomes the largest, not infinity."""
+    """An integer keeps its value or is refused. A float never becomes infinity, nor an epsilon zero."""
     values, wanted = tensor.numpy(), data_type(dtype).numpy()
     if dtype == "float16" and values.dtype.kind == "f":
-        return np.where(np.isfinite(values), np.clip(values, -65504, 65504), values).astype(wanted)
+        if values.size == 1:
+            values = np.sign(values) * np.maximum(np.abs(values), _SMALLEST_HALF)
+        return np.where(np.isfinite(values), np.clip(values, -HALF_MAX, HALF_MAX), values).astype(wanted)
     if values.dtype.kind in "iu" and not np.array_equal(values.astype(wanted).astype(values.dtype), values):
         raise Unmendable(f"its constant does not fit {dtype}")
     return values.astype(wanted)
@@ -39,9 +45,33 @@ def retarget(node: ir.Node, dtype: str) -> None:
     annotate(node.outputs[0], dtype)
 
 
-def _constant(value: ir.Value) -> ir.TensorProtocol | None:
-    tensor = None if value.is_graph_input() else ir.convenience.get_const_tensor(value)
-    return tensor if tensor is not None and tensor.size <= _SMALL else None
+def _too_large_for_half(tensor: ir.TensorProtocol) -> bool:
+    """A hugely negative constant is a mask, for which the lowest float16 does as well."""
+    values = tensor.numpy().astype(np.float64)
+    return bool(((np.abs(values) > HALF_MAX) & (values > _MASK) & np.isfinite(values)).any())
+
+
+def _compute_wider(surgery: Surgery, node: ir.Node, dtype: str) -> None:
+    types = surgery.types(node)
+    inputs, outputs = plan.principal(types)
+    for position in (position for position in inputs if node.inputs[position] and types.found[position] != dtype):
+        surgery.cast_input(node, position, dtype)
+    for position in outputs:
+        surgery.cast_output(node, position, dtype, "float16")
+    surgery.note(f"Ran {node.op_type} in {dtype}, since float16 cannot hold its constant", node)
+
+
+def _mend_inputs(surgery: Surgery, node: ir.Node) -> None:
+    types = surgery.types(node)
+    pairs = enumerate(zip(types.found, types.inputs, strict=True))
+    clashes = [(position, found, wanted) for position, (found, wanted) in pairs if found and wanted and found != wanted]
+    for position, found, wanted in clashes:
+        tensor = small_constant(node.inputs[position])
+        if wanted == "float16" and found in spelling.FLOATS and tensor is not None and _too_large_for_half(tensor):
+            _compute_wider(surgery, node, found)
+            return
+    for clash in clashes:
+        _mend_input(surgery, node, *clash)
 
 
 def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, wanted: str) -> None:
@@ -49,14 +79,14 @@ def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, want
     assert value
     if "(" in found + wanted:
         raise Unmendable("a sequence or an optional cannot be cast")
-    tensor, producer = _constant(value), value.producer()
+    if node.op_type in RESIZES and position == position_of_scales(len(node.inputs)):
+        mend_scales.restore(surgery, node)
+        return
+    tensor, producer = small_constant(value), value.producer()
     lossy = wanted not in spelling.holders(found)
     if tensor is not None:
-        is_scale = node.op_type in RESIZES and found == "float16"
         builder = Builder(surgery, node, wanted)
-        surgery.set_input(
-            node, position, builder.const(unrounded(tensor.numpy()) if is_scale else converted(tensor, wanted))
-        )
+        surgery.set_input(node, position, builder.const(converted(tensor, wanted)))
         node.prepend(builder.nodes)
     elif lossy and found not in spelling.FLOATS:
         raise Unmendable(f"a cast from {found} to {wanted} could change its values")
@@ -118,10 +148,7 @@ def mend(surgery: Surgery, faults: Sequence[Fault]) -> None:
         )
     _refresh_annotations(surgery, {fault.node for fault in faults})
     for node in (surgery.nodes[fault.node] for fault in faults):
-        types = surgery.types(node)
-        for position, (found, wanted) in enumerate(zip(types.found, types.inputs, strict=True)):
-            if found and wanted and found != wanted:
-                _mend_input(surgery, node, position, found, wanted)
+        _mend_inputs(surgery, node)
         if node.op_type in ("If", "Loop", "Scan"):
             _mend_subgraphs(surgery, node)
     if not surgery.changes:

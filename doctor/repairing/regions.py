@@ -35,6 +35,7 @@ _MOVES = (
     "Cast",
 )
 _PASSES_A_MASK = (*_MOVES, "Add", "Sub", "Mul", "Where", "Max", "Min", "Trilu")
+_ANGLES = (*_MOVES, "Add", "Sub", "Mul", "Div", "Range", "MatMul", "Einsum")
 _FUSED = (
     *REWRITES,
     "Attention",
@@ -123,7 +124,24 @@ class Regions:
         # A huge constant is a mask. These inputs may have masked nothing, and others will.
         masks = [name for name, seen in self._ranges.items() if seen.largest_constant > HALF_MAX]
         masked = self._spread(masks, lambda name: self._followers(name) if self._is(name, _PASSES_A_MASK) else ())
-        return {*large, *masked, *(follower for name in large for follower in self._followers(name))}
+        return {*large, *masked, *(name for name, seen in self._ranges.items() if seen.largest_input > _ROOMY)}
+
+    def _epsilons(self) -> set[str]:
+        """As far as the root and the division that they guard, whether or not these inputs needed them."""
+        guarded = {name for name, seen in self._ranges.items() if seen.vanishing}
+        roots = ("Sqrt", "Pow", "Reciprocal", *_MOVES)
+        return self._spread(guarded, lambda name: self._followers(name) * (name in guarded or self._is(name, roots)))
+
+    def _positions(self) -> set[str]:
+        """Angles that are computed from integers. float16 counts only to 2048, and other inputs may be longer."""
+        kept: set[str] = set()
+        for wave in (name for name in self._able if self._is(name, ("Sin", "Cos"))):
+            angles = self._spread(
+                [wave], lambda name: [item for item in self._feeders(name) if self._is(item, _ANGLES)]
+            )
+            if any(self._is(name, ("Range", "Cast")) and not self._feeders(name) for name in angles):
+                kept |= angles
+        return kept
 
     def _sizes_and_scales(self) -> set[str]:
         typing = self._graph.typing.of
@@ -153,7 +171,8 @@ class Regions:
         for _ in range(level):
             needed |= self._upstream(needed)
         wide = needed | self._sizes_and_scales() | self._harmed(min(30 + 10 * level, 66))
-        half = self._able - wide
+        # Nothing is known of the values of a node that these inputs did not reach.
+        half = self._able.intersection(self._ranges) - wide - self._epsilons() - self._positions()
         # A node between float32 nodes would only add two casts.
         return {
             name

@@ -9,9 +9,10 @@ from doctor.checking import culprits, values
 from doctor.checking.attempt import EXACT_DB, LOSSY_DB, least_db
 from doctor.checking.bench import Bench, Target
 from doctor.checking.faults import Fault
+from doctor.checking.scales import rounded_scales
 from doctor.graphs.types import Typing
 from doctor.models.opened import Opened, open_onnx
-from doctor.repairing import mend_kernels, mend_types, mend_versions, to_float16
+from doctor.repairing import mend_kernels, mend_scales, mend_types, mend_versions, to_float16
 from doctor.repairing.editing import Surgery, Unmendable
 from doctor.repairing.regions import Regions
 from doctor.repairing.staging import Staging
@@ -26,6 +27,7 @@ MENDERS: dict[str, Mender] = {
     "invalid-types": mend_types.mend,
     "version-too-new": mend_versions.mend,
     "op-too-new": mend_versions.mend,
+    "rounded-scales": mend_scales.mend,
     "stale-shapes": mend_types.drop_shapes,
     **dict.fromkeys(("no-kernel", "other-provider-op", "converter-lacks-op", "crash"), mend_kernels.mend),
 }
@@ -89,9 +91,11 @@ class Repairer:
         for number in range(_MOST_ROUNDS + 1):
             target = self._target._replace(dtype=model.dtype)
             trial = self._bench.trial(model, target)
-            if not trial.status:
+            assert model.graph
+            rounded = culprits.Diagnosis([] if trial.status else list(rounded_scales(model.graph)), {})
+            if not trial.status and not rounded.faults:
                 return model
-            found = culprits.diagnose(self._bench, model, target, trial)
+            found = culprits.diagnose(self._bench, model, target, trial) if trial.status else rounded
             if number < _MOST_ROUNDS:
                 model = self._round(model, found)
         raise Refused("mending one fault kept bringing out another", found.faults)
@@ -137,11 +141,13 @@ class Repairer:
     def _reference(self) -> tuple[str, str]:
         """The prefix of the original's outputs, and how they were got."""
         steady = Target(*STEADY, self._original.dtype)
-        if not self._bench.lab.backend(steady.backend).why_unavailable(steady.device):
+        assert self._original.graph
+        as_meant = not any(rounded_scales(self._original.graph))
+        if as_meant and not self._bench.lab.backend(steady.backend).why_unavailable(steady.device):
             trial = self._bench.trial(self._original, steady)
             if not trial.status:
                 return trial.outputs, f"the original on {steady.title}"
-        found = values.evaluate(self._bench, self._original)
+        found = values.evaluate(self._bench, self._original, widen=True)
         if not found.exact:
             raise Refused("nothing here can compute the original's results, so a repair could not be verified", [])
         return found.outputs, found.method
@@ -151,7 +157,7 @@ class Repairer:
         results = [self._bench.trial(model, self._target._replace(dtype=model.dtype)).outputs]
         results += [values.evaluate(self._bench, model).outputs] if converted else []
         found = min((self._bench.compare(true, outputs) for outputs in results), key=lambda item: item.snr_db)
-        if found.snr_db < least_db(self._original.dtype, self._target.dtype):
+        if found.snr_db < least_db(self._original, self._target.dtype):
             fault = Fault("inaccurate", detail=f"After the repair, {found.describe()}.", target=self._target.title)
             raise Refused("the result does not match the original", [fault])
         return found, method

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -117,6 +118,7 @@ class Engine:
         try:
             return self._attempt(step, operands, exotic)
         except Stopped:
-            if constants == exotic:
-                raise
-        return self._attempt(step, operands, constants)  # some ops take certain inputs only as constants
+            with suppress(Stopped):
+                if constants != exotic:  # some ops take certain inputs only as constants
+                    return self._attempt(step, operands, constants)
+            raise

@@ -96,12 +96,13 @@ def culprits(
 
 
 def evaluate(
-    plan: str, inputs: Sequence[str], output: str, ranges: bool = False, runtime: bool = True
+    plan: str, inputs: Sequence[str], output: str, ranges: bool = False, runtime: bool = True, widen: bool = False
 ) -> dict[str, Any]:
     """Compute the model's outputs with each value stored in its declared type, by whatever can run each node."""
     loaded = _read(plan)
     steady = _steady(loaded) if runtime else None
     sweep = Sweep(loaded, None, steady)
+    sweep.widen = widen
 
     def rerun(step: Step, operands: list[Operand]) -> list[Any] | None:
         with suppress(Stopped):

@@ -28,6 +28,10 @@ class Range(NamedTuple):
     size: int = 0
     #: It gives NaN or infinity from finite inputs.
     breaks: bool = False
+    #: The largest magnitude among the inputs that are no constants.
+    largest_input: float = 0.0
+    #: It has a constant, such as an epsilon, that float16 turns into zero.
+    vanishing: bool = False
 
     def merged(self, other: Range) -> Range:
         return Range(
@@ -37,6 +41,8 @@ class Range(NamedTuple):
             list({*self.shaped_by, *other.shaped_by}),
             max(self.size, other.size),
             self.breaks or other.breaks,
+            max(self.largest_input, other.largest_input),
+            self.vanishing or other.vanishing,
         )
 
 
@@ -45,7 +51,7 @@ def _is_float(value: Any) -> bool:
 
 
 def _largest(values: Sequence[Any]) -> float:
-    """Infinity counts only if nothing else is there: a mask of -inf fits float16."""
+    """Of the finite values: a mask of -inf fits float16."""
     found = 0.0
     for value in filter(_is_float, values):
         top = max(float(value.max()), -float(value.min()))
@@ -59,6 +65,10 @@ def _finite(values: Sequence[Any]) -> bool:
 
 def _rounded(value: Any) -> Any:
     return value.astype(np.float16).astype(np.float32) if _is_float(value) and value.dtype == np.float32 else value
+
+
+def _flushed(value: Any) -> bool:
+    return _is_float(value) and bool(((_rounded(value) == 0) & (value != 0)).any())
 
 
 def _agreement(step: Step, true: Any, rounded: Any) -> float:
@@ -118,8 +128,9 @@ class Ranges:
             )
         size = max((value.size for value in results if isinstance(value, np.ndarray)), default=0)
         breaks = not _finite(results) and _finite([operand.value for operand in operands])
-        self._note(
-            step.name,
-            Range(_largest(results), _largest([operand.value for operand in constants]), size=size, breaks=breaks),
-        )
+        vanishing = any(np.size(operand.value) == 1 and _flushed(operand.value) for operand in constants)
+        # Where such a constant is all that keeps a result from zero, it was needed.
+        harm = 1.0 if vanishing and any(map(_flushed, results)) else PERFECT
+        largest = [_largest([item.value for item in operands if bool(item.weight) == kind]) for kind in (True, False)]
+        self._note(step.name, Range(_largest(results), largest[0], harm, (), size, breaks, largest[1], vanishing))
         self._note(step.name, self._rounding(step, operands, results))

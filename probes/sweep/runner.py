@@ -15,7 +15,7 @@ from probes.stages import Stopped, message_of
 from probes.sweep import control, standins
 from probes.sweep.engine import Engine, Operand
 from probes.sweep.plan import Body, Plan, Step, Weight
-from probes.sweep.scales import RESIZES, unrounded
+from probes.sweep.scales import RESIZES, position_of_scales, unrounded
 
 #: A refusal in these words does not come from the values that the node was given.
 _LACKING = re.compile(r"not.implemented|not (yet )?supported|unsupported", re.IGNORECASE)
@@ -23,6 +23,10 @@ _LACKING = re.compile(r"not.implemented|not (yet )?supported|unsupported", re.IG
 _PICKING = re.compile(
     r"(Reduce|Arg)?(Max|Min)|Relu|Clip|Where|TopK|MaxPool|Pad|Trilu|Equal|Greater.*|Less.*|Abs|Sign|Unique|NonZero"
 )
+
+
+#: These give the same bits whether or not the top one is a sign, so uint64 comes through int64 unchanged.
+_SIGN_BLIND = ("Where", "Equal", "Pad", "Trilu", "Add", "Sub", "Mul", "CumSum", "Expand", "Tile", "NonZero")
 
 
 class Failure(NamedTuple):
@@ -42,6 +46,8 @@ class _Held(NamedTuple):
 def _as(value: Any, dtype: str | None) -> Any:
     if isinstance(value, np.generic):
         value = np.asarray(value)
+    if isinstance(value, np.ndarray) and value.dtype.name == "bfloat16":  # from ONNX's evaluator
+        value = value.astype(np.float32)
     fits = isinstance(value, np.ndarray) and dtype in types.NUMPY and value.dtype.name in types.NUMPY
     return value.astype(dtype, copy=False) if fits else value
 
@@ -62,6 +68,8 @@ class Sweep:
         #: The nodes whose outputs came from a reference, and whether any value had to be guessed.
         self.referenced: set[str] = set()
         self.exact = True
+        #: Compute float16 as float32, which gives what a badly converted model was meant to give.
+        self.widen = False
         #: Called before the target gets a node, so that a crash can be laid at its door.
         self.announce: Callable[[str], None] = lambda name: None
         #: Sees each node that really ran, with its operands and results.
@@ -102,18 +110,24 @@ class Sweep:
         )
         return _Held(filler, doubtful=not floats)
 
+    def _stored(self, dtype: str | None) -> str | None:
+        return "float32" if self.widen and dtype == "float16" else dtype
+
+    def _operand(self, step: Step, position: int, value: Any, stored: Any) -> Operand:
+        planned = self._stored(step.input_types[position]) if position < len(step.inputs) else None
+        if step.op_type in RESIZES and position == position_of_scales(len(step.inputs)) and value is not None:
+            value = unrounded(value)
+        value = _as(value, self._stored(_type_of(value, None)) if step.guessed or not planned else planned)
+        dtype = planned if planned == "bfloat16" else _type_of(value, planned)
+        return Operand(value, dtype, stored if isinstance(stored, Weight) else None)
+
     def _step(self, step: Step, scope: ChainMap[str, Any], reached: bool) -> list[_Held]:
         names = [*step.inputs, *step.captured * (not step.bodies)]
         held = [self._fetch(scope, name) for name in names]
         doubtful = not reached or any(item.doubtful for item in held)
-        operands = []
-        for name, item, planned in zip(names, held, [*step.input_types, *[None] * len(step.captured)]):
-            value, stored = item.value, scope.get(name)
-            if step.op_type in RESIZES and planned == "float32" and _type_of(value, None) == "float16":
-                value = unrounded(value).astype(planned)
-            value = value if step.guessed else _as(value, planned)
-            dtype = planned if planned == "bfloat16" else _type_of(value, planned)
-            operands.append(Operand(value, dtype, stored if isinstance(stored, Weight) else None))
+        operands = [
+            self._operand(step, position, held[position].value, scope.get(name)) for position, name in enumerate(names)
+        ]
         results, guessed = (
             self._control(step, operands, scope, not doubtful)
             if step.bodies
@@ -122,7 +136,7 @@ class Sweep:
         self.exact &= not (guessed and reached)
         results = [*results, *[None] * len(step.outputs)][: len(step.outputs)]
         results = [
-            _as(value, None if step.guessed or (step.domain and not guessed) else dtype)
+            _as(value, None if step.guessed or (step.domain and not guessed) else self._stored(dtype))
             for value, dtype in zip(results, step.output_types)
         ]
         if not doubtful and not guessed and not step.bodies:
@@ -185,6 +199,7 @@ class Sweep:
         """The first dtype that holds the op's values and in which it runs. float64 may drop to float32."""
         dtype = operands[step.main_inputs[0]].type if step.main_inputs else None
         options = [*types.holders(dtype or ""), *["float32"] * (dtype == "float64")]
+        options += ["int64"] * (dtype == "uint64" and step.op_type in _SIGN_BLIND)
         for option in options:
             if option in types.FLOATS and dtype not in types.FLOATS and not _PICKING.fullmatch(step.op_type):
                 continue

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +14,8 @@ from probes.onnx_graph.expression import MICROSOFT
 from probes.reference.fused import FUSED
 from probes.sweep.engine import Operand, feeds_of, in_place, node_model
 from probes.sweep.plan import Step
+
+_MOST_CHOICES = 6
 
 
 def _widened(value: Any, dtype: str) -> Any:
@@ -50,23 +53,19 @@ def by_reference(step: Step, operands: Sequence[Operand], opsets: dict[str, int]
 
 
 def _unfrozen(x: np.ndarray, target: np.ndarray, sizes: Sequence[int]) -> np.ndarray | None:
-    """What a Reshape would give had its constant followed the input's size, which was doubled or halved."""
-    dims = [
-        int(size) or x.shape[axis]
-        for axis, size in enumerate(target[: max(x.ndim, len(target))])
-        if size or axis < x.ndim
-    ]
-    choices = [[size, size * 2, size // 2] if size > 0 else [size] for size in dims[:8]]
-
-    def strangeness(shape: Sequence[int]) -> tuple[int, int]:
-        changed = [new for old, new in zip(dims, shape) if old != new]
-        return sum(new not in sizes for new in changed), len(changed)
-
-    for shape in sorted(itertools.product(*choices), key=strangeness):
-        try:
-            return x.reshape(shape)
-        except ValueError:
-            continue
+    """What a Reshape would give had its constant followed the input: the fewest and likeliest changes that fit."""
+    dims = [int(size) or x.shape[axis] for axis, size in enumerate(target) if size or axis < x.ndim]
+    likely = sorted({*sizes, *x.shape})[:_MOST_CHOICES]
+    for changes in range(1, 4):
+        for axes in itertools.combinations(
+            [axis for axis, size in enumerate(dims) if size > 0][:_MOST_CHOICES], changes
+        ):
+            for new in itertools.product(*([*likely, 2 * dims[axis], dims[axis] // 2] for axis in axes)):
+                # A size that the inputs still have was not the frozen one, unless nothing else fits.
+                if changes == 1 and dims[axes[0]] in likely and any(size not in likely for size in dims[:2]):
+                    continue
+                with suppress(ValueError):
+                    return x.reshape([dict(zip(axes, new)).get(axis, size) for axis, size in enumerate(dims)])
     return None
 
 

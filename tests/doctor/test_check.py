@@ -258,3 +258,21 @@ def test_limits_are_refused_by_name(refused, model):
     assert "1,000,000" in refused("check", model(f"g (float x) => (float y) {{ y = local.F0(x) }}\n{doubling}"))
     endless = f"{head} F0 (a) => (b) {{ b = local.F0(a) }}"
     assert "64" in refused("check", model(f"g (float x) => (float y) {{ y = local.F0(x) }}\n{endless}"))
+
+
+def test_a_longest_sequence_is_no_frozen_size(check, model, normal, npz):
+    text = """g (float[length, 4] x) => (float[length, 4] y) {
+        end = Shape<end = 1>(x)  places = Slice(table, start, end)  y = Add(x, places) }"""
+    assert check(model(text, table=normal(64, 4), start=[0]), "--inputs", npz(x=normal(40, 4))).code == 0
+
+
+def test_made_up_flags_take_both_branches(check, model):
+    text = """g (float[batch, 4] x, bool flag) => (float[batch, 4] y) {
+        y = If(flag) <then_branch = t () => (float[a, 4] same) { same = Relu(x) },
+                      else_branch = e () => (float[b, 4] frozen) { frozen = Reshape(x, one_row) }> }"""
+    assert check(model(text, one_row=[1, 4])).blamed == {"frozen-size": {"frozen"}}
+
+
+def test_xml_that_is_no_network_exits_2(refused, tmp_path):
+    (tmp_path / "m.xml").write_text("<net>")
+    assert "not an OpenVINO model" in refused("check", tmp_path / "m.xml")

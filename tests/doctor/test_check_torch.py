@@ -56,6 +56,11 @@ def test_every_op_without_a_kernel_and_every_overflow_is_named_with_its_module(r
     assert modules["float16-overflow"] == {"big", "again"}
 
 
+def test_an_overflow_that_a_later_op_hides_is_named(run, factory):
+    said = run("check", factory(big="(x * 300).square()", squash="x.tanh()"), *TORCH, "--dtype", "fp16")
+    assert said.blamed == {"float16-overflow": {"big (pow)"}}
+
+
 @pytest.mark.parametrize("backend", ["openvino", "coreml"])
 def test_every_op_that_a_converter_lacks_is_named(run, factory, backend):
     model = factory(fine="x + 1", one="torch.special.bessel_j0(x)", two="torch.special.airy_ai(x)")

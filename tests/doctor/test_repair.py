@@ -105,6 +105,22 @@ HAZARDS = {
         {"scales": np.float32([1, 1, 1 / 3, 1 / 3])},
         {"h", "y"},
     ),
+    "tiny epsilon": (
+        """g (float[4, 8] x) => (float[4, 8] y) {
+            h = Mul(x, rows)  square = Mul(h, h)  mean = ReduceMean<axes = [1]>(square)  safe = Add(mean, epsilon)
+            root = Sqrt(safe)  unit = Div(h, root)  y = Tanh(unit) }""",
+        {"rows": np.float32([[1], [0], [1], [1]]), "epsilon": np.float32(1e-12)},
+        {"y"},
+    ),
+    "large value out of a branch": (
+        """g (float[4, 8] x) => (float[4, 8] y) {
+            h = Tanh(x)
+            big = If(yes) <then_branch = t () => (float[4, 8] up) { up = Mul(h, huge) },
+                           else_branch = e () => (float[4, 8] same) { same = Identity(h) }>
+            root = Mul(big, small)  y = Tanh(root) }""",
+        {"yes": np.array(True), "huge": np.float32(1e6), "small": np.float32(1e-3)},
+        {"h", "y"},
+    ),
     "large angles": (
         "g (float[4, 8] x) => (float[4, 8] y) "
         "{ angle = Add(x, far)  wave = Sin(angle)  h = MatMul(wave, w)  y = Relu(h) }",
@@ -159,3 +175,37 @@ def test_external_weights_travel_with_the_result_and_are_replaced_with_it(repair
         assert "overwrite the input" in refused("repair", source, "-o", taken)
     (tmp_path / "weights.bin").unlink()
     assert outputs(path, x=normal(1, 16, 9, dtype="f8"))[0].shape == (1, 16, 1)
+
+
+def test_positions_stay_exact_beyond_the_length_that_was_tried(repair, model, snr):
+    text = """g (float[length] x) => (float[length] y) {
+        size = Shape(x)  count = Squeeze(size)  places = Range(zero, count, one)  real = Cast<to = 1>(places)
+        angle = Mul(real, rate)  wave = Sin(angle)  y = Add(x, wave) }"""
+    _, path = repair(model(text, zero=0, one=1, rate=np.float32(0.7)), "--dtype", "float16")
+    x = np.zeros(4000, np.float32)
+    assert snr(np.sin(np.arange(4000) * 0.7), ReferenceEvaluator(path).run(None, {"x": x})[0]) > 40
+
+
+@pytest.mark.parametrize("scales", ["Concat<axis = 0>(ones, thirds)", "Cast<to = 1>(both)"])
+def test_rounded_scales_are_restored_however_they_are_assembled(check, repair, model, scales):
+    """Through a Cast the model is valid, and quietly resizes 6 to 1."""
+    text = f"""g (float16[1, 1, 6, 6] x) => (float16[1, 1, a, b] y) {{
+        both = Concat<axis = 0>(ones, thirds)  scales = {scales}  y = Resize(x, "", scales) }}"""
+    source = model(text, ones=np.float16([1, 1]), thirds=np.float16([1 / 3, 1 / 3]))
+    assert list(check(source).blamed.values()) == [{"y"}]
+    assert outputs(repair(source)[1], x=np.ones((1, 1, 6, 6), np.float16))[0].shape == (1, 1, 2, 2)
+
+
+def test_constants_that_float16_cannot_hold_are_not_narrowed_to_harm(repair, model, snr):
+    text = """g (float16[2] x) => (float16[2] y) {
+        small = Div(x, huge)  safe = Add(small, epsilon)  unit = Div(small, safe)  y = Add(unit, small) }"""
+    _, path = repair(model(text, huge=np.float32(1e5), epsilon=np.float32(1e-12)))
+    assert snr([0, 1.5], ReferenceEvaluator(path).run(None, {"x": np.float16([0, 50000])})[0]) > 50
+
+
+def test_bfloat16_and_uint64_without_kernels(repair, model):
+    text = """g (float[2] x, uint64[2] n, bool[2] p) => (float[2] y, uint64[2] m) {
+        narrow = Cast<to = 16>(x)  sum = Add(narrow, narrow)  y = Cast<to = 1>(sum)  m = Where(p, n, zero) }"""
+    _, path = repair(model(text, zero=np.uint64(0)))
+    y, m = outputs(path, x=np.float32([1, 2.5]), n=np.uint64([2**64 - 1, 5]), p=np.array([True, False]))
+    assert (y.tolist(), m.tolist()) == ([2, 5], [2**64 - 1, 0])
