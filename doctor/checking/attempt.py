@@ -26,7 +26,8 @@ from probes.sweep.jobs import STEADY
 #: The least dB against the original: for a path in full precision, and for one that gives some up.
 EXACT_DB, LOSSY_DB = 40.0, 20.0
 #: In a quantized model a last-bit difference flips roundings, so two right runtimes differ by its whole noise.
-_QUANTIZED_DB = 10.0
+#: Made-up inputs say as little of a lower precision: on noise, many classes are all but tied.
+_NOISY_DB = 10.0
 _INCIDENTS = {"no-kernel": "no-kernel", "overflow": "float16-overflow", "fails": "run-failure"}
 
 
@@ -39,7 +40,7 @@ class Verdict(NamedTuple):
 
 def least_db(original: Opened, dtype: str) -> float:
     if original.dtype == "int8":
-        return _QUANTIZED_DB
+        return _NOISY_DB
     types = original.graph.typing.of.values() if original.graph else ()
     narrow = dtype not in ("float32", "float64") or any(not set(HALVES).isdisjoint(node.outputs) for node in types)
     return LOSSY_DB if narrow else EXACT_DB
@@ -149,7 +150,8 @@ class Attempts:
         if (form.model is not self._model or target != self._original) and self._reference:
             found = self._bench.compare(self._reference, outputs)
             snr_db = round(found.snr_db, 1)
-            if found.snr_db < least_db(self._model, target.dtype):
+            on_noise = self._bench.calls.made_up and target.dtype != self._model.dtype
+            if found.snr_db < (_NOISY_DB if on_noise else least_db(self._model, target.dtype)):
                 overflows = self._scan(target) if form.model and form.model.source["format"] == "torch" else []
                 return _blocked(
                     target,

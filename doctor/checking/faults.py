@@ -139,7 +139,7 @@ def _finding(faults: Sequence[Fault], severity: str, repair: str, evidence: Sequ
         f" It runs {'on the CPU' if ways == ['cpu'] else 'in ' + some(map(str, ways))} (checked)." if all(ways) else ""
     )
     doubt = ["The inputs were made up, and may be the cause: give real ones with --inputs."] * (
-        made_up and first.kind in ("run-failure", "frozen-size", "not-finite")
+        made_up and first.kind in ("run-failure", "frozen-size", "not-finite", "inaccurate")
     )
     command = f"{repair} {kind.repair}".strip() if repair and kind.repair is not None else ""
     cause = "\n".join(filter(None, [kind.cause, *lines, *doubt]))

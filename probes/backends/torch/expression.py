@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -40,8 +41,16 @@ class OneOp(torch.nn.Module):
         return outputs[0] if len(outputs) == 1 else outputs
 
 
+def _forget_traces() -> None:
+    """TorchScript keeps the class of every module that it ever traced, some 45 kB each."""
+    with suppress(AttributeError):  # private calls, which torch's own tests use for this
+        torch._C._jit_clear_class_registry()
+        torch.jit._recursive.concrete_type_store = torch.jit._recursive.ConcreteTypeStore()
+
+
 def traced(case: Case, floats: str | None = None) -> tuple[Any, tuple[torch.Tensor, ...]]:
     """The op as TorchScript, and its example inputs."""
+    _forget_traces()
     tensors = tensors_of(case, floats=floats)
     examples = tuple(tensors[name] for name in case.feeds)
     return torch.jit.trace(OneOp(case, tensors).eval(), examples, check_trace=False), examples
