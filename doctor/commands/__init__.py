@@ -23,7 +23,9 @@ def open_lab(options: Namespace, timeout: float = Settings().timeout) -> Iterato
 def select(lab: Lab, options: Namespace, core: bool) -> Selection:
     """Reading the op records takes as long as starting a worker, so the two go side by side."""
     filters = filters_of(options)
-    if not (filters.ops or filters.dtypes or filters.devices not in ([], ["cpu"])):
+    # Only where no name can be wrong, and every backend that is named will have cells.
+    plain = set(filters.backends) <= set(BACKENDS) and set(filters.devices) <= {"cpu"}
+    if plain and not (filters.ops or filters.dtypes or options.require):
         whole_backend = len(filters.backends) == 1 and not core
         lab.warm(filters.backends or list(BACKENDS), min(lab.jobs, 2) if whole_backend else 1)
     return Selection(lab.catalog, filters, core, options.require)
