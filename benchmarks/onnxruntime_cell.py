@@ -22,7 +22,7 @@ def output(command: list[str]) -> bytes:
 
 
 cells, cases = len(json.loads(output(MATRIX))["cells"]), int(output(NODE_TESTS).split()[-1])
-ours, theirs = in_turns(MATRIX, NODE_TESTS, rounds=3)
+ours, theirs = in_turns(MATRIX, NODE_TESTS, rounds=5)
 report(
     f"One of {cells:,} ONNX Runtime cells",
     [seconds / cells for seconds in ours],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -10,9 +11,16 @@ import tempfile
 import time
 from collections.abc import Sequence
 
+import doctor
+import matrix
+import probes
 from probes.backends.loading import switch_off_telemetry
 
 DOCTOR = [sys.executable, "-m", "doctor"]
+
+# As pip does for the yardsticks. Under PYTHONDONTWRITEBYTECODE a checkout is compiled anew in every process.
+for package in (doctor, matrix, probes):
+    compileall.compile_dir(package.__path__[0], quiet=1)
 
 _cache = tempfile.TemporaryDirectory()
 os.environ["DOCTOR_CACHE_DIR"] = _cache.name

@@ -10,6 +10,7 @@ import sys
 import threading
 import traceback
 import warnings
+from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any
 
@@ -43,6 +44,17 @@ def _listen(requests: IO[bytes], batches: queue.SimpleQueue[bytes]) -> None:
     os._exit(0)
 
 
+def _import_numpy() -> None:
+    """With one BLAS thread: a pool of them spins as it starts, and the references are tiny. Backends keep theirs."""
+    with suppress(Exception):  # the backend that needs it will fail in the same way, and say so
+        if "OPENBLAS_NUM_THREADS" not in os.environ:
+            os.environ["OPENBLAS_NUM_THREADS"] = "1"
+            try:
+                import_module("numpy")
+            finally:
+                del os.environ["OPENBLAS_NUM_THREADS"]
+
+
 def answer(job: str, arguments: dict[str, Any]) -> dict[str, Any]:
     module, _, function = job.partition(":")
     try:
@@ -60,6 +72,7 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     warnings.simplefilter("ignore")
     loading.switch_off_telemetry()
+    _import_numpy()
     os.environ["TQDM_DISABLE"] = "1"  # nobody sees the bars, and coremltools draws three for every cell
     batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, batches), daemon=True).start()
