@@ -44,7 +44,9 @@ def _json(target: str, *parts: str) -> dict[str, Any] | None:
         try:
             path = hub.hf_hub_download(target, "/".join(parts))
         except hub.utils.LocalEntryNotFoundError as error:
-            raise refusal("it is no file or folder here, and the Hugging Face hub cannot be reached") from error
+            raise refusal(
+                "it is no file or folder here, and the Hugging Face hub is out of reach or refuses it"
+            ) from error
         except hub.utils.EntryNotFoundError:
             return None
         except hub.utils.HfHubHTTPError as error:
