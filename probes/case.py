@@ -23,6 +23,11 @@ def round_to(values: np.ndarray, dtype: str) -> np.ndarray:
     return np.asarray(nearest_even & np.uint32(0xFFFF0000)).view(np.float32)
 
 
+def from_bfloat16(bits: np.ndarray) -> np.ndarray:
+    """The values of these 16-bit patterns, as float32."""
+    return np.asarray(bits.astype(np.uint32) << 16, np.uint32).view(np.float32)
+
+
 def _draw(spec: Input, dtype: str) -> np.ndarray:
     if spec.values is not None:
         return round_to(np.array(spec.values), dtype)

@@ -114,7 +114,7 @@ class Attempts:
             return culprits.diagnose(self._bench, model, target, trial).faults
         found = self._scan(target) if model.source["format"] == "torch" and trial.loaded else []
         resized_only = all(map(self._bench.calls.is_resized, trial.failed))
-        dynamic = any(isinstance(dim, str) for port in model.inputs for dim in port.dims or ())
+        dynamic = any(port.is_dynamic for port in model.inputs)
         frozen = resized_only or (dynamic and bool(culprits.MISFIT.search(trial.message)))
         named = gist(trial.message, 2000).partition("with name '")[2].partition("'")[0]
         kind, where = ("frozen-size", "") if frozen else ("model-fails", target.title)
@@ -245,7 +245,7 @@ class Attempts:
         return Verdict(path, verdict.faults, self._warnings(model, target, trial))
 
     def run(self, target: Target, predicted: str | None = None) -> Verdict:
-        """The first form that works decides. If none does, the failure that names the most nodes does."""
+        """The first form that works decides. If none does, a failure that names nodes does, the backend's own first."""
         failures = []
         for form in self.forms.of(target):
             verdict = self._in_form(form, target, predicted)

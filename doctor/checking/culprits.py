@@ -99,7 +99,7 @@ def _kind(graph: OnnxModel, name: str, failure: Failure, on_resized_only: bool) 
             if domain and domain != "ai.onnx.ml" and not failure.works_as and failure.stage != "convert"
             else "no-kernel"
         )
-    dynamic = any(isinstance(dim, str) for port in graph.inputs for dim in port.dims or ())
+    dynamic = any(port.is_dynamic for port in graph.inputs)
     if dynamic and MISFIT.search(failure.message):
         return "frozen-size"
     return "run-failure" if failure.stage == "run" else "invalid-node"

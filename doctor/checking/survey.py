@@ -31,7 +31,7 @@ def ops_of(model: Opened, catalog: Catalog) -> list[str]:
     kinds = {f"{walk.domain_of(node)}.{node.op_type}".lstrip(".") for node in model.graph.nodes.values()}
     by_kind: dict[str, str] = {}
     for op, entry in sorted(catalog.ops.items(), key=lambda item: (len(item[1]["nodes"]), item[0] not in catalog.core)):
-        if entry["nodes"] and entry["nodes"][0] in kinds and (len(entry["nodes"]) == 1 or set(entry["nodes"]) <= kinds):
+        if entry["nodes"] and set(entry["nodes"]) <= kinds:
             by_kind.setdefault(entry["nodes"][0], op)
     return [op for op in catalog.ops if op in by_kind.values()]
 

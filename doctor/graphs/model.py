@@ -15,13 +15,13 @@ from doctor.graphs import functions, walk, weights
 from doctor.graphs.types import Typing
 from doctor.models.sniffing import what_it_is
 from matrix.errors import UsageError
+from probes.dtypes import FLOATS
 from probes.models.signature import Port
 from probes.onnx_graph.types import name_of
 
 MOST_NODES = 1_000_000
 DEEPEST = 64
 _QUANTIZED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
-_FLOATS = ("float32", "float16", "bfloat16", "float64")
 
 
 def _parse(path: str) -> onnx.ModelProto:
@@ -142,7 +142,7 @@ class OnnxModel:
                 amounts[name_of(tensor.data_type)] += prod(tensor.dims)
         for value in (*self.proto.graph.input, *self.proto.graph.output):
             amounts[_port(value).dtype] += 8  # more than the scales of a Resize
-        return next((dtype for dtype, _ in amounts.most_common() if dtype in _FLOATS), "float32")
+        return next((dtype for dtype, _ in amounts.most_common() if dtype in FLOATS), "float32")
 
     @cached_property
     def is_random(self) -> bool:

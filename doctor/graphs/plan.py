@@ -16,7 +16,6 @@ from probes.onnx_graph import types as spelling
 from probes.sweep.plan import Body, Plan, Step, Weight
 
 _PLAIN = (AttributeProto.INT, AttributeProto.FLOAT, AttributeProto.STRING, AttributeProto.INTS, AttributeProto.FLOATS)
-CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def principal(types: NodeTypes) -> tuple[list[int], list[int]]:
@@ -65,7 +64,9 @@ class _Writer:
     def _step(self, node: NodeProto) -> Step:
         types, subgraphs = self._model.typing.of[node.name], walk.bodies(node)
         interpreted = (
-            node.op_type in CONTROL_FLOW and not walk.domain_of(node) and (node.op_type != "Scan" or self._opset > 8)
+            node.op_type in walk.CONTROL_FLOW
+            and not walk.domain_of(node)
+            and (node.op_type != "Scan" or self._opset > 8)
         )
         needs_values = interpreted or walk.domain_of(node) != ""
         return Step(
@@ -78,7 +79,7 @@ class _Writer:
             types.inputs,
             types.outputs,
             types.guessed,
-            *principal(types),
+            principal(types)[0],
             {
                 item.name: onnx.helper.get_attribute_value(item)
                 for item in node.attribute

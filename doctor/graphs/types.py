@@ -16,6 +16,7 @@ from onnx import GraphProto, NodeProto, TypeProto
 
 from doctor.graphs import schemas, walk
 from doctor.graphs.schemas import Slot, Slots
+from probes.dtypes import FLOATS
 from probes.onnx_graph import types as spelling
 from probes.onnx_graph.wire import type_proto
 
@@ -135,7 +136,7 @@ class Typing:
         guessed = any(known.guessed for known in found)
         for position, name in enumerate(node.output):
             if outputs[position] is None:
-                likely = [*(dtype for dtype in inputs if dtype in spelling.FLOATS), *inputs, None]
+                likely = [*(dtype for dtype in inputs if dtype in FLOATS), *inputs, None]
                 outputs[position] = noted[position] or self._seen.get(name) or (None if slots else likely[0])
                 scope[name] = Known(outputs[position], guessed=not (noted[position] or name in self._seen))
                 continue
@@ -285,7 +286,7 @@ class Typing:
             for value, given in zip(body.input, arriving, strict=False):
                 if given and spelled(value.type) not in (None, given):
                     self._stale(node, value.name, spelled(value.type), given)
-        if node.op_type not in ("If", "Loop", "Scan"):
+        if node.op_type not in walk.CONTROL_FLOW:
             return [None] * len(node.output)
         outputs = [*results[0][node.op_type == "Loop" :], *[None] * len(node.output)][: len(node.output)]
         # What a branch gives must match the other branch, and what a loop carries must come back alike.

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 
 from onnx import AttributeProto, GraphProto, NodeProto
 
+CONTROL_FLOW = ("If", "Loop", "Scan")
+
 
 def domain_of(node: NodeProto) -> str:
     return "" if node.domain == "ai.onnx" else node.domain

@@ -12,6 +12,7 @@ from doctor.checking.faults import Fault
 from doctor.graphs import functions, plan, schemas
 from doctor.repairing import fused
 from doctor.repairing.editing import Builder, Surgery, Unmendable
+from probes.dtypes import FLOATS
 from probes.onnx_graph import types as spelling
 from probes.onnx_graph.expression import MICROSOFT
 from probes.onnx_graph.wire import type_proto
@@ -45,7 +46,7 @@ FORMULATIONS: dict[str, fused.Rewrite] = {
 
 def _gemm(b: Builder, x: ir.Value, y: ir.Value, z: ir.Value | None, **given: float) -> list[ir.Value]:
     factors = [given.get("alpha", 1.0), given.get("beta", 1.0)]
-    if b.dtype not in spelling.FLOATS and any(factor != int(factor) for factor in factors):
+    if b.dtype not in FLOATS and any(factor != int(factor) for factor in factors):
         raise Unmendable("it scales integers by a fraction")
     product = b.MatMul(
         *(b.Transpose(value) if given.get(flag) else value for value, flag in ((x, "transA"), (y, "transB")))

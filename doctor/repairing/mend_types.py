@@ -10,8 +10,10 @@ import onnx_ir as ir
 from doctor.checking.faults import Fault
 from doctor.graphs import plan
 from doctor.graphs.types import SETTERS
+from doctor.graphs.walk import CONTROL_FLOW
 from doctor.repairing import mend_scales
 from doctor.repairing.editing import Builder, Surgery, Unmendable, annotate, data_type, small_constant
+from probes.dtypes import FLOATS
 from probes.onnx_graph import types as spelling
 from probes.sweep.ranges import HALF_MAX
 from probes.sweep.scales import RESIZES, position_of_scales
@@ -67,7 +69,7 @@ def _mend_inputs(surgery: Surgery, node: ir.Node) -> None:
     clashes = [(position, found, wanted) for position, (found, wanted) in pairs if found and wanted and found != wanted]
     for position, found, wanted in clashes:
         tensor = small_constant(node.inputs[position])
-        if wanted == "float16" and found in spelling.FLOATS and tensor is not None and _too_large_for_half(tensor):
+        if wanted == "float16" and found in FLOATS and tensor is not None and _too_large_for_half(tensor):
             _compute_wider(surgery, node, found)
             return
     for clash in clashes:
@@ -88,13 +90,13 @@ def _mend_input(surgery: Surgery, node: ir.Node, position: int, found: str, want
         builder = Builder(surgery, node, wanted)
         surgery.set_input(node, position, builder.const(converted(tensor, wanted)))
         node.prepend(builder.nodes)
-    elif lossy and found not in spelling.FLOATS:
+    elif lossy and found not in FLOATS:
         raise Unmendable(f"a cast from {found} to {wanted} could change its values")
     elif producer and producer.op_type in SETTERS and len(value.uses()) == 1 and not value.is_graph_output():
         retarget(producer, wanted)
     else:
         surgery.cast_input(node, position, wanted)
-    loss = ", which loses precision" if lossy and found in spelling.FLOATS else ""
+    loss = ", which loses precision" if lossy and found in FLOATS else ""
     surgery.note(f"Changed an input from {found} to {wanted}{loss}", node)
 
 
@@ -108,7 +110,7 @@ def _mend_subgraphs(surgery: Surgery, node: ir.Node) -> None:
                 annotate(value, dtype)
         first = int(node.op_type == "Loop")
         for position, dtype in enumerate(types.outputs, first):
-            if dtype in spelling.FLOATS and position < len(body.outputs):
+            if dtype in FLOATS and position < len(body.outputs):
                 cast = surgery.new_node(node.name or "", "Cast", [body.outputs[position]], to=int(data_type(dtype)))
                 cast.outputs[0].type = ir.TensorType(data_type(dtype))
                 body.append(cast)
@@ -128,7 +130,7 @@ def _refresh_annotations(surgery: Surgery, blamed: set[str]) -> None:
             if not dtype or "(" in dtype or value.dtype in (None, data_type(dtype)):
                 continue
             if promised := typing.promised.get(value.name or ""):
-                if dtype not in spelling.FLOATS and promised not in spelling.holders(dtype):
+                if dtype not in FLOATS and promised not in spelling.holders(dtype):
                     raise Unmendable(
                         f"a cast of the output '{value.name}' from {dtype} to {promised} could change its values"
                     )
@@ -149,7 +151,7 @@ def mend(surgery: Surgery, faults: Sequence[Fault]) -> None:
     _refresh_annotations(surgery, {fault.node for fault in faults})
     for node in (surgery.nodes[fault.node] for fault in faults):
         _mend_inputs(surgery, node)
-        if node.op_type in ("If", "Loop", "Scan"):
+        if node.op_type in CONTROL_FLOW:
             _mend_subgraphs(surgery, node)
     if not surgery.changes:
         surgery.note("Corrected stale type annotations")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from doctor.checking.values import halvable
 from doctor.graphs.model import OnnxModel
+from doctor.graphs.walk import CONTROL_FLOW
 from doctor.repairing.fused import REWRITES
 from probes.onnx_graph.expression import MICROSOFT
 from probes.sweep.ranges import HALF_MAX, HARM_DB, Range
@@ -68,7 +69,7 @@ class Regions:
             types = self._graph.typing.of[name]
             if (
                 any("(" in (dtype or "") for dtype in (*types.inputs, *types.outputs))
-                or node.op_type in ("If", "Loop", "Scan")
+                or node.op_type in CONTROL_FLOW
                 or "uantize" in node.op_type
             ):
                 continue

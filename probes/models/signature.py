@@ -17,6 +17,10 @@ class Port(NamedTuple):
     #: For an index: the size of the table that it reads.
     below: int | None = None
 
+    @property
+    def is_dynamic(self) -> bool:
+        return any(isinstance(dim, str) for dim in self.dims or ())
+
     def describe(self) -> str:
         shape = (
             "any shape"

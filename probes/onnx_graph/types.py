@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from probes.dtypes import FLOATS
+
 #: In the order of TensorProto.DataType.
 _NAMES = (
     *("undefined", "float32", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool", "float16"),
@@ -12,7 +14,6 @@ _NAMES = (
 )
 #: Those that numpy has under the same name.
 NUMPY = frozenset(_NAMES[1:16]) - {"string"}
-FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 _HOLDERS = {
     "bool": ("uint8", "int32", "int64"),

@@ -25,11 +25,15 @@ class Operand(NamedTuple):
     weight: Weight | None = None
 
 
+def _input_names(step: Step) -> list[str]:
+    return [*(name and f"in{position}" for position, name in enumerate(step.inputs)), *step.captured]
+
+
 def node_model(
     step: Step, operands: Sequence[Operand], opsets: dict[str, int], embedded: Sequence[int] = (), shapes: bool = False
 ) -> bytes:
     """``operands`` has the step's inputs, then what its subgraphs capture."""
-    names = [*(name and f"in{position}" for position, name in enumerate(step.inputs)), *step.captured]
+    names = _input_names(step)
     inputs, constants = [], []
     for position, (name, operand) in enumerate(zip(names, operands)):
         value, dtype = operand.value, operand.type or ""
@@ -47,7 +51,7 @@ def node_model(
 
 
 def feeds_of(step: Step, operands: Sequence[Operand], embedded: Sequence[int] = ()) -> dict[str, Any]:
-    names = [*(name and f"in{position}" for position, name in enumerate(step.inputs)), *step.captured]
+    names = _input_names(step)
     return {
         name: operand.value
         for position, (name, operand) in enumerate(zip(names, operands))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from probes.case import from_bfloat16
 from probes.onnx_graph.types import NUMPY
 
 _BITS = {"bfloat16": 16, "uint4": 4, "int4": 4, "float4e2m1": 4, "uint2": 2, "int2": 2}
@@ -32,7 +33,7 @@ class Weight(NamedTuple):
         """bfloat16 comes as float32. None for the other types that numpy lacks, and for damaged data."""
         try:
             if self.dtype == "bfloat16":
-                return (np.frombuffer(self.raw(), "<u2").astype("<u4") << 16).view("<f4").reshape(self.shape)
+                return from_bfloat16(np.frombuffer(self.raw(), "<u2")).reshape(self.shape)
             return np.frombuffer(self.raw(), self.dtype).reshape(self.shape) if self.dtype in NUMPY else None
         except ValueError:
             return None
@@ -51,9 +52,8 @@ class Step(NamedTuple):
     output_types: list[str | None]
     #: Some input's type is only assumed, so the values themselves know better.
     guessed: bool
-    #: The positions of the inputs and outputs that are in the type in which the op computes.
+    #: The positions of the inputs that are in the type in which the op computes.
     main_inputs: list[int]
-    main_outputs: list[int]
     #: For ops outside the standard domain, and for control flow.
     attributes: dict[str, Any]
     bodies: dict[str, Body]

@@ -9,6 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from probes.dtypes import FLOATS
 from probes.onnx_graph import types
 from probes.outcome import UNSUPPORTED
 from probes.stages import Stopped, message_of
@@ -201,7 +202,7 @@ class Sweep:
         options = [*types.holders(dtype or ""), *["float32"] * (dtype == "float64")]
         options += ["int64"] * (dtype == "uint64" and step.op_type in _SIGN_BLIND)
         for option in options:
-            if option in types.FLOATS and dtype not in types.FLOATS and not _PICKING.fullmatch(step.op_type):
+            if option in FLOATS and dtype not in FLOATS and not _PICKING.fullmatch(step.op_type):
                 continue
             recast = [
                 Operand(_as(operand.value, option), option) if position in step.main_inputs else operand

@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 from probes.backends.onnxruntime import sessions
+from probes.case import from_bfloat16
 from probes.onnx_graph import types
 from probes.stages import stage
 
@@ -42,7 +43,7 @@ def _from_value(value: Any) -> Any:
     if value.data_type() != _BFLOAT16:
         return value.numpy() if types.from_schema(value.data_type()) in types.NUMPY else None
     data = ctypes.string_at(value.data_ptr(), 2 * int(np.prod(value.shape())))
-    return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
+    return from_bfloat16(np.frombuffer(data, np.uint16)).reshape(value.shape())
 
 
 def _is_exotic(declared: str) -> bool:

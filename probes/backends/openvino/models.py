@@ -11,6 +11,7 @@ import numpy as np
 from probes import dtypes
 from probes.backends import loading
 from probes.backends.openvino import runtime
+from probes.case import from_bfloat16
 from probes.models.signature import Port
 from probes.stages import Stopped, stage
 
@@ -54,7 +55,7 @@ class Session:
 def _array(tensor: Any) -> np.ndarray:
     kind = tensor.element_type.get_type_name()
     if kind == "bf16":  # it hands these bits over as if they were float16
-        return (tensor.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+        return from_bfloat16(tensor.data.view(np.uint16))
     return np.array(tensor.str_data if kind == "string" else tensor.data)
 
 
