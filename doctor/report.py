@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -47,13 +47,19 @@ class Path(NamedTuple):
     code: str = ""
     #: The part of a pipeline that it is for.
     component: str = ""
+    #: Tells apart the ways to one dtype, such as ``weights`` and ``dynamic`` for int8.
+    variant: str = ""
+    #: Further fields of its JSON form: what ``optimize`` measured.
+    measured: Mapping[str, Any] | None = None
 
     @property
     def id(self) -> str:
-        return f"{self.component}:{self.backend}/{self.device}/{self.dtype}".lstrip(":")
+        return f"{self.component}:{self.backend}/{self.device}/{self.dtype}#{self.variant}".lstrip(":").rstrip("#")
 
     def to_json(self) -> dict[str, Any]:
-        return {"id": self.id, **self._asdict()}
+        fields = self._asdict()
+        measured = fields.pop("measured")
+        return {"id": self.id, **fields, **(measured or {})}
 
 
 @dataclass

@@ -45,3 +45,9 @@ def typed(path: str) -> str:
         return f'"{path}"' if " " in path else path
     home = os.path.expanduser("~").rstrip("/")
     return f"~/{shlex.quote(path[len(home) + 1 :])}" if home and path.startswith(f"{home}/") else shlex.quote(path)
+
+
+def size(number: float) -> str:
+    """Of a file, in powers of 1000."""
+    unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if number >= 0.9995 * pair[1])
+    return f"{number / (scale or 1):.3g} {unit}"

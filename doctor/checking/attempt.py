@@ -18,8 +18,7 @@ from doctor.report import Path
 from doctor.wording import count, gist, some
 from probes.backends import BACKENDS
 from probes.dtypes import HALVES
-from probes.models import calls
-from probes.models.fidelity import PERFECT
+from probes.models import PERFECT, calls
 from probes.outcome import EMULATED, FAILURES, OK, UNSUPPORTED, UNVERIFIED, WRONG
 from probes.sweep.jobs import STEADY
 

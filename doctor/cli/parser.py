@@ -22,6 +22,16 @@ def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
     return convert
 
 
+def _fidelity(text: str) -> str:
+    from doctor.optimizing.goal import gate_of
+
+    try:
+        gate_of(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+    return text
+
+
 def _many(metavar: str, text: str) -> dict[str, Any]:
     return {"action": "append", "default": [], "metavar": metavar, "help": text}
 
@@ -38,7 +48,16 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "old": {"metavar": "OLD", "help": "the baseline, a JSON report"},
     "new": {"metavar": "NEW", "help": "the JSON report to compare with it"},
     "cell": {"metavar": "CELL", "help": "a cell's id, such as torch/cpu/float16/conv2d"},
-    "--output": {"metavar": "FILE", "required": True, "help": "where the repaired model goes"},
+    "--output": {"metavar": "PATH", "required": True, "help": "where the result goes"},
+    "--goal": {"choices": ("speed", "size"), "default": "speed", "metavar": "GOAL", "help": "speed (default) or size"},
+    "--fidelity": {
+        "type": _fidelity,
+        "metavar": "LEVEL",
+        "help": "strict (30 dB), default (20), loose (15), or a number of dB",
+    },
+    "--bits": {"type": _above_zero(float), "metavar": "N", "help": "Core ML: the average bits for a weight"},
+    "--target": {"metavar": "OS", "help": "Core ML: the oldest system to run on, such as iOS17 or macOS14"},
+    "--dry-run": _switch("show which paths would be built, and build none"),
     "--backend": _many("NAME", "torch, onnxruntime, openvino, nncf or coreml"),
     "--device": _many("NAME", "cpu, cuda, mps, tensorrt, gpu, npu, ..."),
     "--dtype": _many("NAME", "float32, float16, bfloat16, int8, ..."),
@@ -74,6 +93,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
 _SHORT = {"--output": ["-o"], "--verbose": ["-v"]}
 _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
+_MODEL = ("--inputs", "--shape", "--task", "--component", "--logits", "--trust")
+_GOAL = ("--goal", "--fidelity", "--bits", "--target", "--dry-run")
 _CELLS = (*_TARGET, "--op", "--require", *_RUN)
 
 
@@ -91,12 +112,17 @@ COMMANDS = {
     "check": Command(
         "doctor check MODEL",
         "say which paths a model can take here, and which nodes block the others",
-        ("model", *_TARGET, "--inputs", "--shape", "--task", "--component", "--logits", "--trust", "--require", *_RUN),
+        ("model", *_TARGET, *_MODEL, "--require", *_RUN),
     ),
     "repair": Command(
         "doctor repair MODEL -o FILE",
         "rewrite an ONNX model so that it loads and is right on the target",
         ("model", "--output", *_TARGET, "--inputs", "--shape", "--logits", "--trust", *_RUN),
+    ),
+    "optimize": Command(
+        "doctor optimize MODEL -o DIR",
+        "build, verify and time the paths for a model, and keep the best",
+        ("model", "--output", *_GOAL, *_TARGET, *_MODEL, "--require", *(flag for flag in _RUN if flag != "--python")),
     ),
     "diff": Command(
         "doctor diff OLD NEW",
@@ -137,7 +163,7 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
 
 def _parser(name: str) -> _Parser:
     command = COMMANDS[name]
-    others = "\n".join(f"  {other.usage:<29}{other.summary}" for other in COMMANDS.values() if other is not command)
+    others = "\n".join(f"  {other.usage:<30}{other.summary}" for other in COMMANDS.values() if other is not command)
     parser = _Parser(
         prog="doctor" if name == "overview" else f"doctor {name}",
         usage=f"{command.usage} [options]",

@@ -50,7 +50,7 @@ def _repair(lab: Lab, options: Namespace, model: Opened, target: Target) -> Repo
     from doctor.models import inputs
     from doctor.repairing.repairer import Refused, Repairer
     from doctor.repairing.staging import Staging
-    from probes.models.fidelity import PERFECT
+    from probes.models import PERFECT
 
     assert model.graph
     with Staging(options.output, [*model.graph.files, *filter(None, [options.inputs])]) as staging:

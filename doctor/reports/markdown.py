@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from doctor.reports import Document, summary
+from doctor.reports import Document, candidates, summary
 from doctor.reports.summary import MARKS, SHORT
 from doctor.reports.text import printable
 from doctor.wording import gist, some
@@ -87,16 +87,7 @@ def _parts(document: Document) -> Iterator[str]:
         ("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ()))
     )
     yield from _findings(document)
-    paths = (
-        (
-            path["id"],
-            path["status"],
-            summary.duration(path["milliseconds"]) if path["milliseconds"] else "",
-            path["reason"],
-        )
-        for path in document["paths"]
-    )
-    yield from _table(("path", "status", "time", "reason"), paths)
+    yield from _table(*candidates.table(document))
     yield from _folded("The matrix", _grid(document))
     failed = (cell for cell in document["cells"] if cell["status"] in FAILURES)
     rows = (

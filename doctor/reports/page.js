@@ -1,5 +1,5 @@
 "use strict";
-const { report, marks, dtypes } = JSON.parse(document.getElementById("data").textContent);
+const { report, marks, dtypes, paths } = JSON.parse(document.getElementById("data").textContent);
 const main = document.getElementById("main");
 const detail = document.getElementById("detail");
 
@@ -117,7 +117,7 @@ drawList("Versions", ["package", "old", "new"],
   Object.entries(report.versions || {}).map(([name, pair]) => [name, pair.old || "absent", pair.new || "absent"]));
 drawList("Changes", ["cell", "change", "old", "new", "message"], (report.changes || []).map((change) =>
   [change.id, change.kind, change.old || "not run", change.new || "not run", change.message]));
-drawList("Paths", ["path", "status", "ms", "reason"], report.paths.map((path) => [path.id, path.status,
-  path.milliseconds && path.milliseconds.toPrecision(3), report.chosen && path.id === report.chosen.id ? "chosen" : path.reason]));
+drawPlots();
+drawList("Paths", ...paths);
 drawMatrix();
 document.addEventListener("keydown", (event) => { if (event.key === "Escape") detail.hidden = true; });

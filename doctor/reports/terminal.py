@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from doctor.reports import Document, grid, summary
+from doctor.reports import Document, candidates, grid, summary
 from doctor.reports.summary import MARKS, SHORT
 from doctor.reports.text import Line, paragraph
 from doctor.wording import gist, some
@@ -142,6 +142,7 @@ _SECTIONS = {
     "matrix": (grid.lines, _backends, _findings, _footer),
     "check": (_code, _findings, _paths),
     "repair": (_repairs, _findings),
+    "optimize": (_code, _repairs, candidates.lines, _findings),
     "diff": (_changes,),
     "list": (_ops,),
 }
@@ -149,7 +150,7 @@ _SECTIONS = {
 
 def lines(document: Document, columns: int) -> Iterator[Line]:
     verdict = list(_verdict(document, columns))
-    sections = [list(section(document, columns)) for section in _SECTIONS[document["command"]]]
+    sections = [list(section(document, columns)) for section in _SECTIONS.get(document["command"], (_findings,))]
     if sum(map(len, sections)) > _SCREEN:  # the first one has scrolled away
         sections.append(verdict)
     yield from verdict

@@ -12,7 +12,7 @@ from typing import TextIO
 Line = list[tuple[str, str]]
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
-_ASCII = str.maketrans({"✓": "+", "✗": "x", "•": "*", "·": "."})
+_ASCII = str.maketrans({"✓": "+", "✗": "x", "•": "*", "·": ".", "±": "~"})
 _WIDEST = 120
 
 

@@ -12,10 +12,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from probes.models import PERFECT
 from probes.reference.layers import softmax
 
-#: Stands for no difference at all, which JSON could not hold as infinity. Its negative is for NaN.
-PERFECT = 300.0
 #: Two classes whose probabilities are this close in the original are a tie, and either is right.
 _NEAR_TIE = 0.9
 

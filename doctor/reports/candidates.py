@@ -1,0 +1,65 @@
+"""The paths as a table, with what ``optimize`` measured for each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from doctor.reports import Document, summary
+from doctor.reports.text import Line, paragraph
+from doctor.wording import size
+from probes.models import PERFECT
+
+
+def _chosen(document: Document) -> set[str]:
+    return {path["id"] for path in (document["chosen"], *document.get("components", {}).values()) if path}
+
+
+def _figures(path: dict[str, Any]) -> list[str]:
+    speedup, spread, snr_db = path.get("speedup"), path.get("spread"), path["snr_db"]
+    return [
+        f"{speedup:.2f}x" + (f" ±{spread:.0%}" if spread is not None else "") if speedup else "",
+        size(path["size_bytes"]) if path.get("size_bytes") else "",
+        "" if snr_db is None else "exact" if snr_db >= PERFECT else "broken" if snr_db <= -PERFECT else f"{snr_db:.1f}",
+    ]
+
+
+def table(document: Document) -> tuple[list[str], list[list[str]]]:
+    """The head and the rows."""
+    chosen, measured = _chosen(document), document["command"] == "optimize"
+    rows = [
+        [
+            path["id"],
+            path["status"],
+            summary.duration(path["milliseconds"]) if path["milliseconds"] else "",
+            *(_figures(path) if measured else ()),
+            ", ".join(filter(None, ("chosen" * (path["id"] in chosen), path["reason"]))),
+        ]
+        for path in document["paths"]
+    ]
+    return ["path", "status", "time", *(("speed-up", "size", "dB") if measured else ()), "reason"], rows
+
+
+def lines(document: Document, columns: int) -> Iterator[Line]:
+    """A line for each path. Where the terminal is narrow, a long reason goes below it."""
+    chosen, paths = _chosen(document), document["paths"]
+    rows = [[path["id"], *_figures(path)] for path in paths]
+    head = ["path", "speed-up", "size", "dB"]
+    widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
+
+    def padded(row: list[str]) -> str:
+        shown = [text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True)] * any(row[1:])
+        return "  ".join([row[0].ljust(widths[0]), *shown, ""])
+
+    if any(any(row[1:]) for row in rows):
+        yield [(f"  {padded(head)}", "dim")]
+    for path, row in zip(paths, rows, strict=True):
+        mark, style = summary.MARKS[path["status"]]
+        won = path["id"] in chosen
+        lead = [(f"{mark} ", style), (padded(row), "bold" if won else "")]
+        reason = ", ".join(filter(None, ("chosen" * won, path["reason"])))
+        room = columns - 2 - len(lead[1][0])
+        if len(reason) > room and room < 36:
+            yield lead
+            lead = [("    ", "")]
+        yield from paragraph(lead, reason, columns, "green" if won else "dim")
