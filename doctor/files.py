@@ -16,15 +16,23 @@ _MARKS = (
 )
 
 
-def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' Western code page."""
+def encoding_of(data: bytes) -> str:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
     if encoding == "utf-8-sig" and b"\0" in data[:4]:
         encoding = "utf-16-le" if data.index(b"\0") % 2 else "utf-16-be"
+    return encoding
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' Western code page."""
     try:
-        return data.decode(encoding)
+        return data.decode(encoding_of(data))
     except UnicodeDecodeError:
         return data.decode("cp1252", errors="replace")
+
+
+def unreadable(path: str, error: OSError) -> UsageError:
+    return UsageError(f"cannot read {path}: {'it is a folder' if os.path.isdir(path) else error.strerror}")
 
 
 def read_bytes(path: str, limit: int = -1) -> bytes:
@@ -32,7 +40,7 @@ def read_bytes(path: str, limit: int = -1) -> bytes:
         with open(path, "rb") as file:
             return file.read(limit)
     except OSError as error:
-        raise UsageError(f"cannot read {path}: {'it is a folder' if os.path.isdir(path) else error.strerror}") from None
+        raise unreadable(path, error) from None
 
 
 def read_text(path: str) -> str:

@@ -27,9 +27,20 @@ class Finding(NamedTuple):
     nodes: Sequence[str] = ()
     #: The ids of the cells, or of the paths, that show it.
     evidence: Sequence[str] = ()
+    #: From a log: the lines that show it, each with its number.
+    log: Sequence[tuple[int, str]] = ()
+    #: What is likely and not shown, and what running its cells here gave. The JSON form's cause has both.
+    guess: str = ""
+    ran: str = ""
 
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "fix": f"{self.fix}\n{self.command}".strip()}
+        cause = [self.cause, self.guess and f"Guess: {self.guess}", self.ran and f"Here: {self.ran}"]
+        return {
+            **self._asdict(),
+            "cause": "\n".join(filter(None, cause)),
+            "fix": f"{self.fix}\n{self.command}".strip(),
+            "log": [{"line": number, "text": text} for number, text in self.log],
+        }
 
 
 class Path(NamedTuple):

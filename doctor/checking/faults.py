@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from doctor.findings import releases
+from doctor.findings.op_names import op_named
 from doctor.report import Finding
 from doctor.wording import count, gist, some
+from matrix import atlas
+from matrix.catalog import Catalog
+from matrix.environment import Environment
+from probes import dtypes
+from probes.outcome import Cell
 
 
 class Fault(NamedTuple):
@@ -148,7 +156,35 @@ def _finding(faults: Sequence[Fault], severity: str, repair: str, evidence: Sequ
     )
 
 
-def fold(found: Iterable[tuple[Fault, str]], severity: str, repair: str = "", made_up: bool = False) -> list[Finding]:
+def _cells(faults: Sequence[Fault], backend: str, device: str) -> list[Cell]:
+    catalog = Catalog(use_cache=False)
+    named = dict.fromkeys(fault.op.partition(" in ")[::2] for fault in faults)
+    ops = ((op_named(name, catalog), dtypes.canonical(dtype)) for name, dtype in named)
+    return list(dict.fromkeys(Cell(backend, device, dtype, op) for op, dtype in ops if op))
+
+
+def _with_releases(finding: Finding, faults: Sequence[Fault], environment: Environment | None) -> Finding:
+    """Add what the atlas knows of the ops, or of the version, that the runtime lacks."""
+    backend, device, *_ = [*finding.evidence[0].rpartition(":")[2].split("/"), ""]
+    info = environment and environment.backends.get(backend)
+    advice = releases.Advice()
+    if finding.id in ("no-kernel", "crash"):
+        advice = releases.advise(_cells(faults, backend, device), info.version if info else "")
+    elif finding.id == "version-too-new" and backend == "onnxruntime":
+        needs = (re.match(r"It has (IR version|opset) (\d+)", fault.detail) for fault in faults)
+        each = [releases.for_format(need[1].split()[0].lower(), int(need[2])) for need in needs if need]
+        advice = max(each, key=lambda one: (not one.release, atlas.order(one.release)), default=advice)
+    # Unless the interpreter is known, a command might upgrade another one.
+    return releases.added(finding, advice if environment else advice._replace(release=""), backend, environment or ())
+
+
+def fold(
+    found: Iterable[tuple[Fault, str]],
+    severity: str,
+    repair: str = "",
+    made_up: bool = False,
+    environment: Environment | None = None,
+) -> list[Finding]:
     """``found`` has each fault with the id of the path that met it. ``repair`` is the command for this model."""
     groups: dict[tuple[str, str], dict[Fault, None]] = {}
     paths: dict[tuple[str, str], dict[str, None]] = {}
@@ -157,6 +193,8 @@ def fold(found: Iterable[tuple[Fault, str]], severity: str, repair: str = "", ma
         paths.setdefault((fault.kind, fault.target), {})[path] = None
     order = list(KINDS)
     return [
-        _finding(list(groups[key]), severity, repair, list(paths[key]), made_up)
+        _with_releases(
+            _finding(list(groups[key]), severity, repair, list(paths[key]), made_up), list(groups[key]), environment
+        )
         for key in sorted(groups, key=lambda key: order.index(key[0]))
     ]

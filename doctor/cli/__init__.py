@@ -11,6 +11,7 @@ from contextlib import suppress
 from doctor import __version__, shadowing
 
 WORKS, DOES_NOT_WORK, BAD_USAGE, OUR_BUG, INTERRUPTED = 0, 1, 2, 3, 130
+_INPUTS = ("old", "new", "model", "inputs", "output", "log")
 
 
 def _complain(text: str) -> None:
@@ -28,7 +29,7 @@ def _run(arguments: Sequence[str]) -> int:
     from doctor.report import Report
 
     options = parse(arguments)
-    inputs = tuple(filter(None, (getattr(options, name, None) for name in ("old", "new", "model", "inputs", "output"))))
+    inputs = tuple(filter(None, (getattr(options, name, None) for name in _INPUTS)))
     for path in options.report:
         reports.ensure_savable(path, inputs)
     result: Report | str = import_module(f"doctor.commands.{options.command}").run(options)

@@ -48,6 +48,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "old": {"metavar": "OLD", "help": "the baseline, a JSON report"},
     "new": {"metavar": "NEW", "help": "the JSON report to compare with it"},
     "cell": {"metavar": "CELL", "help": "a cell's id, such as torch/cpu/float16/conv2d"},
+    "log": {"metavar": "FILE", "help": "a log, a traceback or a whole thread; - for standard input"},
+    "--no-run": _switch("run none of the cells that the log names"),
     "--output": {"metavar": "PATH", "required": True, "help": "where the result goes"},
     "--goal": {"choices": ("speed", "size"), "default": "speed", "metavar": "GOAL", "help": "speed (default) or size"},
     "--fidelity": {
@@ -91,6 +93,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 
 _SHORT = {"--output": ["-o"], "--verbose": ["-v"]}
+_TAKES = {"check": (".onnx", ".xml", ".pt2"), "explain": (".log", ".txt")}
 _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _MODEL = ("--inputs", "--shape", "--task", "--component", "--logits", "--trust")
@@ -124,6 +127,14 @@ COMMANDS = {
         "build, verify and time the paths for a model, and keep the best",
         ("model", "--output", *_GOAL, *_TARGET, *_MODEL, "--require", *(flag for flag in _RUN if flag != "--python")),
     ),
+    "explain": Command(
+        "doctor explain FILE",
+        "find the causes and fixes of the errors in a log",
+        ("log", "--no-run", *(flag for flag in _RUN if flag != "--native")),
+    ),
+    "history": Command(
+        "doctor history CELL", "show what past releases did with a cell", ("cell", "--json", "--report")
+    ),
     "diff": Command(
         "doctor diff OLD NEW",
         "compare two JSON reports, and exit 1 if a cell got worse",
@@ -149,10 +160,10 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
     for position, word in enumerate(arguments):
         if not takes_value and not word.startswith("-"):
             if word not in COMMANDS:
-                meant_check = word.lower().endswith((".onnx", ".xml", ".pt2"))
+                meant = next((name for name, ends in _TAKES.items() if word.lower().endswith(ends)), None)
                 hint = (
-                    f"Did you mean `doctor check {word}`?"
-                    if meant_check
+                    f"Did you mean `doctor {meant} {word}`?"
+                    if meant
                     else suggestion(word, COMMANDS, "See `doctor --help`.")
                 )
                 raise UsageError(f"unknown command '{word}'. {hint}")

@@ -7,13 +7,16 @@ from argparse import Namespace
 from matrix.catalog import Catalog
 from matrix.errors import UsageError
 from matrix.selection import KINDS, named_cell
+from probes.outcome import Cell
 from probes.reproducer import script
 
 
-def run(options: Namespace) -> str:
-    parts = options.cell.split("/")
+def cell_of(name: str) -> Cell:
+    parts = name.split("/")
     if len(parts) != len(KINDS):
-        raise UsageError(
-            f"'{options.cell}' is not one cell's id. An id is backend/device/dtype/op: torch/cpu/float16/conv2d."
-        )
-    return script(named_cell(Catalog(use_cache=False), *parts))
+        raise UsageError(f"'{name}' is not one cell's id. An id is backend/device/dtype/op: torch/cpu/float16/conv2d.")
+    return named_cell(Catalog(use_cache=False), *parts)
+
+
+def run(options: Namespace) -> str:
+    return script(cell_of(options.cell))

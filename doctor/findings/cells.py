@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from doctor.findings import releases
 from doctor.findings.evidence import Evidence
 from doctor.report import ERROR, INFO, WARNING, Finding
 from doctor.reports.summary import SHORT
@@ -80,6 +81,13 @@ def _ways_round(outcomes: Sequence[Outcome]) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
+def _with_releases(finding: Finding, outcomes: Sequence[Outcome], evidence: Evidence) -> Finding:
+    """A hang says as much about the machine as about the release."""
+    backend, environment = outcomes[0].cell.backend, evidence.environment
+    cells = [outcome.cell for outcome in outcomes if outcome.status != statuses.TIMEOUT]
+    return releases.added(finding, releases.advise(cells, environment.backends[backend].version), backend, environment)
+
+
 def _folded(
     name: str, severity: str, title: str, outcomes: Sequence[Outcome], fix: str = "", command: str = ""
 ) -> Finding:
@@ -102,13 +110,15 @@ def missing_kernels(evidence: Evidence) -> Iterator[Finding]:
         serious = evidence.hits_most_models(outcomes)
         outcomes.sort(key=evidence.importance)
         title = f"{BACKENDS[backend].title}{_at(device)} refuses {_headline(outcomes)}"
-        yield _folded("op-unsupported", WARNING if serious else INFO, title, outcomes)
+        finding = _folded("op-unsupported", WARNING if serious else INFO, title, outcomes)
+        yield _with_releases(finding, outcomes, evidence)
 
 
 def wrong_results(evidence: Evidence) -> Iterator[Finding]:
     for (backend, device), outcomes in evidence.ops_with(statuses.WRONG).items():
         title = f"{BACKENDS[backend].title}{_at(device)} gives wrong results for {_headline(outcomes)}"
-        yield _folded("op-wrong", WARNING if evidence.hits_most_models(outcomes) else INFO, title, outcomes)
+        finding = _folded("op-wrong", WARNING if evidence.hits_most_models(outcomes) else INFO, title, outcomes)
+        yield _with_releases(finding, outcomes, evidence)
 
 
 def crashes(evidence: Evidence) -> Iterator[Finding]:
@@ -116,7 +126,8 @@ def crashes(evidence: Evidence) -> Iterator[Finding]:
         for (backend, device), outcomes in evidence.ops_with(status).items():
             title = f"{BACKENDS[backend].title}{_at(device)} {verb} on {_headline(outcomes)}"
             command = f"doctor reproduce {outcomes[0].cell.id}"
-            yield _folded(f"op-{status}", WARNING, title, outcomes, "This prints a script for a bug report:", command)
+            fix = "This prints a script for a bug report:"
+            yield _with_releases(_folded(f"op-{status}", WARNING, title, outcomes, fix, command), outcomes, evidence)
 
 
 def emulation(evidence: Evidence) -> Iterator[Finding]:

@@ -21,10 +21,15 @@ _LIBRARY = re.compile(
 _CUDA_BUILDS = ((580, "cu130"), (570, "cu128"), (525, "cu126"), (0, "cu118"))
 
 
-def _reinstall_torch(evidence: Evidence, gpu: Gpu) -> str:
-    major = gpu.driver.partition(".")[0]
+def cuda_torch(driver: str) -> str:
+    """pip's arguments for the newest build that this driver runs, or for a usual one if it is not known."""
+    major = driver.partition(".")[0]
     build = next(build for oldest, build in _CUDA_BUILDS if (int(major) if major.isdigit() else 525) >= oldest)
-    return evidence.pip(f"install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}")
+    return f"install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}"
+
+
+def _reinstall_torch(evidence: Evidence, gpu: Gpu) -> str:
+    return evidence.pip(cuda_torch(gpu.driver))
 
 
 def _meanwhile(evidence: Evidence) -> str:

@@ -1,4 +1,4 @@
-"""The report as JUnit XML: a test case for each cell, path and change.
+"""The report as JUnit XML: a test case for each cell, path, change and problem in a log.
 
 What works passes. What is wrong, crashes, hangs, got worse or is required and does not work
 fails. A refusal that nobody required, and all that was not tested, is skipped.
@@ -45,6 +45,10 @@ def _cases(document: Document) -> Iterator[_Case]:
     for change in document.get("changes", ()):
         result = {"worse": "failure", "missing": "skipped"}.get(change["kind"])
         yield _Case("changes", change["id"], result, f"{change['old']} -> {change['new']}: {change['message']}")
+    for finding in document["findings"] if document["command"] == "explain" else ():
+        quotes = (f"Line {quote['line']}: {quote['text']}" for quote in finding["log"])
+        message = "\n".join([finding["title"], *quotes, finding["cause"], f"Fix: {finding['fix']}"])
+        yield _Case("log", finding["id"], "failure", message)
     if not document["ok"] or not document["cells"]:
         yield _Case("doctor", document["command"], None if document["ok"] else "failure", document["verdict"])
 

@@ -43,6 +43,8 @@ def _folded(title: str, parts: Iterable[str]) -> Iterator[str]:
 def _findings(document: Document) -> Iterator[str]:
     for finding in document["findings"]:
         yield f"### {finding['severity'].capitalize()}: {_text(finding['title'])}"
+        if finding["log"]:
+            yield _fenced("\n".join(f"Line {quote['line']}: {quote['text']}" for quote in finding["log"]))
         yield from map(_text, finding["cause"].splitlines())
         if finding["nodes"]:
             yield f"**Nodes:** {_text(some(finding['nodes'], 50))}"
@@ -86,6 +88,7 @@ def _parts(document: Document) -> Iterator[str]:
     yield from _table(
         ("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ()))
     )
+    yield from _table(("release", "status", "build"), summary.history(document))
     yield from _findings(document)
     yield from _table(*candidates.table(document))
     yield from _folded("The matrix", _grid(document))

@@ -36,6 +36,7 @@ function drawFindings() {
     const advice = finding.fix.slice(0, finding.fix.length - finding.command.length);
     main.append(el("details", { className: `${finding.severity}-finding`, open: finding.severity !== "info" },
       el("summary", {}, finding.title),
+      finding.log.length > 0 && el("pre", {}, finding.log.map((quote) => `Line ${quote.line}: ${quote.text}`).join("\n")),
       el("p", {}, finding.cause),
       finding.nodes.length > 0 && el("p", {}, el("b", {}, "Nodes: "), finding.nodes.join(", ")),
       el("p", {}, el("b", {}, "Fix: "), advice),
@@ -117,6 +118,8 @@ drawList("Versions", ["package", "old", "new"],
   Object.entries(report.versions || {}).map(([name, pair]) => [name, pair.old || "absent", pair.new || "absent"]));
 drawList("Changes", ["cell", "change", "old", "new", "message"], (report.changes || []).map((change) =>
   [change.id, change.kind, change.old || "not run", change.new || "not run", change.message]));
+drawList("Releases", ["release", "status", "build"],
+  (report.history || []).map((row) => [row.release, row.status || "not measured", row.source]));
 drawPlots();
 drawList("Paths", ...paths);
 drawMatrix();

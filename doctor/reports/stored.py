@@ -44,7 +44,7 @@ def _fault(document: Any) -> str:
         return 'it has no "schema" number'
     if document["schema"] != SCHEMA:
         return f"it has schema {document['schema']}, and this optdoctor reads schema {SCHEMA}"
-    if not isinstance(document.get("cells"), list) or document.get("command") in ("diff", "list"):
+    if not isinstance(document.get("cells"), list) or document.get("command") in ("diff", "list", "history"):
         return "it holds no cells"
     if damaged := [number for number, cell in enumerate(document["cells"], 1) if not _is_cell(cell)]:
         return f"cell {damaged[0]} has no id or no known status"

@@ -78,6 +78,10 @@ def advice_of(finding: dict[str, Any]) -> str:
     return str(finding["fix"].removesuffix(finding["command"]).strip())
 
 
+def history(document: Document) -> list[tuple[str, str, str]]:
+    return [(row["release"], row["status"] or "not measured", row["source"]) for row in document.get("history", ())]
+
+
 def cache_note(document: Document) -> str:
     cached = sum(cell["cached"] for cell in document["cells"])
     return f"{cached:,} of {len(document['cells']):,} cells are cached; --no-cache runs them again." if cached else ""

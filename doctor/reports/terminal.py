@@ -59,6 +59,8 @@ def _finding(finding: dict[str, Any], columns: int, brief: bool) -> Iterator[Lin
         return
     yield from paragraph([_SEVERITIES[finding["severity"]]], finding["title"], columns, "bold")
     if not brief:
+        for quote in finding["log"]:
+            yield from paragraph([(f"  Line {quote['line']}: ", "dim")], quote["text"], columns, "dim")
         yield from paragraph(indent, finding["cause"], columns)
         if finding["nodes"]:
             yield from paragraph([("  Nodes: ", "dim")], some(finding["nodes"], 12), columns)
@@ -131,6 +133,18 @@ def _ops(document: Document, columns: int) -> Iterator[Line]:
         )
 
 
+def _explained(document: Document, columns: int) -> Iterator[Line]:
+    for number, finding in enumerate(document["findings"]):
+        yield from [[]] * bool(number)
+        yield from _finding(finding, columns, brief=False)
+
+
+def _history(document: Document, columns: int) -> Iterator[Line]:
+    for release, status, source in summary.history(document):
+        mark, style = MARKS.get(status, MARKS["unavailable"])
+        yield [(f"{mark} ", style), (f"{release:<10}{status:<14}", ""), (source, "dim")]
+
+
 def _footer(document: Document, columns: int) -> Iterator[Line]:
     more = "Every cause and fix: doctor -v. The whole grid: doctor matrix." if _is_brief(document) else ""
     for note in filter(None, (more, summary.cache_note(document))):
@@ -143,6 +157,8 @@ _SECTIONS = {
     "check": (_code, _findings, _paths),
     "repair": (_repairs, _findings),
     "optimize": (_code, _repairs, candidates.lines, _findings),
+    "explain": (_explained, _footer),
+    "history": (_history,),
     "diff": (_changes,),
     "list": (_ops,),
 }

@@ -1,0 +1,75 @@
+"""What torch's two ONNX exporters refuse."""
+
+from __future__ import annotations
+
+from doctor.explaining.kind import Kind
+from doctor.explaining.kinds.commands import pip
+
+_REFUSED = "Exporting the operator '{op}' to ONNX opset version {opset} is not supported"
+
+KINDS = [
+    Kind(
+        "export-opset-too-low",
+        "{op} needs a newer ONNX opset than {opset}",
+        "The exporter has {op} from opset {limit}, and opset {opset} was asked for.",
+        "Export at that opset or a later one:",
+        (f"{_REFUSED}. Support for this operator was added in version {{limit}}",),
+        "torch.onnx.export(model, inputs, path, opset_version={limit})",
+        refine=lambda problem: {
+            "command": f"torch.onnx.export(..., opset_version={max(problem.all('limit'), key=lambda n: (len(n), n))})"
+        },
+    ),
+    Kind(
+        "export-lacks-op",
+        "torch cannot export {op} to ONNX",
+        "The exporter has no translation for {op} at opset {opset|that was asked for}.",
+        "Upgrade torch and try the other exporter (dynamo=True) at a newer opset. Failing that, rewrite the op "
+        "through others, move it out of the model, or register a translation for it.",
+        (
+            _REFUSED,
+            "ONNX export failed on an operator with unrecognized namespace {op}",
+            "ONNX export failed: Couldn't export operator {op}",
+            "ONNX export failed: Couldn't export Python operator {op}",
+            "No ONNX function found for <OpOverload(op='{op}',",
+            "Unsupported FX nodes: {'call_function': ['{op}'",
+            "Unsupported: ONNX export of operator {op}",
+        ),
+    ),
+    Kind(
+        "export-refused",
+        "torch cannot export this use of an op to ONNX",
+        "The exporter knows the op, and not with these arguments, shapes or dtypes.",
+        "Give the op fixed sizes and real tensors, or try the other exporter (dynamo=True).",
+        (
+            "Unsupported: ONNX export of",
+            "does not currently support complex types",
+            "ScalarType ComplexFloat is an unexpected tensor scalar type",
+            "Failed to export a node ... because it is not constant",
+        ),
+        near=("onnx",),
+    ),
+    Kind(
+        "export-opset-too-high",
+        "This torch cannot export opset {opset}",
+        "Its exporter stops at an earlier opset.",
+        "Ask for a lower opset_version, or upgrade torch.",
+        ("Unsupported ONNX opset version: {opset}",),
+    ),
+    Kind(
+        "export-data-dependent",
+        "The export met a branch or a size that depends on the data",
+        "An export records one graph, and here Python decides from a tensor's values.",
+        "Use torch.where or torch.cond, state sizes with torch._check, or move that step out of the model.",
+        ("Could not guard on data-dependent expression", "Could not extract specialized integer from data-dependent"),
+    ),
+    Kind(
+        "export-needs-package",
+        "The ONNX exporter needs the package {package}",
+        "torch does not install it.",
+        "Install it:",
+        ("No module named '{package}'", "OnnxExporterError: Module {package} is not installed"),
+        pip("install onnx onnxscript"),
+        near=("onnx", "torch"),
+        when=lambda values: values["package"] in ("onnx", "onnxscript"),
+    ),
+]

@@ -1,0 +1,84 @@
+"""What past releases did with each cell, on one machine. ``scripts/build_atlas.py`` measures and writes it.
+
+It is advice: it holds only for the releases that it lists, and never decides a status here.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from functools import cache
+from typing import Any, NamedTuple
+
+from probes.outcome import CRASHED, EMULATED, OK, UNSUPPORTED, WRONG, Cell
+
+PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "atlas.json")
+DEVICE = "cpu"
+#: A history is a letter for each release. Other statuses say nothing about a release, and are left out.
+LETTERS = {OK: "+", EMULATED: "~", WRONG: "W", UNSUPPORTED: "x", CRASHED: "C"}
+UNKNOWN = "."
+_STATUSES = {letter: status for status, letter in LETTERS.items()}
+
+
+def order(version: str) -> tuple[int, ...]:
+    """For comparing: ``2.1`` equals ``2.1.0+cpu``."""
+    numbers = re.match(r"\d{1,9}(\.\d{1,9}){0,2}", version)
+    return (*map(int, numbers[0].split(".") if numbers else ()), 0, 0, 0)[:3]
+
+
+class History(NamedTuple):
+    """The status of one cell in each release that gave one, oldest first."""
+
+    statuses: dict[str, str]
+
+    def works_in(self, release: str) -> bool:
+        return self.statuses[release] in (OK, EMULATED)
+
+    @property
+    def working(self) -> list[str]:
+        return [release for release in self.statuses if self.works_in(release)]
+
+    @property
+    def since(self) -> str | None:
+        """The release from which it works in every later one that was measured."""
+        first = None
+        for release in reversed(self.statuses):
+            if not self.works_in(release):
+                break
+            first = release
+        return first
+
+
+class Atlas:
+    def __init__(self, data: dict[str, Any]) -> None:
+        self.machine: dict[str, str] = data["machine"]
+        self._backends: dict[str, dict[str, Any]] = data["backends"]
+
+    @property
+    def backends(self) -> list[str]:
+        return list(self._backends)
+
+    def releases(self, backend: str) -> dict[str, dict[str, Any]]:
+        """Oldest first, each with its build and what else was measured of it."""
+        return dict(self._backends.get(backend, {}).get("releases", {}))
+
+    def history(self, cell: Cell) -> History:
+        cells = self._backends.get(cell.backend, {}).get("cells", {}) if cell.device == DEVICE else {}
+        letters = next((row for row, ops in cells.get(cell.dtype, {}).items() if f" {cell.op} " in f" {ops} "), "")
+        pairs = zip(self.releases(cell.backend), letters, strict=False)
+        return History({release: _STATUSES[letter] for release, letter in pairs if letter != UNKNOWN})
+
+    def first_with(self, backend: str, fact: str, least: int = 1) -> str | None:
+        """The first release whose ``ir``, ``opset`` or ``numpy2`` was measured as at least this."""
+        return next((name for name, facts in self.releases(backend).items() if facts.get(fact, 0) >= least), None)
+
+
+def read(path: str) -> Atlas:
+    with open(path, encoding="utf-8") as file:
+        return Atlas(json.load(file))
+
+
+@cache
+def shipped() -> Atlas:
+    return read(PATH)
