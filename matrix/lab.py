@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from matrix.tempdir import TempDir
 
 _T = TypeVar("_T")
+_L = TypeVar("_L", bound="Lab")
 
 
 class Progress(Protocol):
@@ -54,7 +55,7 @@ class Lab:
         self._temp: TempDir | None = None
         self._closed = False
 
-    def __enter__(self) -> Lab:
+    def __enter__(self: _L) -> _L:
         return self
 
     def __exit__(self, *_: object) -> None:

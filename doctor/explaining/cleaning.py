@@ -28,7 +28,13 @@ _PLAIN = {
 _HTML = re.compile(rb"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x2[27]);|</?(?:br|pre|code|span|div|p)\b[^<>\n]{0,200}>")
 _IS_ESCAPED = re.compile(rb'\\(?:n[ "A-Z\\]|"|u00[0-9a-f]{2})')
 _ESCAPES = {
-    b"\\\\": b"\0", b"\\r": b"", b"\\n": b"\r", b"\\t": b" ", b'\\"': b'"', b"\\'": b"'", b"\\/": b"/",
+    b"\\\\": b"\0",
+    b"\\r": b"",
+    b"\\n": b"\r",
+    b"\\t": b" ",
+    b'\\"': b'"',
+    b"\\'": b"'",
+    b"\\/": b"/",
     **{b"\\u%04x" % byte: bytes([byte]) for byte in b"\"'<>&=+"},
     b"\0": b"\\",
 }

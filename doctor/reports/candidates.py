@@ -18,7 +18,7 @@ def _chosen(document: Document) -> set[str]:
 def _figures(path: dict[str, Any]) -> list[str]:
     speedup, spread, snr_db = path.get("speedup"), path.get("spread"), path["snr_db"]
     return [
-        f"{speedup:.2f}x" + (f" ±{spread:.0%}" if spread is not None else "") if speedup else "",
+        f"{speedup:.2f}x" + (f" ±{spread:.0%}" if spread else "") if speedup else "",
         size(path["size_bytes"]) if path.get("size_bytes") else "",
         "" if snr_db is None else "exact" if snr_db >= PERFECT else "broken" if snr_db <= -PERFECT else f"{snr_db:.1f}",
     ]
@@ -59,7 +59,7 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         lead = [(f"{mark} ", style), (padded(row), "bold" if won else "")]
         reason = ", ".join(filter(None, ("chosen" * won, path["reason"])))
         room = columns - 2 - len(lead[1][0])
-        if len(reason) > room and room < 36:
+        if len(reason) > room and room < len(reason) / 2:
             yield lead
             lead = [("    ", "")]
         yield from paragraph(lead, reason, columns, "green" if won else "dim")

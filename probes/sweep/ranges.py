@@ -7,7 +7,8 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from probes.models.fidelity import PERFECT, snr
+from probes.models import PERFECT
+from probes.models.fidelity import snr
 from probes.sweep.engine import Operand
 from probes.sweep.plan import Step
 
