@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 
 from doctor.wording import count, gist, some
 from matrix.environment import Environment
+from matrix.lab import Lab
 from matrix.selection import Filters, Selection
 from probes.backends import BACKENDS
 from probes.outcome import Cell, Outcome
@@ -40,3 +41,19 @@ def failure(selection: Selection, environment: Environment, outcomes: Sequence[O
         names = some((f"{outcome.cell.id} is {outcome.status}" for outcome in failed), 2)
         return f"{count(len(failed), 'required cell')} of {len(required)} failed: {names}"
     return unmatched(selection, [outcome.cell for outcome in required]) or absent(selection.filters, environment)
+
+
+def required(lab: Lab, globs: Sequence[str], native: bool) -> tuple[list[Outcome], str]:
+    """Runs the cells that these globs name. Gives them, and why they fail the run."""
+    if not globs:
+        return [], ""
+    selection = Selection(lab.catalog, Filters(), required=globs)
+    asked = [
+        name
+        for name in selection.backends
+        if any(map(selection.is_required, selection.cells(name, BACKENDS[name].devices)))
+    ]
+    outcomes = lab.outcomes(
+        [cell for name in asked for cell in lab.cells_of(selection, name) if selection.is_required(cell)]
+    )
+    return outcomes, failure(selection, lab.environment, outcomes, native)

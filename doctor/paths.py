@@ -59,7 +59,7 @@ def usable(path: Path, native: bool = False) -> bool:
     return works(path.status, path.runs_as, native)
 
 
-def _timed(lab: Lab, path: Path) -> Path:
+def timed(lab: Lab, path: Path) -> Path:
     """One at a time, so that no other worker competes for the cores."""
     request = Request(
         path.backend, "probes.workload:measure", {"backend": path.backend, "device": path.device, "dtype": path.dtype}
@@ -72,7 +72,7 @@ def _timed(lab: Lab, path: Path) -> Path:
 
 def with_timings(lab: Lab, paths: Sequence[Path]) -> list[Path]:
     for level in (0, 1):
-        paths = [_timed(lab, path) if usable(path) and tier(path) == level else path for path in paths]
+        paths = [timed(lab, path) if usable(path) and tier(path) == level else path for path in paths]
         if any(path.milliseconds for path in paths):
             break
     return list(paths)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
 #: Files and folders that change with a driver, an accelerator or a system library.
@@ -27,6 +28,25 @@ class Machine(NamedTuple):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _read(path: str) -> str:
+    with suppress(OSError), open(path, encoding="ascii") as file:
+        return file.read()
+    return ""
+
+
+def threads() -> int:
+    """For one model: OMP_NUM_THREADS, or else one for each physical core, within a container's share."""
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    if not hasattr(os, "sched_getaffinity"):
+        known = _output("sysctl", "-n", "hw.perflevel0.physicalcpu") if sys.platform == "darwin" else ""
+        return int(known) if known.isdecimal() else max(cores() // 2, 1)
+    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
+    physical = len({_read(topology.format(number)) or number for number in os.sched_getaffinity(0)})
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    return min(physical, max(int(quota) // int(period), 1)) if quota.isdecimal() else physical
 
 
 def _output(*command: str) -> str:

@@ -12,6 +12,7 @@ from doctor.checking import culprits, values
 from doctor.checking.bench import Bench, Target, Trial
 from doctor.checking.faults import KINDS, Fault
 from doctor.checking.forms import Form, Forms
+from doctor.checking.reference import home_of, reference
 from doctor.checking.scales import rounded_scales
 from doctor.models.opened import Opened
 from doctor.report import Path
@@ -20,7 +21,6 @@ from probes.backends import BACKENDS
 from probes.dtypes import HALVES
 from probes.models import PERFECT, calls
 from probes.outcome import EMULATED, FAILURES, OK, UNSUPPORTED, UNVERIFIED, WRONG
-from probes.sweep.jobs import STEADY
 
 #: The least dB against the original: for a path in full precision, and for one that gives some up.
 EXACT_DB, LOSSY_DB = 40.0, 20.0
@@ -67,23 +67,10 @@ class Attempts:
         return self._values[model.source["path"]]
 
     @cached_property
-    def _original(self) -> Target:
-        """The path on which the model is taken to be itself."""
-        backend, device = STEADY if self._model.graph else (self._model.source["format"], "cpu")
-        return Target(backend, device, self._model.dtype)
-
-    @cached_property
     def _reference(self) -> str:
         """The prefix of the original's outputs. Empty if there are none to trust."""
-        graph, original = self._model.graph, self._original
-        if graph and graph.is_random:
-            return ""
-        if not self._bench.lab.backend(original.backend).why_unavailable(original.device):
-            trial = self._bench.trial(self._model, original)
-            if not trial.status or not graph:
-                return trial.outputs
-        found = values.evaluate(self._bench, self._model, widen=True)
-        return found.outputs if found.exact else ""
+        graph = self._model.graph
+        return "" if graph and graph.is_random else reference(self._bench, self._model, as_meant=False).outputs
 
     def _scan(self, target: Target) -> list[Fault]:
         arguments = {
@@ -146,7 +133,7 @@ class Attempts:
     def _judged(self, form: Form, target: Target, outputs: str, runs_as: str | None) -> Verdict:
         """A path that ran: are its results the original's?"""
         snr_db = None
-        if (form.model is not self._model or target != self._original) and self._reference:
+        if (form.model is not self._model or target != home_of(self._model)) and self._reference:
             found = self._bench.compare(self._reference, outputs)
             snr_db = round(found.snr_db, 1)
             on_noise = self._bench.calls.made_up and target.dtype != self._model.dtype

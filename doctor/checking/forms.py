@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,6 +11,7 @@ from doctor.checking.bench import Bench, Target
 from doctor.checking.faults import Fault
 from doctor.models.opened import Opened, open_onnx, workspace
 from matrix.jobs import Reply
+from matrix.lab import Lab
 from probes.backends import BACKENDS
 from probes.outcome import UNSUPPORTED
 
@@ -40,6 +43,23 @@ def _failed(reply: Reply, title: str) -> Form:
     return Form(None, status=reply.status or UNSUPPORTED, faults=tuple(faults))
 
 
+def takes(backend: str, form: str) -> bool:
+    """Whether a model in that format can reach the backend."""
+    spec = BACKENDS[backend]
+    return form in spec.opens or (form == "torch" and ("onnx" in spec.opens or "convert" in spec.offers))
+
+
+def own_copy(lab: Lab, model: Opened) -> Opened:
+    """An ONNX model alone in a folder of ours, with no links: tools write beside a model, and refuse links."""
+    assert model.graph
+    folder = workspace(lab)
+    places = {place.location: place.path for place in model.graph.external.values() if os.path.isfile(place.path)}
+    for name, path in {**places, "model.onnx": model.graph.path}.items():
+        os.makedirs(os.path.dirname(os.path.join(folder, name)), exist_ok=True)
+        shutil.copyfile(path, os.path.join(folder, name))
+    return model._replace(source={**model.source, "path": os.path.join(folder, "model.onnx")})
+
+
 class Forms:
     def __init__(self, bench: Bench, model: Opened) -> None:
         self._bench = bench
@@ -60,10 +80,7 @@ class Forms:
                 self._made[key] = _failed(reply, "ONNX")
             else:
                 names = [port.name for port in self._model.inputs]
-                axes = {
-                    port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)}
-                    for port in self._model.inputs
-                }
+                axes = {port.name: port.dynamic_axes for port in self._model.inputs}
                 options = "dynamo=True" if dynamo else f"dynamic_axes={axes}, opset_version=17, dynamo=False"
                 code = f"torch.onnx.export(model, example_inputs, 'model.onnx', input_names={names}, {options})\n"
                 self._made[key] = Form(
@@ -76,9 +93,8 @@ class Forms:
     def _converted(self, target: Target) -> Form:
         key = (target.backend, target.dtype)
         if key not in self._made:
-            reply = self._make(
-                target.backend, f"probes.backends.{target.backend}.models:convert", self._model, dtype=target.dtype
-            )
+            arguments = {"to": target.backend, "dtype": target.dtype}
+            reply = self._make("torch", "probes.backends.torch.export:convert_directly", self._model, **arguments)
             failed = reply.status or "message" in reply.value
             made = None if failed else self._model._replace(source=reply.value)
             self._made[key] = (
@@ -87,14 +103,16 @@ class Forms:
         return self._made[key]
 
     def quantized(self, model: Opened, target: Target) -> Form:
+        model = own_copy(self._bench.lab, model) if model.graph else model
         reply = self._make(target.backend, f"probes.backends.{target.backend}.models:quantize", model)
         if reply.status:
             return _failed(reply, f"{BACKENDS[target.backend].title} int8")
         return Form(model._replace(source=reply.value, dtype="int8", graph=None), "quantized")
 
-    def takes(self, backend: str) -> bool:
-        spec, own = BACKENDS[backend], self._model.source["format"]
-        return own in spec.opens or (own == "torch" and ("onnx" in spec.opens or "convert" in spec.offers))
+    def onnx(self) -> Opened | None:
+        """The model itself if it is an ONNX file, or else the first export that succeeded."""
+        made = (self._model, *(form.model for form in self._made.values()))
+        return next((model for model in made if model and model.graph), None)
 
     def of(self, target: Target) -> Iterator[Form]:
         """In the order in which to try them. A later one is made only if it is asked for."""

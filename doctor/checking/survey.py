@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from doctor.checking.attempt import Attempts, Verdict
 from doctor.checking.bench import Bench, Target
+from doctor.checking.forms import takes
 from doctor.graphs import walk
 from doctor.models.inputs import Calls
 from doctor.models.opened import Opened
@@ -89,7 +90,7 @@ class Surveyor:
         )
 
     def _verdict(self, target: Target, cells: Sequence[Outcome]) -> Verdict:
-        if not self._attempts.forms.takes(target.backend):
+        if not takes(target.backend, self._model.source["format"]):
             return Verdict(Path(*target, SKIPPED, f"it does not take {self._model.source['format']} models"))
         heavy = [outcome for outcome in cells if outcome.cell.op in self._lab.catalog.essential] or cells
         if reason := _ruled_out(target, self._model, heavy, self._filters):
@@ -101,10 +102,10 @@ class Surveyor:
         )
 
     def _predictions(self, backend: str) -> dict[Target, list[Outcome]]:
-        takes = self._attempts.forms.takes(backend)
+        reaches = takes(backend, self._model.source["format"])
         on_cpu = [Target(backend, "cpu", dtype) for dtype in _dtypes(self._model, backend, self._filters)]
         # A backend is not even imported if none of its paths will be tried.
-        needed = takes and not all(_ruled_out(target, self._model, (), self._filters) for target in on_cpu)
+        needed = reaches and not all(_ruled_out(target, self._model, (), self._filters) for target in on_cpu)
         targets = _targets(self._lab, self._model, backend, self._filters, needed)
         return {target: self._cells(target) if needed else [] for target in targets}
 

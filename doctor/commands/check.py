@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from argparse import Namespace
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from doctor import gates, paths
@@ -15,7 +14,7 @@ from doctor.report import ERROR, WARNING, Finding, Path, Report
 from doctor.wording import count, gist, listed, typed
 from matrix.errors import UsageError
 from matrix.lab import Lab
-from matrix.selection import Filters, Selection
+from matrix.selection import Filters
 from probes.backends import BACKENDS
 from probes.outcome import SKIPPED, UNVERIFIED, Outcome
 
@@ -109,28 +108,13 @@ def _verdict(name: str, results: dict[str, Checked]) -> str:
     )
 
 
-def _required(lab: Lab, globs: Sequence[str], native: bool) -> tuple[list[Outcome], str]:
-    if not globs:
-        return [], ""
-    selection = Selection(lab.catalog, Filters(), required=globs)
-    asked = [
-        name
-        for name in selection.backends
-        if any(map(selection.is_required, selection.cells(name, BACKENDS[name].devices)))
-    ]
-    outcomes = lab.outcomes(
-        [cell for name in asked for cell in lab.cells_of(selection, name) if selection.is_required(cell)]
-    )
-    return outcomes, gates.failure(selection, lab.environment, outcomes, native)
-
-
 def run(options: Namespace) -> Report:
     from doctor.models.opened import parts
 
     source = sources.resolve(options.model, options.trust, options.task, options.component)
     with open_lab(options, MODEL_SECONDS) as lab:
         filters = filters_of(options).checked(lab.catalog)
-        required, unmet = _required(lab, options.require, options.native)
+        required, unmet = gates.required(lab, options.require, options.native)
         results = {
             name: _check(lab, options, part, filters, name) for name, part in parts(lab, options.model, source).items()
         }

@@ -30,9 +30,37 @@ class Calls(NamedTuple):
     resized: int
     #: What they are, for the report.
     note: str
+    #: The same in a few words.
+    origin: str = ""
+    #: The calls that came of one prompt each, if they were recorded.
+    groups: Sequence[Sequence[str]] = ()
+    of_texts: bool = False
+    #: What to call each of the user's own in a message.
+    names: Sequence[str] = ()
 
     def is_resized(self, number: int) -> bool:
         return number >= len(self.paths) - self.resized
+
+
+def spread(items: Sequence[str], most: int) -> list[str]:
+    """At most so many, from all over the list, which may be sorted by class."""
+    return list(items) if len(items) <= most else [items[number * len(items) // most] for number in range(most)]
+
+
+def is_text(source: str) -> bool:
+    path = os.path.expanduser(source)
+    return os.path.isfile(path) and not (path.lower().endswith((".npz", ".npy")) or zipfile.is_zipfile(path))
+
+
+def lines_of(source: str) -> list[str]:
+    """Each text once."""
+    text = files.read_text(source)
+    if "\0" in text:
+        raise UsageError(f"{source} is neither an .npz file nor text.")
+    lines = list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
+    if not lines:
+        raise UsageError(f"{source} gives no inputs.")
+    return lines
 
 
 def _read(path: str) -> dict[str, np.ndarray]:
@@ -102,11 +130,8 @@ def _from_texts(lab: Lab, model: Opened, source: str, most: int, batch: int) -> 
         raise UsageError(
             f"{source} is taken as texts, and {model.name} has no input 'input_ids'. Give the inputs as .npz files."
         )
-    text = files.read_text(source)
-    if "\0" in text:
-        raise UsageError(f"{source} is neither an .npz file nor text.")
     rows, length = [dim if isinstance(dim, int) else None for dim in (*(ids.dims or ()), "", "")][:2]
-    texts = [line.strip() for line in text.splitlines() if line.strip()][: most * (rows or batch)]
+    texts = spread(lines_of(source), max(most, 4 * (rows or batch)))
     component = model.source.get("component") or ""
     arguments = {
         "texts": texts[: len(texts) - len(texts) % (rows or 1)],
@@ -137,12 +162,12 @@ def _given(lab: Lab, model: Opened, source: str, most: int, batch: int) -> dict[
             if entry.is_file() and entry.name[0] != "."
         ]
         if archives := [path for path in inside if path.lower().endswith(".npz")]:
-            return {path: path for path in archives[:most]}
+            return {path: path for path in spread(archives, most)}
         if not any(port.name == "pixel_values" for port in model.inputs):
             raise UsageError(f"{source} holds no .npz file, and {model.name} has no input 'pixel_values' for images.")
         place = _preprocessor_place(model, source, "preprocessor_config.json")
         paths = _preprocessed(lab, model, source, "from_images", {"paths": inside, "place": place, "most": most})
-    elif source.lower().endswith((".npz", ".npy")) or zipfile.is_zipfile(source):
+    elif not is_text(source):
         return {source: source}
     else:
         paths = _from_texts(lab, model, source, most, batch)
@@ -157,8 +182,15 @@ def _sizes(call: Mapping[str, np.ndarray]) -> str:
 
 
 def gather(
-    lab: Lab, model: Opened, source: str | None, shapes: Sequence[str] = (), most: int = 4, batch: int = 2
+    lab: Lab,
+    model: Opened,
+    source: str | None,
+    shapes: Sequence[str] = (),
+    most: int = 4,
+    batch: int = 2,
+    name: str = "",
 ) -> Calls:
+    """``name`` is what to call the source in messages, if not by its path."""
     pinned = made_up.parse_shapes(shapes, model.inputs)
     if source and pinned:
         raise UsageError("--shape sizes made-up inputs, so it cannot go with --inputs.")
@@ -175,8 +207,11 @@ def gather(
         calls.save(paths[-1], call)
 
     invented = not source and (bool(pinned) or not model.example)
+    names = []
     if source:
-        for origin, path in _given(lab, model, os.path.expanduser(source), most, batch).items():
+        for number, (origin, path) in enumerate(_given(lab, model, os.path.expanduser(source), most, batch).items()):
+            origin = f"item {number} of {name}" if name else origin
+            names.append(origin)
             keep(fitted(_read(path), model.inputs, origin))
     else:
         keep(made_up.make(model.inputs, pinned) if invented else calls.load(model.example))
@@ -202,4 +237,7 @@ def gather(
         invented,
         (1 + bool(flipped)) * bool(other),
         f"Tried on {what} ({_sizes(first)})" + (f", and resized ({_sizes(other)})." if other else "."),
+        what,
+        of_texts=bool(source and is_text(source)),
+        names=names,
     )

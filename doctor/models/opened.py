@@ -94,11 +94,16 @@ def open_onnx(path: str) -> Opened:
     return Opened(path, {"format": "onnx", "path": path}, _with_tables(graph), graph.dtype, graph)
 
 
+def networks(lab: Lab, name: str, source: Source) -> list[str]:
+    """The names of a pipeline's networks. Any other model has none."""
+    if source.get("kind") != "hub":
+        return []
+    return list(ask(lab, "torch", "probes.backends.torch.hub:components", {"source": source}, f"cannot load {name}"))
+
+
 def parts(lab: Lab, name: str, source: Source) -> dict[str, Source]:
     """A pipeline's networks by name. Any other model is one part, with no name."""
-    if source.get("kind") != "hub" or source["component"]:
-        return {"": source}
-    found = ask(lab, "torch", "probes.backends.torch.hub:components", {"source": source}, f"cannot load {name}")
+    found = [] if source.get("component") else networks(lab, name, source)
     return {component: {**source, "component": component} for component in found} or {"": source}
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from matrix.errors import UsageError
 from probes.models import PERFECT
@@ -44,3 +44,24 @@ def gate_of(fidelity: str | float | None) -> Gate:
     if not 0 < snr_db <= PERFECT:
         raise UsageError(f"'{fidelity}' is not {', '.join(LEVELS)} or a number of dB above 0 and up to {PERFECT:g}.")
     return LEVELS["loose" if snr_db < LEVELS["default"].snr_db else "default"]._replace(snr_db=snr_db)
+
+
+class Goal(NamedTuple):
+    #: ``speed`` or ``size``.
+    aim: str = "speed"
+    #: None if the user named no level.
+    fidelity: str | float | None = None
+    #: Core ML only: the average bits for a weight, and the oldest system to run on.
+    bits: float | None = None
+    target: str | None = None
+    native: bool = False
+    dry_run: bool = False
+
+    @property
+    def gate(self) -> Gate:
+        return gate_of(self.fidelity)
+
+    def to_json(self) -> dict[str, Any]:
+        """A budget of bits brings no gate by itself."""
+        gated = self.fidelity is not None or not self.bits
+        return {"aim": self.aim, "bits": self.bits, **(self.gate._asdict() if gated else dict.fromkeys(Gate._fields))}

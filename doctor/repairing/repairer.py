@@ -9,6 +9,7 @@ from doctor.checking import culprits, values
 from doctor.checking.attempt import EXACT_DB, LOSSY_DB, least_db
 from doctor.checking.bench import Bench, Target
 from doctor.checking.faults import Fault
+from doctor.checking.reference import reference
 from doctor.checking.scales import rounded_scales
 from doctor.graphs.types import Typing
 from doctor.models.opened import Opened, open_onnx
@@ -18,7 +19,6 @@ from doctor.repairing.regions import Regions
 from doctor.repairing.staging import Staging
 from doctor.wording import count
 from probes.models.fidelity import Fidelity
-from probes.sweep.jobs import STEADY
 
 Mender = Callable[[Surgery, Sequence[Fault]], None]
 
@@ -138,22 +138,10 @@ class Repairer:
         self._accept(model, changes)
         return draft
 
-    def _reference(self) -> tuple[str, str]:
-        """The prefix of the original's outputs, and how they were got."""
-        steady = Target(*STEADY, self._original.dtype)
-        assert self._original.graph
-        as_meant = not any(rounded_scales(self._original.graph))
-        if as_meant and not self._bench.lab.backend(steady.backend).why_unavailable(steady.device):
-            trial = self._bench.trial(self._original, steady)
-            if not trial.status:
-                return trial.outputs, f"the original on {steady.title}"
-        found = values.evaluate(self._bench, self._original, widen=True)
-        if not found.exact:
-            raise Refused("nothing here can compute the original's results, so a repair could not be verified", [])
-        return found.outputs, found.method
-
     def _verified(self, model: Opened, converted: bool) -> tuple[Fidelity, str]:
-        true, method = self._reference()
+        true, method, _ = reference(self._bench, self._original, as_meant=True)
+        if not true:
+            raise Refused("nothing here can compute the original's results, so a repair could not be verified", [])
         results = [self._bench.trial(model, self._target._replace(dtype=model.dtype)).outputs]
         results += [values.evaluate(self._bench, model).outputs] if converted else []
         found = min((self._bench.compare(true, outputs) for outputs in results), key=lambda item: item.snr_db)

@@ -8,7 +8,9 @@ may read it. Its other modules are reached through ``Spec.part``:
 ``script``   ``script(case, device) -> str``, the reproducer; it imports no library either
 ``models``   ``open_model(source, device, dtype)``, whose result has ``run(feeds)`` and ``executed()``;
              ``open_node`` if it opens ONNX; ``convert`` and ``quantize`` if it offers them
-``usage``    ``code(path, device, dtype, version) -> str``, the lines that load a model; no library
+``usage``    ``code(path, device, dtype, version) -> str``, the lines that load a model, and
+             ``settings(device, dtype, threads, ...)`` for ``standalone``; it imports no library
+``standalone``  ``open_runner(path, settings, outputs)``, which runs what ``optimize`` saved; it imports no ``probes``
 """
 
 from __future__ import annotations

@@ -25,10 +25,13 @@ def _arrays(name: str, value: Any) -> dict[str, np.ndarray]:
     return {name: np.asarray(value).astype(str) if value.dtype == object else np.asarray(value)}
 
 
+def flat(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    return {key: array for name, value in values.items() for key, array in _arrays(name, value).items()}
+
+
 def save(path: str, values: Mapping[str, Any]) -> None:
     """Not ``np.savez``, whose own parameters take names that a model may use, such as ``file``."""
     with zipfile.ZipFile(path, "w") as archive:
-        for name, value in values.items():
-            for key, array in _arrays(name, value).items():
-                with archive.open(f"{key}.npy", "w", force_zip64=True) as file:
-                    np.lib.format.write_array(file, array, allow_pickle=False)
+        for name, array in flat(values).items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, array, allow_pickle=False)

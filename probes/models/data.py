@@ -114,7 +114,9 @@ def from_images(
     paths: Sequence[str], place: str, trust: bool, names: Sequence[str], most: int, folder: str
 ) -> list[str]:
     processor = _preprocessor("AutoImageProcessor", place, trust)
-    encoded = (processor(images=picture, return_tensors="np") for picture in itertools.islice(_pictures(paths), most))
+    step = max(len(paths) // most, 1)  # from all over the folder, which may be sorted by class
+    pictures = _pictures([path for start in range(step) for path in paths[start::step]])
+    encoded = (processor(images=picture, return_tensors="np") for picture in itertools.islice(pictures, most))
     return _write(
         ({name: _array(values) for name, values in item.items() if name in names} for item in encoded), folder
     )

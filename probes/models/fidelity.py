@@ -17,6 +17,7 @@ from probes.reference.layers import softmax
 
 #: Two classes whose probabilities are this close in the original are a tie, and either is right.
 _NEAR_TIE = 0.9
+_FIRST_FEW = 4
 
 if TYPE_CHECKING:
     Tensors = Mapping[str, np.ndarray]
@@ -29,6 +30,9 @@ class Fidelity(NamedTuple):
     fault: str = ""
     #: For logits: how often the top choice is the original's.
     agreement: float | None = None
+    #: The standard error of ``snr_db`` over the calls, and how many there were.
+    error_db: float = 0.0
+    calls: int = 0
 
     def describe(self) -> str:
         return f"output '{self.output}' {self.fault or f'has {self.snr_db:.1f} dB against the original'}"
@@ -66,7 +70,7 @@ def _unpadded(values: np.ndarray, inputs: Tensors, output: str) -> np.ndarray:
 class _Tally:
     def __init__(self, output: str, logits: bool) -> None:
         self._output, self._logits = output, logits
-        self._signal = self._noise = 0.0
+        self._energies: list[tuple[float, float]] = []
         self._agreeing = self._decided = 0
         self._fault = ""
 
@@ -87,22 +91,33 @@ class _Tally:
             decided = second < _NEAR_TIE * first
             self._decided += int(decided.sum())
             self._agreeing += int((decided & (true.argmax(-1) == other.argmax(-1))).sum())
-        signal, noise = _energies(true, other)
-        self._signal, self._noise = self._signal + signal, self._noise + noise
+        self._energies.append(_energies(true, other))
 
     def result(self) -> Fidelity:
-        decibels = -PERFECT if self._fault else _decibels(self._signal, self._noise)
-        return Fidelity(decibels, self._output, self._fault, self._agreeing / self._decided if self._decided else None)
+        """The error is the jackknife's: from how the figure moves as each call is left out."""
+        signal, noise = (sum(pair[side] for pair in self._energies) for side in (0, 1))
+        without = [_decibels(signal - own, max(noise - error, noise / 100)) for own, error in self._energies]
+        error_db = math.sqrt((len(without) - 1) * np.var(without)) if without else 0.0
+        agreement = self._agreeing / self._decided if self._decided else None
+        decibels = -PERFECT if self._fault else _decibels(signal, noise)
+        return Fidelity(decibels, self._output, self._fault, agreement, error_db, len(self._energies))
 
 
-def measure(runs: Iterable[tuple[Tensors, Tensors, Tensors]], logits: Sequence[str] = ()) -> Fidelity:
-    """``runs`` gives, for each call, its inputs, the original's outputs and the other model's."""
+def measure(
+    runs: Iterable[tuple[Tensors, Tensors, Tensors]], logits: Sequence[str] = (), hopeless_db: float = -PERFECT
+) -> Fidelity:
+    """``runs`` gives, for each call, its inputs, the original's outputs and the other model's.
+
+    It is not read to its end if the first few calls stay under ``hopeless_db``.
+    """
     tallies: dict[str, _Tally] = {}
-    for inputs, true, other in runs:
+    for number, (inputs, true, other) in enumerate(runs, 1):
         for name, values in true.items():
             tallies.setdefault(name, _Tally(name, name == "logits" or name in logits)).add(
                 inputs, values, other.get(name)
             )
+        if number == _FIRST_FEW and any(tally.result().snr_db < hopeless_db for tally in tallies.values()):
+            break
     results = [tally.result() for tally in tallies.values()]
     agreement = min((result.agreement for result in results if result.agreement is not None), default=None)
     return min(results, key=lambda result: result.snr_db, default=Fidelity(PERFECT))._replace(agreement=agreement)

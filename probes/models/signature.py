@@ -18,8 +18,12 @@ class Port(NamedTuple):
     below: int | None = None
 
     @property
+    def dynamic_axes(self) -> dict[int, str]:
+        return {axis: dim for axis, dim in enumerate(self.dims or ()) if isinstance(dim, str)}
+
+    @property
     def is_dynamic(self) -> bool:
-        return any(isinstance(dim, str) for dim in self.dims or ())
+        return bool(self.dynamic_axes)
 
     def describe(self) -> str:
         shape = (

@@ -25,7 +25,8 @@ def _from_file(path: str) -> Any:
 
 def call(target: str) -> Any:
     place, _, name = target.rpartition(":")
-    sys.path.append(os.getcwd())
+    if place not in sys.modules:
+        sys.path.append(os.getcwd())
     try:
         with stage("build"):
             module = _from_file(place) if place.lower().endswith(".py") else import_module(place)

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import ctypes
-import os
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any, Callable
 
 import numpy as np
 import onnxruntime as ort
 
-from probes.backends.onnxruntime import sessions
+from probes.backends.onnxruntime import quantizing, sessions
 from probes.case import from_bfloat16
 from probes.onnx_graph import types
 from probes.stages import stage
 
 NEEDS_SHAPES = False
+quantize = quantizing.quantize
 _BFLOAT16 = "tensor(bfloat16)"
 _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost")
 
@@ -56,9 +55,12 @@ class Session:
         self._profiled = device != "cpu" or dtype in ("float16", "bfloat16")
         self._session = sessions.open_session(path, device, sessions.options(self._profiled))
         self._inputs = {port.name: port.type for port in self._session.get_inputs()}
+        # An export drops the inputs that the model does not use.
+        self._used = {*self._inputs, *(port.name for port in self._session.get_overridable_initializers())}
         self._outputs = {port.name: port.type for port in self._session.get_outputs()}
 
     def run(self, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
+        feeds = {name: array for name, array in feeds.items() if name in self._used}
         with stage("run"):
             if any(map(_is_exotic, (*self._inputs.values(), *self._outputs.values()))):
                 values = {name: _to_value(array, self._inputs.get(name, "")) for name, array in feeds.items()}
@@ -86,13 +88,3 @@ def placement(kernels: Sequence[sessions.Kernel], device: str, dtype: str) -> di
 
 def open_model(source: dict[str, Any], device: str, dtype: str) -> Session:
     return Session(source["path"], device, dtype)
-
-
-def quantize(source: dict[str, Any], inputs: Sequence[str], folder: str) -> dict[str, Any]:
-    """Dynamic int8, which needs no calibration. Its integer convolution is slow and coarse, so only products."""
-    path = os.path.join(folder, "model.onnx")
-    with stage("convert"):
-        import_module("onnxruntime.quantization").quantize_dynamic(
-            source["path"], path, op_types_to_quantize=["MatMul", "Gemm"], per_channel=True, reduce_range=True
-        )
-    return {"format": "onnx", "path": path}

@@ -1,13 +1,22 @@
-"""The lines that load a model on ONNX Runtime."""
+"""The lines that load a model on ONNX Runtime, and the settings that ``standalone`` takes."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from probes.backends.spec import Device
 from probes.backends.usage import literal
 
 
-def code(path: str, device: Device, dtype: str, version: str) -> str:
-    imports, where = literal(path)
+def _providers(device: Device) -> list[str]:
     beside = ["CUDAExecutionProvider"] * (device.name == "tensorrt")
-    providers = list(dict.fromkeys([device.description, *beside, "CPUExecutionProvider"]))
+    return list(dict.fromkeys([device.description, *beside, "CPUExecutionProvider"]))
+
+
+def code(path: str, device: Device, dtype: str, version: str) -> str:
+    (imports, where), providers = literal(path), _providers(device)
     return f"{imports}import onnxruntime\nsession = onnxruntime.InferenceSession({where}, providers={providers})"
+
+
+def settings(device: Device, dtype: str, threads: int, **_: Any) -> dict[str, Any]:
+    return {"providers": _providers(device), "threads": threads}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, Callable
 
 import numpy as np
@@ -73,6 +75,15 @@ def save(model: Any, folder: str) -> dict[str, Any]:
     path = os.path.join(folder, "model.xml")
     runtime.api.serialize(model, path, os.path.join(folder, "model.bin"))
     return {"format": "openvino", "path": path}
+
+
+def store(source: dict[str, Any], inputs: Sequence[str], folder: str, half: bool = False) -> dict[str, Any]:
+    """Any model that it reads, in its own format. ``half`` stores the weights in float16."""
+    model = read(source)
+    with stage("convert"):
+        if half:
+            import_module("openvino._offline_transformations").compress_model_transformation(model)
+        return save(model, folder)
 
 
 def describe(source: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
-"""The lines that load a model on OpenVINO."""
+"""The lines that load a model on OpenVINO, and the settings that ``standalone`` takes."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from probes.backends.openvino import HINTS
 from probes.backends.spec import Device
@@ -14,3 +16,13 @@ def code(path: str, device: Device, dtype: str, version: str) -> str:
     return (
         f"{imports}import {module}\nmodel = {module}.Core().compile_model({where}, {device.name.upper()!r}, {settings})"
     )
+
+
+def settings(device: Device, dtype: str, threads: int, usual_shapes: Any = None, **_: Any) -> dict[str, Any]:
+    """An NPU has one precision, and refuses to be told any other."""
+    config = {"PERFORMANCE_HINT": "LATENCY"}
+    if device.name == "cpu":
+        config["INFERENCE_NUM_THREADS"] = str(threads)
+    if not device.name.startswith("npu"):
+        config["INFERENCE_PRECISION_HINT"] = HINTS.get(dtype, "f32")
+    return {"device": device.name.upper(), "config": config, "usual_shapes": usual_shapes}

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from probes.backends import BACKENDS, loading
 from probes.backends.torch import sources, tracing
 from probes.backends.torch.subject import Subject
 from probes.models import calls
@@ -18,15 +19,15 @@ from probes.stages import Stopped, stage
 _OPSET = 17
 
 
+def dynamic_shapes(subject: Subject) -> dict[str, Any]:
+    """The keyword with which ``torch.export`` keeps the dynamic axes, if there are any."""
+    dynamic = tuple(dict.fromkeys(port.dynamic_axes, torch.export.Dim.AUTO) for port in subject.inputs)
+    return {"dynamic_shapes": (dynamic,)} if any(dynamic) else {}
+
+
 def _export(subject: Subject, examples: tuple[torch.Tensor, ...], path: str, dynamo: bool) -> None:
-    axes = {
-        port.name: {axis: dim for axis, dim in enumerate(port.dims or ()) if isinstance(dim, str)}
-        for port in subject.inputs
-    }
-    options: dict[str, Any] = {"dynamic_axes": axes, "opset_version": _OPSET}
-    if dynamo:
-        dynamic = tuple(dict.fromkeys(dims, torch.export.Dim.AUTO) for dims in axes.values())
-        options = {"dynamic_shapes": (dynamic,)} if any(dynamic) else {}
+    axes = {port.name: port.dynamic_axes for port in subject.inputs}
+    options = dynamic_shapes(subject) if dynamo else {"dynamic_axes": axes, "opset_version": _OPSET}
     if "dynamo" in inspect.signature(torch.onnx.export).parameters or dynamo:
         options["dynamo"] = dynamo
     with torch.no_grad():
@@ -74,3 +75,9 @@ def convert(source: dict[str, Any], inputs: list[str], folder: str, dynamo: bool
     except Stopped as stop:
         return {"message": stop.message, "lacking": [] if dynamo else _lacking(subject, call, stop.message)}
     return {"format": "onnx", "path": path}
+
+
+def convert_directly(to: str, **arguments: Any) -> Any:
+    """With another backend's own converter, in this worker, where the model is loaded already."""
+    loading.require(to, "this conversion")
+    return BACKENDS[to].part("models").convert(**arguments)

@@ -127,7 +127,6 @@ def _transformers_ports(model: Any) -> list[Port]:
 def _transformers_subject(model: Any) -> Subject:
     parameters = inspect.signature(model.forward).parameters
     fixed = {"use_cache": False} if "use_cache" in parameters else {}
-    model.config.use_cache = False
     return Subject(model, _transformers_ports(model), lambda module, tensors: module(**tensors, **fixed))
 
 
@@ -204,7 +203,7 @@ def _part(model: Any, name: str) -> Any:
     return parts[name]
 
 
-def load(source: dict[str, Any]) -> Subject:
+def network(source: dict[str, Any]) -> Any:
     target, component = source["target"], source["component"]
     pipeline = _pipeline(target)
     if pipeline and component not in pipeline:
@@ -214,8 +213,13 @@ def load(source: dict[str, Any]) -> Subject:
     if config is None:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:
-        return _diffusers_subject(
-            _weights(getattr(import_module("diffusers"), config["_class_name"]), source, subfolder)
-        )
+        return _weights(getattr(import_module("diffusers"), config["_class_name"]), source, subfolder)
     model = _weights(_transformers_class(source, config), source, subfolder)
-    return _transformers_subject(_part(model, component) if component and not pipeline else model)
+    model = _part(model, component) if component and not pipeline else model
+    model.config.use_cache = False
+    return model
+
+
+def load(source: dict[str, Any]) -> Subject:
+    model = network(source)
+    return _diffusers_subject(model) if type(model).__module__.startswith("diffusers") else _transformers_subject(model)

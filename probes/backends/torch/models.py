@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from probes.backends.torch import sources
 from probes.backends.torch.ops import to_numpy
@@ -52,3 +55,22 @@ def scan(source: dict[str, Any], device: str, dtype: str, inputs: Sequence[str])
                 mode.note(FAILS, "forward", stop.message)
         found = {**mode.incidents, **found}
     return list(found.values())
+
+
+class _Functions(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.names.add(re.sub("^(fft|linalg|special)_", "", getattr(function, "__name__", "").strip("_")))
+        return function(*args, **(kwargs or {}))
+
+
+def functions(source: dict[str, Any], call: str) -> list[str]:
+    """The names of the torch functions that a call uses, as far as it gets."""
+    session, mode = Session(source, "cpu", "float32"), _Functions()
+    tensors = session.tensors(calls.load(call))
+    with suppress(Exception), torch.no_grad(), mode:
+        session.module.named(*tensors)
+    return sorted(mode.names | ({"matmul"} if "linear" in mode.names else set()))

@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import random
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 
-from probes.backends.torch import hub
+from probes.backends.torch import axes, hub, pipelines
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.subject import Subject, from_example
 from probes.models import calls, user_code
 from probes.outcome import UNSUPPORTED
 from probes.stages import Stopped, stage
 
-
-def _with_dynamic_batch(subject: Subject) -> Subject:
-    """An example does not say which axes may change. The first may, if twice the rows give twice the results."""
-    sizes = [len(tensor) if tensor.ndim else 0 for tensor in subject.example]
-    batched = [bool(size) and size == sizes[0] for size in sizes]
-    once = [tensor.detach().cpu().float() if tensor.is_floating_point() else tensor.cpu() for tensor in subject.example]
-    twice = [torch.cat([tensor, tensor]) if flag else tensor for tensor, flag in zip(once, batched)]
-    try:
-        with torch.no_grad():
-            pairs = list(zip(subject.module.named(*once).values(), subject.module.named(*twice).values()))
-        follows = all(two.shape == (2 * len(one), *one.shape[1:]) for one, two in pairs)
-    except Exception:
-        follows = False
-    if follows:
-        subject.inputs = [
-            port._replace(dims=["batch", *list(port.dims or ())[1:]]) if flag else port
-            for port, flag in zip(subject.inputs, batched)
-        ]
-    return subject
+#: The subjects of models that live in this process, by the ``target`` of their source.
+LIVE: dict[str, Subject] = {}
 
 
 def _from_factory(source: dict[str, Any]) -> Subject:
+    """Seeded, so that a model with random weights is the same one in every worker."""
+    for seed in (torch.manual_seed, np.random.seed, random.seed):
+        seed(0)
     made = user_code.call(source["target"])
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
         raise Stopped(
@@ -45,8 +34,14 @@ def _from_factory(source: dict[str, Any]) -> Subject:
         )
     model, example = made[0].eval().float().cpu(), made[1]
     if isinstance(example, Mapping):
-        return _with_dynamic_batch(from_example(model, (), example))
-    return _with_dynamic_batch(from_example(model, example if isinstance(example, (tuple, list)) else (example,), {}))
+        return from_example(model, (), example)
+    return from_example(model, example if isinstance(example, (tuple, list)) else (example,), {})
+
+
+def _from_caller(source: dict[str, Any]) -> Subject:
+    subject = copy.copy(LIVE[source["target"]])
+    subject.inputs = list(subject.inputs)
+    return subject
 
 
 def _from_program(source: dict[str, Any]) -> Subject:
@@ -66,19 +61,31 @@ def _from_program(source: dict[str, Any]) -> Subject:
     return subject
 
 
-_LOADERS = {"factory": _from_factory, "program": _from_program, "hub": hub.load}
+_LOADERS = {
+    "factory": _from_factory,
+    "program": _from_program,
+    "hub": hub.load,
+    "recorded": pipelines.load,
+    "live": _from_caller,
+}
 
 
 @lru_cache(maxsize=1)
 def _load(text: str) -> Subject:
     source = json.loads(text)
     with stage("build"):
-        return _LOADERS[source["kind"]](source)
+        subject = _LOADERS[source["kind"]](source)
+    says_its_axes = source["kind"] in ("hub", "program")
+    return subject if says_its_axes else axes.with_dynamic(subject, source.get("every_axis", False))
 
 
 def load(source: dict[str, Any]) -> Subject:
     """The last model stays loaded, since job after job asks for it."""
     return _load(json.dumps(source, sort_keys=True))
+
+
+def forget() -> None:
+    _load.cache_clear()
 
 
 def describe(source: dict[str, Any], example: str) -> dict[str, Any]:

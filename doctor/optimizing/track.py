@@ -1,0 +1,97 @@
+"""Judge and time built models. They take turns, so that a change in the machine's load meets them all."""
+
+from __future__ import annotations
+
+import os
+import statistics
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from doctor.optimizing.job import Job
+from matrix.jobs import Reply, Request
+from probes.models import PERFECT
+from probes.models.fidelity import Fidelity
+from probes.outcome import ERROR
+
+#: What ``probes.models.race`` opens.
+Entrant = dict[str, Any]
+#: A call's file, and the file with the original's outputs.
+Pair = tuple[str, str]
+
+#: Less than this is never a gain, however steady the clock.
+_LEAST_GAIN = 0.05
+
+
+class Failed(Exception):
+    """One candidate did not build, load or run."""
+
+    def __init__(self, status: str, message: str, entrant: Entrant | None = None) -> None:
+        super().__init__(message)
+        self.status, self.entrant = status, entrant
+
+
+def value_of(reply: Reply, entrant: Entrant | None = None) -> Any:
+    if reply.status == ERROR:
+        raise RuntimeError(reply.message)
+    if reply.status:
+        raise Failed(reply.status, reply.message, entrant)
+    return reply.value
+
+
+class Pace(NamedTuple):
+    milliseconds: float
+    speedup: float = 1.0
+    #: How far a round's speed-up usually lies from the median, as a fraction of it.
+    spread: float = 0.0
+    #: Its best turn, which other programs disturbed least.
+    best: float = 0.0
+
+    @property
+    def beats_original(self) -> bool:
+        return self.speedup > 1 + max(2 * self.spread, _LEAST_GAIN)
+
+
+def pace_of(times: Sequence[float], original: Sequence[float]) -> Pace:
+    ratios = [theirs / ours for ours, theirs in zip(times, original, strict=True)]
+    speedup = statistics.median(ratios)
+    spread = statistics.median_high(abs(ratio / speedup - 1) for ratio in ratios)
+    return Pace(statistics.median(times), speedup, spread, min(times))
+
+
+class Track:
+    def __init__(self, job: Job, reference: str) -> None:
+        """``reference`` is the prefix of the original's outputs for the verification's calls and then the odd ones."""
+        self._job = job
+        inputs = [*job.samples.verification, *job.samples.odd]
+        pairs = [(call, f"{reference}.{number}.npz") for number, call in enumerate(inputs)]
+        self.verification = pairs[: len(job.samples.verification)]
+        #: Only those that the original takes.
+        self.odd = [pair for pair in pairs[len(self.verification) :] if os.path.exists(pair[1])]
+
+    def _ask(self, entrant: Entrant, name: str, label: str, **arguments: Any) -> Any:
+        request = Request(entrant["runtime"], f"probes.models.race:{name}", arguments)
+        return value_of(self._job.lab.submit([request], label)[0], entrant)
+
+    def judge(self, entrant: Entrant, pairs: Sequence[Pair], hopeless_db: float = -PERFECT) -> Fidelity:
+        arguments = {"pairs": pairs, "logits": self._job.logits, "hopeless_db": hopeless_db}
+        return Fidelity(*self._ask(entrant, "judge", "Verifying", model=entrant, **arguments))
+
+    def judge_script(self, runtime: str, script: str) -> list[Fidelity]:
+        """In a fresh process: on the verification's calls, and on the odd ones."""
+        arguments = {"script": script, "groups": [self.verification, self.odd], "logits": self._job.logits}
+        request = Request(runtime, "probes.models.race:judge_folder", arguments, fresh=True)
+        return [Fidelity(*found) for found in value_of(self._job.lab.submit([request], "Verifying")[0])]
+
+    def race(self, entrants: Sequence[Entrant], rounds: int) -> list[Pace]:
+        """The first is the original. Each round begins with another, so that none always follows the same one."""
+        times: list[list[float]] = [[] for _ in entrants]
+        for start in range(rounds):
+            for position in ((start + step) % len(entrants) for step in range(len(entrants))):
+                entrant = entrants[position]
+                times[position].append(
+                    self._ask(entrant, "turn", "Timing", model=entrant, call=self._job.samples.usual)
+                )
+        return [pace_of(own, times[0]) for own in times]
+
+    def close(self, entrant: Entrant) -> None:
+        self._job.lab.submit([Request(entrant["runtime"], "probes.models.race:close", {"models": [entrant]})], "Timing")

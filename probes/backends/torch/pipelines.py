@@ -1,0 +1,106 @@
+"""Run a diffusers pipeline for a few steps, and record what each of its networks is given."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import lru_cache, wraps
+from importlib import import_module
+from typing import Any
+from unittest import mock
+
+import torch
+
+from probes.backends.torch import hub
+from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.subject import Subject, from_example
+from probes.models import calls
+from probes.stages import stage
+
+_STEPS = 4
+
+
+class _Decoder(torch.nn.Module):
+    """A pipeline only decodes with its autoencoder."""
+
+    def __init__(self, vae: Any) -> None:
+        super().__init__()
+        self.vae = vae
+
+    def forward(self, latents: torch.Tensor, **others: Any) -> Any:
+        return self.vae.decode(latents, **others)
+
+
+def _decodes(module: Any) -> bool:
+    return hasattr(module, "decode") and "latent_channels" in module.config
+
+
+def _subject(module: Any, arguments: Mapping[str, Any]) -> Subject:
+    return from_example(_Decoder(module) if _decodes(module) else module, (), arguments)
+
+
+def load(source: dict[str, Any]) -> Subject:
+    """The component with exactly the arguments that the pipeline gave it."""
+    return _subject(hub.network(source), torch.load(source["recorded"], weights_only=True))
+
+
+@lru_cache(maxsize=1)
+def _pipeline(target: str, trust: bool) -> Any:
+    options = {} if trust else {"use_safetensors": True}
+    pipeline = import_module("diffusers").DiffusionPipeline.from_pretrained(target, **options)
+    if getattr(pipeline, "safety_checker", None) is not None:
+        pipeline.safety_checker = None  # no picture leaves this run
+    return pipeline.to(dtype=torch.float32)
+
+
+def forget() -> None:
+    _pipeline.cache_clear()
+
+
+def _by_name(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any], decodes: bool) -> dict[str, Any]:
+    names = ["latents"] if decodes else list(inspect.signature(method).parameters)
+    given = {**dict(zip(names, args)), **kwargs}
+    given = {
+        name: value for name, value in given.items() if value is not None and name not in ("return_dict", "generator")
+    }
+    if "timestep" in given:  # a whole number for one scheduler, and a fraction for another
+        rows = next(len(value) for value in given.values() if isinstance(value, torch.Tensor) and value.ndim > 1)
+        given["timestep"] = torch.as_tensor(given["timestep"]).float().expand(rows).clone()
+    return given
+
+
+def record(source: dict[str, Any], parts: Sequence[str], prompt: str, seed: int, folder: str) -> dict[str, Any]:
+    """For each part that ran: the files of its ``calls``, and the file with all ``arguments`` of the first."""
+    recorded: dict[str, Any] = {}
+
+    def recording(name: str, module: Any, method: Any) -> Any:
+        @wraps(method)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            arguments = _by_name(method, args, kwargs, _decodes(module))
+            if name not in recorded:
+                recorded[name] = {"calls": [], "arguments": os.path.join(folder, f"{name}.pt")}
+                torch.save(arguments, recorded[name]["arguments"])
+            subject, paths = _subject(module, arguments), recorded[name]["calls"]
+            paths.append(os.path.join(folder, f"{name} {len(paths)}.npz"))
+            calls.save(paths[-1], dict(zip(subject.module.names, map(to_numpy, subject.example))))
+            return method(*args, **kwargs)
+
+        return call
+
+    with stage("build"), ExitStack() as patches:
+        pipeline = _pipeline(source["target"], source["trust"])
+        for name in parts:
+            module = getattr(pipeline, name)
+            method = "decode" if _decodes(module) else "forward"
+            patches.enter_context(mock.patch.object(module, method, recording(name, module, getattr(module, method))))
+        options = {
+            "prompt": prompt,
+            "num_inference_steps": _STEPS,
+            "generator": torch.Generator().manual_seed(seed),
+            "output_type": "np",
+        }
+        takes = inspect.signature(pipeline.__call__).parameters
+        pipeline(**{name: value for name, value in options.items() if name in takes})
+    return recorded
