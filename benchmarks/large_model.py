@@ -1,16 +1,12 @@
 """Check and repair a faulty model with 2.4 GB of external weights, and watch all the processes' memory."""
 
-import subprocess
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import onnx
-import psutil
 from onnx import TensorProto, helper
-from timing import DOCTOR, table
+from timing import DOCTOR, table, watched
 
 WIDTH, LAYERS = 4096, 36
 SIZE = LAYERS * WIDTH * WIDTH * 4
@@ -40,18 +36,10 @@ def write_model(folder):
     (folder / "large.onnx").write_bytes(model.SerializeToString())
 
 
-def watched(folder, *arguments):
-    """The peak of the resident memory of the command and its workers together, sampled every 20 ms."""
-    process = psutil.Popen([*DOCTOR, *arguments], cwd=folder, stdout=subprocess.DEVNULL)
-    start, most = time.perf_counter(), 0
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            most = max(most, sum(member.memory_info().rss for member in (process, *process.children(recursive=True))))
-        time.sleep(0.02)
-    seconds = time.perf_counter() - start
+def row(folder, *arguments):
+    seconds, most, _ = watched([*DOCTOR, *arguments], folder)
     return (
         f"`doctor {' '.join(arguments)}`",
-        str(process.returncode),
         f"{seconds:.0f} s",
         f"{most / 1e9:.1f} GB",
         f"{most / SIZE:.2f}×",
@@ -68,6 +56,6 @@ with tempfile.TemporaryDirectory() as scratch:
         ("repair", "large.onnx", "-o", "half.onnx", "--dtype", "float16"),
     )
     table(
-        ("Command", "Exit", "Time", "Peak", "Of the model's size", "Bar"),
-        *(watched(scratch, *command) for command in commands),
+        ("Command", "Time", "Peak", "Of the model's size", "Bar"),
+        *(row(scratch, *command) for command in commands),
     )

@@ -10,6 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import suppress
+
+import psutil
 
 import doctor
 import matrix
@@ -35,6 +38,21 @@ def seconds(command: Sequence[str]) -> float:
     start = time.perf_counter()
     subprocess.run(command, cwd=_cache.name, capture_output=True, check=True)
     return time.perf_counter() - start
+
+
+def watched(command: Sequence[object], folder: object = None) -> tuple[float, int, str]:
+    """Its seconds, the peak resident bytes of it and its workers together, and what it printed."""
+    with tempfile.TemporaryFile("w+") as printed:
+        process = psutil.Popen(list(map(str, command)), cwd=folder or _cache.name, stdout=printed)
+        start, most = time.perf_counter(), 0
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                most = max(most, sum(one.memory_info().rss for one in (process, *process.children(recursive=True))))
+            time.sleep(0.1)
+        printed.seek(0)
+        if process.returncode:
+            raise RuntimeError(f"exit status {process.returncode}: {printed.read()[:2000]}")
+        return time.perf_counter() - start, most, printed.read()
 
 
 def table(head: Sequence[str], *rows: Sequence[str]) -> None:

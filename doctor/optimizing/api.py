@@ -18,7 +18,7 @@ from doctor.optimizing.goal import Goal, gate_of
 from doctor.optimizing.live import LiveLab
 from doctor.optimizing.order import Order
 from doctor.optimizing.whole import fulfil
-from doctor.report import Report
+from doctor.preflighting.shown import Result
 from matrix.errors import UsageError
 from matrix.lab import Settings
 from matrix.selection import Filters
@@ -96,7 +96,7 @@ def optimize(
     dry_run: bool = False,
     timeout: float = MODEL_SECONDS,
     progress: bool = True,
-) -> Report:
+) -> Result:
     """Build, verify and time the paths for a model, and write the best to the folder ``output``.
 
     ``model`` is a torch module, an ONNX or OpenVINO model, or what ``doctor optimize`` takes. It is not changed.
@@ -128,4 +128,4 @@ def optimize(
             logits=_several(logits),
             inputs_name="" if by_path else "the inputs",
         )
-        return fulfil(lab, order, sys.stderr if progress else None)
+        return Result(**vars(fulfil(lab, order, sys.stderr if progress else None)))

@@ -8,6 +8,7 @@ from typing import Any
 
 from doctor.optimizing import manifest
 from matrix.errors import UsageError
+from probes import guest
 from probes.backends import BACKENDS, loading
 from probes.models.folder import open_folder
 
@@ -24,10 +25,8 @@ def load(folder: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
         raise UsageError(f"{path} holds a pipeline. Load one of its folders: {', '.join(found['components'])}.")
     manifest.ensure_whole(path, found)
     spec = BACKENDS[found["runtime"]]
-    for name, value in spec.environment.items():
-        os.environ.setdefault(name, value)
     try:
-        with loading.hidden(spec.hidden_at_import):
+        with guest.quietly(), loading.hidden(spec.hidden_at_import):
             open_runner = spec.part("standalone").open_runner
     except ModuleNotFoundError as error:
         raise UsageError(f"{path} runs on {spec.title}: {error}. Install {spec.distributions[0]}.") from error

@@ -171,7 +171,7 @@ class Optimizer:
             return "larger" if loser.size > (1 + _TIE) * winner.size else "no smaller"
         if loser.speedup < (1 - _TIE) * winner.speedup:
             return "slower"
-        return "faster only within the noise" if self._search.is_original(winner) else "as fast, and no more faithful"
+        return "faster only within the noise" if self._search.is_original(winner) else "no faster"
 
     def _verdict(self, winner: Candidate, path: Path) -> str:
         by_size = self._job.goal.aim == "size"

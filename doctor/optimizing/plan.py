@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
@@ -71,17 +72,17 @@ class Plan:
         heavy = self._outcomes(target, _HEAVY)
         return bool(heavy) and all(outcome.status == OK for outcome in heavy)
 
-    def _failing_cell(self, target: Target) -> Outcome | None:
+    def _failing_cell(self, target: Target) -> str:
         """A graph keeps single ops wide where it must. An eager model has one dtype, unless its own code casts."""
         eager = target.backend == self._model.source["format"] == "torch"
         ops = self._ops if eager else [op for op in _HEAVY if op in self._ops]
-        failed = next((outcome for outcome in self._outcomes(target, ops) if outcome.status in FAILURES), None)
+        failed = [outcome for outcome in self._outcomes(target, ops) if outcome.status in FAILURES]
         if failed and eager:
             arguments = {**target._asdict(), "source": self._model.source, "inputs": [self._job.samples.usual]}
             del arguments["backend"]
-            met = ask(self._lab, "torch", "probes.backends.torch.models:scan", arguments, f"{self._model.name} fails")
-            return failed if met else None
-        return failed
+            if not ask(self._lab, "torch", "probes.backends.torch.models:scan", arguments, f"{self._model.name} fails"):
+                return ""
+        return f"{failed[0].cell.id} is {failed[0].status}" if failed else ""
 
     def _no_gain(self, path: Path) -> str:
         if path.status == EMULATED:
@@ -98,8 +99,8 @@ class Plan:
         job, target = self._job, Target(*path[:3])
         # Weights alone are widened again before they are used.
         probed = target._replace(dtype="float32") if path.variant == "weights" else target
-        if failed := self._failing_cell(probed):
-            return path._replace(status=SKIPPED, reason=f"{failed.cell.id} is {failed.status}")
+        if reason := self._failing_cell(probed):
+            return path._replace(status=SKIPPED, reason=reason)
         if path.dtype not in HALVES:
             return path
         if widened := [outcome for outcome in self._outcomes(target, _HEAVY[:1]) if outcome.status == EMULATED]:
@@ -109,20 +110,26 @@ class Plan:
         reason = "" if job.filters.dtypes or job.goal.aim == "size" else self._no_gain(path)
         return path._replace(status=SKIPPED, reason=reason, runs_as=None) if reason else path
 
-    def _judged(self, way: Way, path: Path) -> Path:
+    def _unsuited(self, way: Way) -> str:
+        """What rules a way out before any backend is asked."""
         own = self._model.source["format"]
         if not takes(way.backend, own):
-            return path._replace(status=SKIPPED, reason=f"it does not take {own} models")
+            return f"it does not take {own} models"
+        if way.platform not in ("", sys.platform):
+            return f"it cannot be run here; --backend {way.backend} converts for it"
         if way.activations and not self._job.samples.calibration:
-            return path._replace(status=SKIPPED, reason="it needs 8 or more real inputs from --inputs")
+            return "it needs 8 or more real inputs from --inputs"
+        if self._job.goal.aim == "size" and way.dtype != "float32" and not (way.job or way.direct):
+            return "its file is the float32 one"
+        return ""
+
+    def _judged(self, way: Way, path: Path) -> Path:
+        if reason := self._unsuited(way):
+            return path._replace(status=SKIPPED, reason=reason)
         for backend, device in ((way.backend, path.device), (tool_of(way), "cpu")):
             if problem := self._lab.backend(backend).why_unavailable(device):
                 return path._replace(status=UNAVAILABLE, reason=gist(problem, 100))
-        if way.dtype == "float32":  # a repair may mend what a cell refuses
-            return path
-        if self._job.goal.aim == "size" and not way.job and way.backend != "torch":
-            return path._replace(status=SKIPPED, reason="its file is the float32 one")
-        return self._by_cells(path)
+        return path if way.dtype == "float32" else self._by_cells(path)  # a repair may mend what fails in float32
 
     def _of_backend(self, backend: str) -> Iterator[Planned]:
         model, filters = self._model, self._job.filters
@@ -131,10 +138,7 @@ class Plan:
             dtype = model.dtype if way.dtype == "float32" else way.dtype
             if way.backend != backend or (way.dtype != "float32" and model.dtype != "float32"):
                 continue
-            looked_at = takes(backend, model.source["format"]) and (
-                self._job.samples.calibration or not way.activations
-            )
-            listed = [device.name for device in self._lab.backend(backend).devices] if looked_at else []
+            listed = [] if self._unsuited(way) else [device.name for device in self._lab.backend(backend).devices]
             for device in filters.devices_of(backend, listed or ["cpu"]):
                 if filters.admit(backend, device, dtype) and device in (way.devices or [device]):
                     yield Planned(way, self._judged(way, Path(backend, device, dtype, OK, variant=way.variant)))

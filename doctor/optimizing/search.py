@@ -154,7 +154,7 @@ class Search:
         way, path = planned
         if way.dtype == "float32":
             return self.base(path.backend, path.device)
-        if way.backend == "torch":
+        if way.direct:
             return self._by_any_route(path)
         # An NPU has no float32, so its models come from the CPU's.
         base = next((one for device in (path.device, "cpu") if (one := self.base(way.backend, device)).entrant), None)

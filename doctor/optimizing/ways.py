@@ -21,7 +21,7 @@ class Step(NamedTuple):
 def _keeping_more(layers: Layers) -> Iterator[Step]:
     convolutions, keep = layers["convolutions"], [*layers["tables"], *layers["heads"]]
     names = [name for name, group in (("the embeddings", "tables"), ("the head", "heads")) if layers[group]]
-    kept = [([], []), (names, keep)]
+    kept = [([], []), *[(names, keep)] * (len(convolutions) < 2)]
     for number in sorted({-(-len(convolutions) // part) for part in (12, 5, 2)} - {0}):
         kept.append(([*names, f"the first {count(number, 'convolution')}"], [*keep, *convolutions[:number]]))
     if layers["narrowing"]:
@@ -52,6 +52,10 @@ class Way(NamedTuple):
     activations: bool = False
     #: The devices that it is for. Empty means all.
     devices: tuple[str, ...] = ()
+    #: It is converted from torch in its own dtype, and not made from a model in float32.
+    direct: bool = False
+    #: The only ``sys.platform`` on which its result runs.
+    platform: str = ""
 
 
 #: Stands for the repair that converts an ONNX model to float16 where that is safe.
@@ -62,8 +66,9 @@ WAYS = (
     Way("torch", "float32"),
     Way("onnxruntime", "float32"),
     Way("openvino", "float32"),
-    Way("torch", "bfloat16"),
-    Way("torch", "float16"),
+    Way("torch", "bfloat16", direct=True),
+    Way("torch", "float16", direct=True),
+    Way("coreml", "float16", direct=True, platform="darwin"),
     Way("onnxruntime", "float16", job=SAFE_FLOAT16),
     Way("openvino", "bfloat16"),
     Way("openvino", "float16", job="openvino.models:store", options={"half": True}),

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
-from typing import TextIO
+from importlib import import_module
+from typing import Any, TextIO
 
 from doctor import gates
 from doctor.findings import diagnose
@@ -28,6 +29,7 @@ from probes.backends.usage import literal
 from probes.models import calls
 
 Say = Callable[[str], None]
+_COREML = "coreml"
 
 
 def _with_inputs(lab: Lab, order: Order, source: dict[str, object], given: str | None) -> tuple[Opened, Calls]:
@@ -95,7 +97,23 @@ def _with_fewer_axes(job: Job, order: Order, result: Result) -> Result:
     return result
 
 
+def _for_coreml(order: Order) -> Order:
+    """A budget of bits, or a target, asks for Core ML."""
+    if not (order.goal.bits or order.goal.target):
+        return order
+    if set(order.filters.backends) - {_COREML}:
+        raise UsageError(f"--{'bits' if order.goal.bits else 'target'} is for --backend {_COREML} alone.")
+    return order._replace(filters=order.filters._replace(backends=[_COREML]))
+
+
+def _palettizer(order: Order) -> Any:
+    """Core ML by itself has a search of its own, which needs no Mac."""
+    return import_module("doctor.palettizing.entry") if set(order.filters.backends) == {_COREML} else None
+
+
 def _optimize(job: Job, order: Order) -> Result:
+    if palettizer := _palettizer(order):
+        return Result(*palettizer.optimize(job))
     result = optimizer.optimize(job)
     return _with_fewer_axes(job, order, result) if job.model.source.get("every_axis") else result
 
@@ -162,7 +180,7 @@ def _refused(lab: Lab, order: Order) -> str:
     """A sentence on what was asked for and is not here, or nothing."""
     filters = order.filters
     for name in BACKENDS if filters.devices else filters.backends_asked():
-        if filters.admit(name) and (name in filters.backends or name != "coreml"):
+        if filters.admit(name) and (name in filters.backends or name != _COREML):
             lab.backend(name)
     absent = gates.absent(filters._replace(backends=filters.backends_asked()), lab.environment)
     return absent or gates.required(lab, order.required, order.goal.native)[1]
@@ -173,6 +191,9 @@ def fulfil(lab: Lab, order: Order, progress: TextIO | None) -> Report:
         if progress:
             print(printable(line), file=progress, flush=True)
 
+    order = _for_coreml(order)
+    if palettizer := _palettizer(order):
+        palettizer.check_order(lab, order.goal)
     named = filter(None, (order.source.get("path"), order.source.get("target"), order.inputs))
     own = [os.path.expanduser(text.rpartition(":")[0] if is_function(text) else text) for text in named]
     destination = Destination(order.output, own)

@@ -54,7 +54,7 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
     if any(any(row[1:]) for row in rows):
         yield [(f"  {padded(head)}", "dim")]
     for path, row in zip(paths, rows, strict=True):
-        mark, style = summary.MARKS[path["status"]]
+        mark, style = ("•", "green") if path.get("planned") else summary.MARKS[path["status"]]
         won = path["id"] in chosen
         lead = [(f"{mark} ", style), (padded(row), "bold" if won else "")]
         reason = ", ".join(filter(None, ("chosen" * won, path["reason"])))

@@ -17,7 +17,7 @@ from probes.stages import stage
 
 _open: dict[str, Any] = {}
 _warm: set[str] = set()
-_TURN_SECONDS = 0.04
+_TURN_SECONDS, _MOST_RUNS = 0.04, 50
 #: torch's and TensorRT's compilers settle only after a few runs.
 _WARM_UP_RUNS = 3
 
@@ -75,7 +75,7 @@ def turn(model: dict[str, Any], call: str) -> float:
             for _ in range(_WARM_UP_RUNS - 1 if seconds() < 1 else 0):
                 seconds()
         times = [seconds()]
-        while times[0] < 2 * _TURN_SECONDS and (len(times) < 2 or sum(times[1:]) < _TURN_SECONDS):
+        while times[0] < 2 * _TURN_SECONDS and sum(times[1:]) < _TURN_SECONDS and len(times) < _MOST_RUNS:
             times.append(seconds())
     _go_quiet()
     return 1000 * statistics.median(times[1:] or times)

@@ -1,0 +1,187 @@
+"""The paths that an engineer would try, each with its backend's usual calls. It uses nothing of optdoctor.
+
+``python by_hand.py MODEL PATH`` builds only that path, as the yardstick for the whole command's time.
+"""
+
+from __future__ import annotations
+
+import sys
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import samples
+
+
+class Case(NamedTuple):
+    hub: str
+    kind: str
+    #: Further flags for the command.
+    flags: tuple[str, ...] = ()
+    #: The repository of its ONNX file, if that is what is optimized.
+    onnx: str = ""
+    pictures: bool = False
+
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CASES = {
+    "minilm": Case(MINILM, "AutoModel"),
+    "minilm-onnx": Case(MINILM, "AutoModel", onnx="Xenova/all-MiniLM-L6-v2"),
+    "resnet": Case("microsoft/resnet-50", "AutoModelForImageClassification", pictures=True),
+    "t5": Case("google-t5/t5-small", "T5EncoderModel", ("--component", "encoder")),
+    "distilgpt2": Case("distilbert/distilgpt2", "AutoModelForCausalLM"),
+    "dinov2": Case("facebook/dinov2-small", "AutoModel", pictures=True),
+    "sst2": Case("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
+}
+
+
+class ByHand:
+    """Each path gives a function from a call to a list of outputs."""
+
+    def __init__(self, case: Case, folder: Path) -> None:
+        import torch
+        import transformers
+
+        self.case, self.folder = case, folder
+        model = getattr(transformers, case.kind).from_pretrained(case.hub).eval()
+        model.config.use_cache = False
+        self.calibration = self.calls(32)
+        self.names = names = list(self.calibration[0])
+        self.example = tuple(map(torch.tensor, self.calibration[0].values()))
+        self.outputs = list(model(**dict(zip(names, self.example, strict=True))))[: 1 if case.onnx else None]
+        kept = len(self.outputs)
+
+        class Wrapper(torch.nn.Module):
+            def forward(self, *tensors):
+                return self.model(**dict(zip(names, tensors, strict=True))).to_tuple()[:kept]
+
+        self.module = Wrapper().eval().requires_grad_(False)
+        self.module.model = model.requires_grad_(False)
+
+    def calls(self, number: int, unseen: bool = False) -> list[dict[str, np.ndarray]]:
+        import transformers
+
+        if self.case.pictures:
+            processor = transformers.AutoImageProcessor.from_pretrained(self.case.hub)
+            return [dict(processor(images=crop, return_tensors="np")) for crop in samples.crops(number, unseen)]
+        tokenizer, texts = transformers.AutoTokenizer.from_pretrained(self.case.hub), samples.sentences(number, unseen)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        batches = [dict(tokenizer(texts[at : at + 4], padding=True, return_tensors="np")) for at in range(0, number, 4)]
+        drop = () if self.case.hub == MINILM else ("token_type_ids",)
+        return [{name: values for name, values in call.items() if name not in drop} for call in batches]
+
+    @cached_property
+    def onnx(self) -> str:
+        import torch
+
+        path = self.folder / "by_hand.onnx"
+        if self.case.onnx:
+            path.write_bytes(onnx_file(self.case).read_bytes())
+        else:
+            axes = {name: {0: "batch"} if self.case.pictures else {0: "batch", 1: "tokens"} for name in self.names}
+            torch.onnx.export(
+                self.module,
+                self.example,
+                path,
+                input_names=self.names,
+                dynamic_axes=axes,
+                opset_version=17,
+                dynamo=False,
+            )
+        return str(path)
+
+    def _graph(self, through_onnx: bool = False):
+        import openvino
+
+        if through_onnx or self.case.onnx:
+            return openvino.Core().read_model(self.onnx)
+        shapes = {"input": [list(self.example[0].shape)]} if self.case.pictures else {}
+        return openvino.convert_model(self.module, example_input=self.example, **shapes)
+
+    def _on_openvino(self, model):
+        import openvino
+
+        openvino.save_model(model, self.folder / "by_hand.xml", compress_to_fp16=False)
+        request = openvino.Core().compile_model(model, "CPU").create_infer_request()
+        return lambda call: list(request.infer([call[name] for name in self.names]).values())
+
+    def _on_onnxruntime(self, path):
+        import onnxruntime
+
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+        return lambda call: session.run(None, call)
+
+    def torch_eager(self):
+        import torch
+
+        return lambda call: [out.numpy() for out in self.module(*(torch.tensor(call[name]) for name in self.names))]
+
+    def torch_bfloat16(self):
+        import copy
+
+        import torch
+
+        module = copy.deepcopy(self.module).bfloat16()
+
+        def run(call):
+            tensors = [torch.tensor(call[name]) for name in self.names]
+            return [
+                out.float().numpy() for out in module(*(t.bfloat16() if t.is_floating_point() else t for t in tensors))
+            ]
+
+        return run
+
+    def onnxruntime_float32(self):
+        return self._on_onnxruntime(self.onnx)
+
+    def onnxruntime_dynamic(self, **options):
+        from onnxruntime.quantization import QuantType, quantize_dynamic
+
+        kind = QuantType.QUInt8 if self.case.pictures and not options else QuantType.QInt8
+        quantize_dynamic(self.onnx, self.folder / "dynamic.onnx", weight_type=kind, **options)
+        return self._on_onnxruntime(self.folder / "dynamic.onnx")
+
+    def onnxruntime_dynamic_per_channel(self):
+        return self.onnxruntime_dynamic(per_channel=True, op_types_to_quantize=["MatMul", "Gemm"])
+
+    def nncf_int8(self, floats: int = 0):
+        import nncf
+
+        model = self._graph()
+        first = [op.get_friendly_name() for op in model.get_ordered_ops() if op.get_type_name() == "Convolution"]
+        data = nncf.Dataset(self.calibration, lambda call: [call[name] for name in self.names])
+        kind = None if len(first) > 5 else nncf.ModelType.TRANSFORMER
+        ignored = nncf.IgnoredScope(names=first[:floats])
+        return self._on_openvino(nncf.quantize(model, data, model_type=kind, ignored_scope=ignored))
+
+    def nncf_int8_five_convolutions_float(self):
+        return self.nncf_int8(5) if self.case.pictures else None
+
+    def openvino_int8_weights(self):
+        import nncf
+
+        return self._on_openvino(nncf.compress_weights(self._graph()))
+
+    def openvino_int8_weights_ends_float(self):
+        import nncf
+
+        model = self._graph(through_onnx=True)
+        head = [op.get_friendly_name() for op in model.get_ordered_ops() if op.get_type_name() == "MatMul"][-1:]
+        ignored = nncf.IgnoredScope(names=head, types=["Gather"], validate=False)
+        return self._on_openvino(nncf.compress_weights(model, ignored_scope=ignored))
+
+
+PATHS = [name for name in vars(ByHand) if name.startswith(("torch_", "onnxruntime_", "nncf_", "openvino_"))]
+
+
+def onnx_file(case: Case) -> Path:
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(case.onnx, allow_patterns=["*.json", "*.txt", "onnx/model.onnx"]), "onnx/model.onnx")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        getattr(ByHand(CASES[sys.argv[1]], Path(scratch)), sys.argv[2])()
