@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from doctor.optimizing.api import optimize
     from doctor.optimizing.loading import load
     from doctor.preflighting.calibration import check_calibration
-    from doctor.preflighting.cells import Incompatible, require, supports
+    from doctor.preflighting.cells import require, supports
     from doctor.preflighting.choice import best_dtype
     from doctor.preflighting.model import preflight
-    from doctor.preflighting.shown import Result
+    from doctor.preflighting.shown import Incompatible, Result
     from doctor.preflighting.widening import fallbacks
     from doctor.report import Finding
     from matrix.errors import UsageError
@@ -38,7 +38,7 @@ __all__ = [
 
 _HOMES = {
     "Finding": "doctor.report",
-    "Incompatible": "doctor.preflighting.cells",
+    "Incompatible": "doctor.preflighting.shown",
     "Outcome": "probes.outcome",
     "Result": "doctor.preflighting.shown",
     "UsageError": "matrix.errors",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import zlib
+from array import array
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -41,10 +42,18 @@ def _is_additive_mask(name: str, values: np.ndarray) -> bool:
     return bool(np.isfinite(kept).all() if named else values.ndim > 1 and kept.size and not kept.any())
 
 
+def _signals(call: Mapping[str, np.ndarray]) -> list[str]:
+    """The inputs that carry the sample. Beside the first, ones throughout or one integer are a mask by any name."""
+    plain = [name for name, values in call.items() if values.dtype.kind != "b"]
+    first, *others = [name for name in plain if len(call) == 1 or not _STEERING.search(name)] or [""]
+    flags = [name for name in others if call[name].dtype.kind == "i" or (call[name] == 1).all()]
+    return [name for name in (first, *others) if name in call and name not in flags]
+
+
 def _not_finite(name: str, values: np.ndarray) -> str:
     amounts = {"NaN": np.count_nonzero(np.isnan(values)), "inf": np.count_nonzero(np.isinf(values))}
     which = " and ".join(word for word, amount in amounts.items() if amount)
-    return f"'{name}' holds {which} ({'throughout' if sum(amounts.values()) == values.size else 'in part'})."
+    return f"'{name}' holds {which} {'throughout' if sum(amounts.values()) == values.size else 'among its values'}."
 
 
 def _odd_scale(values: np.ndarray, low: float, high: float) -> tuple[str, str]:
@@ -69,6 +78,7 @@ class Values:
         self._faults = faults
         self._expected = expected
         self._flat: dict[str, list[tuple[int, float]]] = {}
+        self._ranks: dict[str, dict[int, array[int]]] = {}
         self._checksums: set[int] = set()
         self._count = 0
         #: The inputs that the model itself brings to a small scale.
@@ -85,12 +95,12 @@ class Values:
         if looks:
             self._faults.add(index, "data-scale", f"'{name}' runs from {low:.3g} to {high:.4g}. {looks}", name, command)
 
-    def _look_at(self, index: int, name: str, values: np.ndarray) -> None:
+    def _look_at(self, index: int, name: str, values: np.ndarray, steers: bool) -> None:
         low, high = float(values.min()), float(values.max())
         if not np.isfinite([low, high]).all():
             if not _is_additive_mask(name, values):
                 self._faults.add(index, "data-not-finite", _not_finite(name, values), name)
-        elif _STEERING.search(name):
+        elif steers:
             return
         elif low == high:
             if values.ndim and values.size > (len(values) if values.ndim > 1 else 15):  # not one number a row
@@ -100,15 +110,27 @@ class Values:
 
     def add(self, index: int, call: Mapping[str, np.ndarray]) -> None:
         numeric = {name: values for name, values in call.items() if values.size and values.dtype.kind in "fiub"}
+        signals = _signals(numeric)
         for name, values in numeric.items():
-            if values.dtype.kind != "b":
-                self._look_at(index, name, values)
+            self._look_at(index, name, values, name not in signals)
+        for name in signals:
+            self._ranks.setdefault(name, {}).setdefault(numeric[name].ndim, array("q")).append(index)
         self._count += bool(numeric)
         if numeric and len(self._checksums) < 2:
             checksum = 0
             for values in numeric.values():
                 checksum = zlib.crc32(np.ascontiguousarray(values).data, checksum)
             self._checksums.add(checksum)
+
+    def note_odd_ranks(self) -> None:
+        """For a model that declares no shapes: the items that have other axes than most."""
+        for name, ranks in self._ranks.items():
+            usual = max(ranks, key=lambda rank: (len(ranks[rank]), rank))
+            for rank in ranks.keys() - {usual}:
+                for index in ranks[rank]:
+                    if not self._faults.has(index):
+                        detail = f"'{name}' has rank {rank}, and in most items it has rank {usual}."
+                        self._faults.add(index, "data-shape", detail, name)
 
     def findings(self) -> list[Finding]:
         """All those of ``faults``, once the last item is in. A few blank items among real ones are no fault."""

@@ -11,7 +11,7 @@ from doctor.wording import count, gist, listed
 
 
 class Kind(NamedTuple):
-    """The title may use {items}. The fix is for a fault that brings none of its own."""
+    """The title may use {items}. A fault may bring the code that follows the fix."""
 
     title: str
     cause: str
@@ -31,8 +31,9 @@ KINDS = {
     ),
     "data-label": Kind("A label is left in {items}", "", "Have the transform return the input alone:"),
     "data-input-name": Kind("The input names are wrong in {items}", "", "Have the transform use the model's names."),
-    "data-type": Kind("The model cannot take the type of {items}", "", "Have the transform return arrays."),
+    "data-type": Kind("The model cannot take the type of {items}", "", "Convert it in the transform:"),
     "data-dtype": Kind("The dtype is wrong in {items}", "", "Convert it in the transform:"),
+    "data-device": Kind("The device is wrong in {items}", "", "Move it in the transform:"),
     "data-layout": Kind("The layout is wrong in {items}", "", "Move the channel axis in the transform:"),
     "data-batch-axis": Kind("The shape lacks the batch axis in {items}", "", "Add it in the transform:"),
     "data-shape": Kind("The shape is wrong in {items}", "", "Resize or reshape it in the transform."),
@@ -93,6 +94,9 @@ class Faults:
         if len(examples) < _EXAMPLES:
             examples.setdefault(detail, index)
 
+    def has(self, index: int) -> bool:
+        return any(index in indices for indices in self._indices.values())
+
     def _finding(self, name: str) -> Finding:
         kind, indices = KINDS[name], sorted(self._indices[name])
         examples = [f"Item {index}: {gist(detail, 300)}" for detail, index in self._examples[name].items()]
@@ -101,7 +105,7 @@ class Faults:
             kind.severity,
             kind.title.format(items=numbered(indices)),
             "\n".join(filter(None, (*examples, kind.cause))),
-            kind.fix,
+            kind.fix if self._commands[name] else f"{kind.fix[:-1]}.",
             self._commands[name],
             [label for label in self._inputs[name] if label],
             [f"item {index}" for index in indices],

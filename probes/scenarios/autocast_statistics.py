@@ -10,10 +10,6 @@ import os
 from functools import lru_cache, wraps
 from importlib import import_module
 from typing import Any
-from unittest import mock
-
-import nncf
-from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters
 
 from probes import scratch
 from probes.backends import loading
@@ -24,6 +20,8 @@ from probes.stages import stage
 loading.require("torch", "this scenario")
 
 import torch  # noqa: E402
+
+from probes.calibration.quantizers import quantizers_of  # noqa: E402
 
 
 class TwoConvolutions(torch.nn.Module):
@@ -55,15 +53,7 @@ def wrap_for_mixed_precision(model: torch.nn.Module, dtype: str) -> None:
 
 
 def count_quantizers(model: torch.nn.Module) -> int:
-    data = nncf.Dataset([torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)], torch.clone)
-    # Running a quantized model compiles C++ for half a minute. NNCF 3 runs it only to correct
-    # biases. NNCF 2 always runs it, and uses plain torch if its extension does not build.
-    advanced = (
-        None if nncf.__version__.startswith("2.") else AdvancedQuantizationParameters(disable_bias_correction=True)
-    )
-    with mock.patch("torch.utils.cpp_extension.load", side_effect=RuntimeError("not compiled")):
-        quantized = nncf.quantize(model.eval(), data, subset_size=1, advanced_parameters=advanced)
-    return sum(type(module).__name__.endswith("Quantizer") for module in quantized.modules())
+    return len(quantizers_of(model.eval(), torch.linspace(-1, 1, 192).reshape(1, 3, 8, 8)))
 
 
 @lru_cache(maxsize=None)

@@ -1,27 +1,33 @@
 """Run a model once, and note every op that fails or overflows, with the module that it is in.
 
 An op that fails is run again in float32, then on the CPU, so that the pass can go on. A result
-that overflows stays float32 until it fits again, so one overflow does not hide the next.
+that overflows keeps its float32 values until it fits again, so one overflow does not hide the next.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_flatten, tree_map
-from torch.utils.weak import WeakIdKeyDictionary
+from torch.utils._pytree import tree_map
 
-from probes.backends.torch.subject import module_path
+from probes import dtypes
+from probes.backends.torch import retry
+from probes.backends.torch.modes import Functions, Handler, Ops
+from probes.backends.torch.places import Places
+from probes.backends.torch.retry import REFUSALS, name_of, tensors_in
+from probes.backends.torch.shadows import Shadows, has_values, is_finite, lost
 from probes.stages import message_of
 
 NO_KERNEL, OVERFLOW, FAILS = "no-kernel", "overflow", "fails"
-_HALVES = (torch.float16, torch.bfloat16)
+MIXED_DTYPES, MIXED_DEVICES, NOT_FINITE = "mixed-dtypes", "mixed-devices", "not-finite"
+_LARGEST = torch.finfo(torch.float16).max
+#: Their results hold whatever the memory held.
+_UNFILLED = ("empty", "resize", "set_")
+#: They may span two devices.
+_CROSSING = ("copy", "index", "pack_padded", "_has_compatible")
 
 
 class Incident(NamedTuple):
@@ -33,141 +39,189 @@ class Incident(NamedTuple):
     works_as: str = ""
 
 
-def _tensors(values: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, torch.Tensor)]
+class Seen(NamedTuple):
+    """An incident of any kind, with the function that the model called, if it called one."""
+
+    incident: Incident
+    function: str = ""
+    backward: bool = False
 
 
-def _finite(values: Any) -> bool:
-    return all(bool(torch.isfinite(tensor).all()) for tensor in _tensors(values) if tensor.is_floating_point())
+def _written(op: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    formal = op._schema.arguments
+    given = {**dict(zip((item.name for item in formal), args)), **kwargs}
+    return tensors_in([given.get(item.name) for item in formal if item.alias_info and item.alias_info.is_write])
 
 
-def _moved(leaf: Any, to_cpu: bool) -> Any:
-    if isinstance(leaf, torch.Tensor):
-        return leaf.to("cpu" if to_cpu else leaf.device, torch.float32 if leaf.dtype in _HALVES else leaf.dtype)
-    if isinstance(leaf, torch.device) and to_cpu:
-        return torch.device("cpu")
-    return torch.float32 if isinstance(leaf, torch.dtype) and leaf in _HALVES else leaf
+def _only_masks(op: Any, inputs: list[torch.Tensor], result: torch.Tensor, wide: torch.Tensor) -> bool:
+    """A mask of float16's lowest number turns to minus infinity when a score is added, and means the same."""
+    masks = any(has_values(tensor) and bool((tensor == -_LARGEST).any()) for tensor in inputs)
+    return "add" in name_of(op) and masks and bool(torch.isneginf(result[lost(result, wide)]).all())
 
 
-class _Composites(TorchFunctionMode):
-    """Some functions refuse a dtype themselves, before any op is dispatched."""
-
-    def __init__(self, scan: Scan) -> None:
-        super().__init__()
-        self._scan = scan
-
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return function(*args, **(kwargs or {}))
-        except RuntimeError as error:
-            if error is self._scan.hopeless:
-                raise
-            return self._scan.rescued(function, args, kwargs or {}, error)
-
-
-class Scan(TorchDispatchMode):
+class Scan:
     def __init__(self, dtype: torch.dtype, device: str) -> None:
-        super().__init__()
-        self._dtype, self._device = dtype, device
-        self._modules: list[str] = []
-        self._too_large = WeakIdKeyDictionary()
+        self._dtype, self._device = dtype, torch.device(device)
+        self._retrier = retry.Retrier()
+        self._function = ""
         #: The last error that no other dtype or device got round.
-        self.hopeless: Exception | None = None
-        self.incidents: dict[tuple[str, str, str], Incident] = {}
+        self._hopeless: tuple[Exception, Seen] | None = None
+        #: By whether it is NaN: the first op that made such a value, not through an overflow.
+        self._origins: dict[bool, Seen] = {}
+        self.places = Places()
+        self.shadows = Shadows()
+        self.seen: dict[tuple[str, str, str, bool], Seen] = {}
+
+    @property
+    def incidents(self) -> dict[tuple[str, str, str], Incident]:
+        """With every kind but a missing kernel and an overflow as a plain failure."""
+        found = [seen.incident for seen in self.seen.values()]
+        plain = [one if one.kind in (NO_KERNEL, OVERFLOW) else one._replace(kind=FAILS) for one in found]
+        return {one[:3]: one for one in plain}
+
+    def _here(self, kind: str, op: str, message: str, works_as: str = "") -> Seen:
+        return Seen(Incident(kind, self.places.current, op, message, works_as), self._function, self.places.in_backward)
+
+    def keep(self, seen: Seen) -> None:
+        self.seen.setdefault((*seen.incident[:3], seen.backward), seen)
 
     def note(self, kind: str, op: str, message: str, works_as: str = "") -> None:
-        module = module_path(self._modules[-1] if self._modules else "")
-        self.incidents.setdefault((kind, module, op), Incident(kind, module, op, message, works_as))
+        self.keep(self._here(kind, op, message, works_as))
 
     @contextmanager
     def watching(self, root: torch.nn.Module) -> Iterator[None]:
-        """After an error the stack of modules still ends with the one that raised it."""
-
-        def enter(name: str, *_: Any) -> None:
-            self._modules.append(name)
-
-        def leave(*_: Any) -> None:
-            self._modules.pop()
-
-        parts = [(name, part) for name, part in root.named_modules() if not isinstance(part, torch.jit.ScriptModule)]
-        hooks = [part.register_forward_pre_hook(partial(enter, name)) for name, part in parts]
-        hooks += [part.register_forward_hook(leave) for _, part in parts]
+        """An error that the model catches itself is no incident."""
         try:
-            with self, _Composites(self):
+            with self.places.following(root), Ops(self._op), Functions(self._call):
                 yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+        except Exception as error:
+            if self._hopeless and str(self._hopeless[0]) in str(error):
+                self.keep(self._hopeless[1])
+            raise
 
-    def _narrowed(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
-            return leaf
-        leaf = leaf.to(self._device)
-        if leaf.dtype != torch.float32:
-            return leaf
-        narrow = leaf.to(self._dtype)
-        if bool((torch.isinf(narrow) & torch.isfinite(leaf)).any()):
-            self._too_large[leaf] = True
-            return leaf
-        return narrow
+    def judge(self, results: list[torch.Tensor], what: str) -> None:
+        """After the pass: NaN or infinity that no overflow explains. Minus infinity may be meant."""
+        odd = [tensor for tensor in results if not is_finite(tensor) and self.shadows.of(tensor) is None]
+        nan = any(bool(tensor.isnan().any()) for tensor in odd)
+        if nan or any(bool(tensor.isposinf().any()) for tensor in odd):
+            message = f"the {what} hold NaN or infinity, which came with the inputs or the weights"
+            self.keep(self._origins.get(nan) or Seen(Incident(NOT_FINITE, "(model)", "forward", message)))
 
-    def _wider(self, op: Any, args: Any, kwargs: Any, to_cpu: bool = False) -> Any:
-        wide_args, wide_kwargs = tree_map(partial(_moved, to_cpu=to_cpu), (args, kwargs))
-        result = op(*wide_args, **wide_kwargs)
-        if (
-            hasattr(op, "_schema")
-            and op._schema.is_mutable
-            and isinstance(args[0], torch.Tensor)
-            and result is wide_args[0]
-        ):
-            return args[0].copy_(result)
-        return tree_map(self._narrowed, result)
+    def _unified(self, op: Any, args: Any, kwargs: Any, run: Handler, kind: str, message: str) -> Any:
+        """Give the op tensors of one device, or of one dtype. Raises if that is not what it lacked."""
+        given = tensors_in((args, kwargs))
+        floats = {tensor.dtype for tensor in given if tensor.is_floating_point()}
+        if kind == MIXED_DEVICES:
+            device = next((tensor.device for tensor in given if tensor.is_meta), self._device)
+            convert, works_as = retry.converter(lambda dtype: dtype, device), str(device)
+        else:
+            one = self._dtype if self._dtype in floats else max(floats, key=lambda dtype: torch.finfo(dtype).bits)
+            mixed = floats if len(floats) > 1 else {tensor.dtype for tensor in given} - {torch.bool}
+            convert, works_as = retry.converter(lambda dtype: one if dtype in mixed else dtype), dtypes.canonical(one)
 
-    def rescued(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
-        name, message = getattr(op, "overloadpacket", op).__name__, message_of(error)
-        for to_cpu in dict.fromkeys((False, self._device != "cpu")):
-            try:
-                result = self._wider(op, args, kwargs, to_cpu)
-            except Exception:
-                continue
-            mixed = len({tensor.dtype for tensor in _tensors((args, kwargs)) if tensor.is_floating_point()}) > 1
-            kind = (
-                OVERFLOW
-                if "without overflow" in message
-                else FAILS
-                if mixed and "not implemented" not in message
-                else NO_KERNEL
-            )
-            self.note(kind, name, message, "cpu" if to_cpu else "float32")
-            return result
-        self.note(FAILS, name, message)
-        self.hopeless = error
-        raise error
+        def again(*new_args: Any, **new_kwargs: Any) -> Any:
+            return run(op, new_args, new_kwargs)
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(tensor in self._too_large for tensor in _tensors((args, kwargs))):
-            return self._wider(op, args, kwargs)
-        name = op.overloadpacket.__name__
-        watched = self._dtype == torch.float16 and "empty" not in name and not op.is_view
-        before = (
-            tree_map(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf, args)
-            if watched and op._schema.is_mutable
-            else args
+        again.__dict__.update(__name__=name_of(op), _schema=getattr(op, "_schema", None))
+        result = retry.run_converted(again, args, kwargs, convert)
+        self.note(kind, name_of(op), message, works_as)
+        return result
+
+    def _rescued(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
+        given, message = tensors_in((args, kwargs)), message_of(error)
+        if len({tensor.device for tensor in given}) > 1 and not retry.lacks_kernel(error):
+            with suppress(Exception):
+                return self._unified(op, args, kwargs, self._run, MIXED_DEVICES, message)
+        mixed = (
+            len({tensor.dtype for tensor in given} - {torch.bool}) > 1 and "type" in message.partition(":")[2].lower()
         )
+        if mixed and not retry.lacks_kernel(error) and "without overflow" not in message:
+            with suppress(Exception):
+                return self._unified(op, args, kwargs, self._run_once_more, MIXED_DTYPES, message)
+        if any(self.shadows.of(tensor) is not None for tensor in given) and not retry.lacks_kernel(error):
+            with suppress(Exception):  # it only met the infinity of an earlier overflow
+                wide = retry.run_converted(op, args, kwargs, self.shadows.widened)
+                return tree_map(retry.converter(lambda one: torch.float16 if one == torch.float32 else one), wide)
+        result, way = self._retrier.retried(op, args, kwargs, error)
+        self.note(OVERFLOW if "without overflow" in message else NO_KERNEL, name_of(op), message, way.describe())
+        return result
+
+    def _run_once_more(self, op: Any, args: Any, kwargs: Any) -> Any:
         try:
-            result = op(*args, **kwargs)
-        except (RuntimeError, TypeError) as error:
-            result = self.rescued(op, args, kwargs, error)
-            if any(tensor in self._too_large for tensor in _tensors(result)):
-                self.note(OVERFLOW, name, "its result does not fit float16", "float32")
+            return op(*args, **kwargs)
+        except REFUSALS as error:
+            result, way = self._retrier.retried(op, args, kwargs, error)
+            self.note(NO_KERNEL, name_of(op), message_of(error), way.describe())
             return result
-        if not watched or _finite(result) or not _finite((before, kwargs)):
-            return result
-        wide_args, wide_kwargs = tree_map(partial(_moved, to_cpu=False), (before, kwargs))
-        wide = op(*wide_args, **wide_kwargs)
-        if not _finite(wide):  # infinity is what it means to give, as in a mask
-            return result
-        largest = max(float(tensor.abs().max()) for tensor in _tensors(wide) if tensor.numel())
-        self.note(OVERFLOW, name, f"it gives NaN or infinity in float16, and up to {largest:.3g} in float32", "float32")
-        return result.nan_to_num_() if op._schema.is_mutable else tree_map(self._narrowed, wide)
+
+    def _run(self, op: Any, args: Any, kwargs: Any) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except (*REFUSALS, IndexError, ValueError) as error:
+            if self._hopeless and error is self._hopeless[0]:
+                raise
+            try:
+                if not isinstance(error, REFUSALS) or name_of(op) in retry.NO_OPS:
+                    raise
+                return self._rescued(op, args, kwargs, error)
+            except Exception as last:
+                self._hopeless = last, self._here(FAILS, name_of(op), message_of(last))
+                raise
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        before, self._function = self._function, name_of(function)
+        try:
+            return self._retrier.following(function, args, kwargs, self._run(function, args, kwargs))
+        finally:
+            self._function = before
+
+    def _note_origin(self, op: Any, inputs: list[torch.Tensor], result: torch.Tensor) -> None:
+        """``inputs`` may have been overwritten, so the first op counts whatever they hold."""
+        nan = bool(result.isnan().any())
+        passed_on = any(has_values(one) and one is not result and bool(one.isnan().any()) for one in inputs)
+        if (nan or bool(result.isposinf().any())) and not passed_on:
+            message = f"it gives {'NaN' if nan else 'infinity'}"
+            self._origins.setdefault(nan, self._here(NOT_FINITE, name_of(op), message))
+
+    def _settled(self, op: Any, inputs: list[torch.Tensor], result: Any, wide: Any, inherited: bool) -> Any:
+        """Put the float32 run's values into the result, and note an overflow that starts here."""
+        if not isinstance(result, (torch.Tensor, list, tuple)):
+            return wide
+        pairs = list(zip(tensors_in(result), tensors_in(wide)))
+        if any(narrow.shape != true.shape for narrow, true in pairs):
+            kinds = iter(narrow.dtype for narrow, _ in pairs)
+            return tree_map(lambda leaf: leaf.to(next(kinds)) if isinstance(leaf, torch.Tensor) else leaf, wide)
+        for narrow, true in pairs:
+            if not inherited:
+                if not (has_values(narrow) and lost(narrow, true).any()) or _only_masks(op, inputs, narrow, true):
+                    continue
+                largest = float(true[true.isfinite()].abs().max())
+                wide_has = f"up to {largest:.3g}" if largest > _LARGEST else "neither"
+                message = f"it gives NaN or infinity in float16, and {wide_has} in float32"
+                self.note(OVERFLOW, name_of(op), message, "float32")
+            self.shadows.keep(narrow.copy_(true), true)
+        return result
+
+    def _op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        name, inputs = name_of(op), tensors_in((args, kwargs))
+        if len({tensor.is_meta for tensor in inputs if tensor.ndim}) > 1 and not any(map(name.__contains__, _CROSSING)):
+            # Many ops take that from meta, and none from a real device.
+            return self._unified(op, args, kwargs, self._run, MIXED_DEVICES, "it gets tensors on meta and off it")
+        if op.is_view or any(map(name.__contains__, _UNFILLED)):
+            return self._run(op, args, kwargs)
+        inherited = bool(self.shadows) and any(self.shadows.of(tensor) is not None for tensor in inputs)
+        written = _written(op, args, kwargs) if op._schema.is_mutable else []
+        narrow = inherited or any(tensor.dtype == torch.float16 for tensor in written)
+        before = {id(tensor): self.shadows.widened(tensor).clone() for tensor in written if narrow}
+        result = self._run(op, args, kwargs)
+        odd = [tensor for tensor in tensors_in(result) if not is_finite(tensor)]
+        if inherited or any(tensor.dtype == torch.float16 for tensor in odd):
+            wide_args, wide_kwargs = tree_map(
+                lambda leaf: before[id(leaf)] if id(leaf) in before else self.shadows.widened(leaf), (args, kwargs)
+            )
+            with suppress(*REFUSALS):
+                result = self._settled(op, inputs, result, op(*wide_args, **wide_kwargs), inherited)
+        for tensor in odd:
+            if self.shadows.of(tensor) is None:
+                self._note_origin(op, inputs, tensor)
+        return result

@@ -1,0 +1,227 @@
+"""One pass of a live model under the scan, forward and perhaps backward, and its timing in one dtype."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from probes import dtypes
+from probes.backends.torch.borrowing import borrowed, converted, unwrapped, weights_of
+from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.scan import FAILS, MIXED_DEVICES, MIXED_DTYPES, OVERFLOW, Incident, Scan, Seen
+from probes.backends.torch.shadows import is_finite, lost
+from probes.backends.torch.subject import Subject, from_example, named_tensors
+from probes.stages import message_of, stage
+
+NO_GRADIENT = "no-gradient"
+_TIMING_SECONDS = 0.1
+
+
+class Rehearsal(NamedTuple):
+    seen: list[Seen]
+    dtype: str
+    device: str
+    #: The dtype and device of each input, and each pair of them that the weights have.
+    inputs: dict[str, tuple[str, str]]
+    weights: list[tuple[str, str]]
+
+
+def why_unavailable(device: str) -> str:
+    """Raises ``Stopped`` if torch knows no such device."""
+    with stage("load"):
+        place = torch.device(device)
+    try:
+        torch.empty(1, device=place)
+    except Exception as error:
+        return message_of(error)
+    return ""
+
+
+def _subject(model: torch.nn.Module, example: Any) -> Subject:
+    """TorchScript has no signature to name the inputs by, so they get numbers."""
+    named = torch.nn.Module() if isinstance(model, torch.jit.ScriptModule) else model
+    positional = () if hasattr(example, "keys") else example if isinstance(example, (tuple, list)) else (example,)
+    made = from_example(named, positional, dict(example) if hasattr(example, "keys") else {})
+    return Subject(model, made.inputs, made.module.call, made.example)
+
+
+def _usual(tensors: list[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
+    """The float dtype and the device that hold most of their values."""
+    kinds: Counter[torch.dtype] = Counter()
+    places: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        amount = 1 if torch.nn.parameter.is_lazy(tensor) else tensor.numel()
+        kinds[tensor.dtype] += amount * tensor.is_floating_point()
+        places[tensor.device] += amount
+    return max(+kinds, key=kinds.__getitem__, default=torch.float32), max(
+        places, key=places.__getitem__, default=torch.device("cpu")
+    )
+
+
+class Cast:
+    """A model and its example as ``.to()`` would leave them, for as long as the model is borrowed.
+
+    If the model is in that dtype or on that device already, the inputs stay as they are: the script
+    would convert nothing. With ``force`` they follow the model in any case.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        example: Any,
+        dtype: str | None,
+        device: str | None,
+        force: bool = False,
+        evaluating: bool = False,
+    ) -> None:
+        self._model, self._example, self._evaluating = unwrapped(model), example, evaluating
+        self._asked = dtype and getattr(torch, dtype), device and torch.empty(0, device=device).device
+        self.originals = weights_of(self._model)
+        weights = list(self.originals.values())
+        usual = _usual(weights or _subject(self._model, example).example)
+        self.dtype, self.device = self._asked[0] or usual[0], self._asked[1] or usual[1]
+        kinds = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
+        follows = kinds != {self._asked[0]}, {tensor.device for tensor in weights} != {self._asked[1]}
+        self._for_inputs = (
+            [self.dtype, self.device] if force else [a if f else None for a, f in zip(self._asked, follows)]
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[tuple[Subject, list[torch.Tensor]]]:
+        with warnings.catch_warnings(), borrowed(self._model, *self._asked) as model, torch.no_grad():
+            warnings.simplefilter("ignore")
+            for module in model.modules() if self._evaluating else ():
+                module.training = False
+            subject = _subject(model, self._example)
+            yield subject, [converted(tensor, *self._for_inputs) for tensor in subject.example]
+
+
+def outputs_of(subject: Subject, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    result = subject.module.call(subject.module.model, dict(zip(subject.module.names, tensors)))
+    return dict(
+        named_tensors(vars(result) if dataclasses.is_dataclass(result) and not hasattr(result, "keys") else result)
+    )
+
+
+def _note_unfit(scan: Scan, module: str, name: str, narrow: torch.Tensor, true: torch.Tensor) -> None:
+    """A tensor that lost values when it was converted. A mask, which has nothing above zero, means the same."""
+    if narrow.dtype != torch.float16 or torch.nn.parameter.is_lazy(narrow) or is_finite(narrow):
+        return
+    if lost(narrow, true).any() and float(true.max()) > 0:
+        message = f"it holds values up to {float(true[true.isfinite()].abs().max()):.3g}"
+        scan.keep(Seen(Incident(OVERFLOW, module or "(model)", name, message, "float32")))
+        scan.shadows.keep(narrow, true)
+
+
+def _seed_of(output: torch.Tensor) -> torch.Tensor:
+    """Without a loss to start from, signs at random: a sum of ones would overflow by its length alone."""
+    if output.numel() == 1:
+        return torch.ones_like(output)
+    signs = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)).round() * 2 - 1
+    return (signs * min(1.0, 32 / max(output.numel(), 1) ** 0.5)).to(output.device, output.dtype)
+
+
+def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Gives the gradients. A tensor that the model only closes over gets its own back."""
+    ends = [tensor for tensor in ([outputs["loss"]] if "loss" in outputs else outputs.values()) if tensor.requires_grad]
+    if not ends:
+        scan.note(NO_GRADIENT, "backward", "no output depends on a tensor that requires a gradient")
+        return []
+    scan.places.claim(ends)
+    with ExitStack() as undo:
+        for leaf in scan.places.leaves:
+            undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        torch.autograd.backward(ends, [_seed_of(end) for end in ends])
+        return [leaf.grad for leaf in scan.places.leaves if leaf.grad is not None]
+
+
+def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A model that is in training mode keeps its frozen parts. With nothing to train, the inputs get gradients."""
+    if not model.training:
+        model.train()
+    if any(weight.requires_grad for weight in model.parameters()):
+        return tensors
+    return [tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def _scanned(cast: Cast, backward: bool) -> Rehearsal:
+    scan = Scan(cast.dtype, str(cast.device))
+    with cast.running() as (subject, tensors):
+        weights = weights_of(subject.module.model)
+        for path, weight in weights.items():
+            module, _, name = path.rpartition(".")
+            _note_unfit(scan, module, name, weight, cast.originals[path])
+        for name, tensor, true in zip(subject.module.names, tensors, subject.example):
+            _note_unfit(scan, "", f"input {name}", tensor, true)
+        inputs = {name: _where(tensor) for name, tensor in zip(subject.module.names, tensors)}
+        try:
+            with torch.set_grad_enabled(backward):
+                tensors = _for_training(subject.module.model, tensors) if backward else tensors
+                with scan.watching(subject.module):
+                    outputs = outputs_of(subject, tensors)
+                    gradients = _differentiate(scan, outputs) if backward else []
+            scan.judge(list(outputs.values()), "outputs")
+            scan.judge(gradients, "gradients")
+        except Exception as error:
+            if not any(seen.incident.kind == FAILS for seen in scan.seen.values()):
+                scan.note(FAILS, "backward" if scan.places.in_backward else "forward", message_of(error))
+        kinds = list(dict.fromkeys(_where(weight) for weight in weights.values() if weight.is_floating_point()))
+    return Rehearsal(list(scan.seen.values()), dtypes.canonical(cast.dtype), str(cast.device), inputs, kinds)
+
+
+def _where(tensor: torch.Tensor) -> tuple[str, str]:
+    return dtypes.canonical(tensor.dtype), str(tensor.device)
+
+
+def rehearse(model: Any, example: Any, dtype: str | None, device: str | None, backward: bool = False) -> Rehearsal:
+    """Some modules check their inputs in Python, and end the pass. Then a second one has inputs that match."""
+    found = _scanned(Cast(model, example, dtype, device), backward)
+    last = next((seen for seen in found.seen if seen.incident.kind == FAILS), None)
+    odd_dtype = any(kind in dtypes.FLOATS and kind != found.dtype for kind, _ in found.inputs.values())
+    odd_device = any(place not in (found.device, "meta") for _, place in found.inputs.values())
+    if last is None or not (odd_dtype or odd_device):
+        return found
+    again = _scanned(Cast(model, example, dtype, device, force=True), backward).seen
+    if any(seen.incident[:3] == last.incident[:3] for seen in again):
+        return found
+    mixed = last.incident._replace(kind=MIXED_DEVICES if odd_device else MIXED_DTYPES)
+    return found._replace(seen=[last._replace(incident=mixed), *again])
+
+
+def is_clean(model: Any, example: Any, dtype: str, device: str | None) -> bool:
+    """Nothing fails or overflows, in evaluation mode."""
+    return not _scanned(Cast(model, example, dtype, device, force=True, evaluating=True), False).seen
+
+
+class Timed(NamedTuple):
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    seconds: float
+
+
+def timed(model: Any, example: Any, dtype: str, device: str | None, to_beat: float) -> Timed:
+    """The best of some runs in evaluation mode. Raises ``Stopped`` if the model fails."""
+    cast = Cast(model, example, dtype, device, force=True, evaluating=True)
+    wait = getattr(getattr(torch, cast.device.type, None), "synchronize", lambda: None)
+    with cast.running() as (subject, tensors), stage("run"):
+        times: list[float] = []
+        # The first run also prepares the kernels.
+        while len(times) < 3 or sum(times[1:]) < _TIMING_SECONDS:
+            fresh = [tensor.clone() for tensor in tensors]
+            start = time.perf_counter()
+            outputs = outputs_of(subject, fresh)
+            wait()
+            times.append(time.perf_counter() - start)
+            if len(times) == 1:
+                arrays = {name: to_numpy(tensor).copy() for name, tensor in outputs.items()}
+            if min(times) > 3 * to_beat + 1:
+                break
+        return Timed(dict(zip(subject.module.names, map(to_numpy, tensors))), arrays, min(times))

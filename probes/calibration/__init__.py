@@ -1,0 +1,24 @@
+"""A script's own calibration data, transform and model, examined in its own process."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+LABEL_NAMES = re.compile(r"label|target|class|^(y|gt)$", re.IGNORECASE)
+
+
+class Misfit(NamedTuple):
+    """How an item does not suit the model. ``code`` mends it."""
+
+    kind: str
+    detail: str
+    name: str = ""
+    code: str = ""
+
+
+class Fitted(NamedTuple):
+    """An item's inputs as numpy arrays by name, and what is wrong with them."""
+
+    arrays: dict[str, Any]
+    misfits: list[Misfit]

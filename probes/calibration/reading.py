@@ -1,0 +1,154 @@
+"""Go through a script's data once, an item at a time, and leave it as it was."""
+
+from __future__ import annotations
+
+import dis
+import io
+import sys
+from collections.abc import Iterator, MutableMapping, Sized
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from typing import Any, Callable
+
+import numpy as np
+
+#: Data with no length may have no end.
+MOST_UNSIZED = 10_000
+_MOST_ERRORS_IN_A_ROW = 100
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing the library: whoever holds such a value has."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def is_tensor(value: Any) -> bool:
+    return is_instance(value, "torch", "Tensor")
+
+
+def to_array(value: Any) -> np.ndarray | None:
+    """None for what holds no values that can be read. bfloat16 comes as float32."""
+    if is_tensor(value):
+        if value.is_meta or value.is_sparse or value.is_quantized:
+            return None
+        narrow = value.is_floating_point() and value.element_size() < 4 and "torch.float16" not in str(value.dtype)
+        return np.asarray((value.float() if narrow else value).detach().cpu().numpy())
+    if type(value).__module__.startswith("openvino") and hasattr(value, "data"):
+        return np.asarray(value.data)
+    return np.asarray(value) if isinstance(value, (np.ndarray, np.generic)) else None
+
+
+def opened(data: Any, transform: Any) -> tuple[Any, Any]:
+    """An ``nncf.Dataset`` is its source and its transform. One that is given beside it comes first."""
+    if hasattr(data, "_data_source") and hasattr(data, "get_inference_data"):
+        return data._data_source, transform or data._transform_func
+    return data, transform
+
+
+def _rewinds(data: Any) -> bool:
+    """Its ``__iter__`` sets or calls something, as one does that starts again."""
+    code = getattr(getattr(type(data), "__iter__", None), "__code__", None)
+    steps = list(dis.get_instructions(code)) if code else []
+    calls = any(step.opname.startswith("CALL") and "INTRINSIC" not in step.opname for step in steps)
+    return any(step.opname == "STORE_ATTR" for step in steps) or (calls and isinstance(data, Iterator))
+
+
+def is_one_shot(data: Any) -> bool:
+    """Decided without starting it. An iterable that hands on an iterator which it holds is one too."""
+    if is_instance(data, "torch.utils.data", "DataLoader"):
+        return is_instance(data.dataset, "torch.utils.data", "IterableDataset") and is_one_shot(data.dataset)
+    if _rewinds(data):
+        return False
+    names = getattr(getattr(getattr(type(data), "__iter__", None), "__code__", None), "co_names", ())
+    held = [value for name, value in getattr(data, "__dict__", {}).items() if name in names]
+    drained = [value for value in held if isinstance(value, Iterator) and not isinstance(value, io.IOBase)]
+    return isinstance(data, Iterator) or any(not _rewinds(value) for value in drained)
+
+
+def length_of(data: Any) -> int | None:
+    try:
+        return len(data) if isinstance(data, Sized) else None
+    except (TypeError, NotImplementedError):  # a DataLoader over a stream
+        return None
+
+
+@contextmanager
+def order_kept(data: Any) -> Iterator[None]:
+    """A loader that shuffles with a generator of its own gives the same order afterwards."""
+    batches = getattr(data, "batch_sampler", None)
+    owners = (data, getattr(data, "sampler", None), batches, getattr(batches, "sampler", None))
+    with ExitStack() as undo:
+        for generator in (getattr(owner, "generator", None) for owner in owners):
+            if is_instance(generator, "torch", "Generator"):
+                undo.callback(generator.set_state, generator.get_state())  # type: ignore[union-attr]
+        yield
+
+
+def _put_back(value: Any, before: Any) -> None:
+    if isinstance(value, np.ndarray):
+        value.shape = before.shape
+        if not np.array_equal(value, before):
+            np.copyto(value, before)
+    elif is_tensor(value):
+        if value.shape != before.shape:
+            value.data = before
+        elif not value.equal(before):
+            value.detach().copy_(before)
+    elif isinstance(value, list):
+        value[:] = before
+    elif list(value) != list(before) or any(value[key] is not part for key, part in before.items()):
+        value.clear()
+        value.update(before)
+
+
+def _save(value: Any, undo: ExitStack) -> None:
+    if isinstance(value, np.ndarray):
+        if value.flags.writeable and value.dtype.kind in "fiub":
+            undo.callback(_put_back, value, value.copy())
+    elif is_tensor(value):
+        if (
+            to_array(value[:0] if value.ndim and not value.is_sparse else value) is not None
+            and not value.is_inference()
+        ):
+            undo.callback(_put_back, value, value.detach().clone())
+    elif isinstance(value, (dict, list, tuple)) or (isinstance(value, MutableMapping) and hasattr(value, "data")):
+        if not isinstance(value, tuple):
+            undo.callback(_put_back, value, list(value) if isinstance(value, list) else dict(value))
+        for part in value if isinstance(value, (list, tuple)) else value.values():
+            _save(part, undo)
+
+
+@contextmanager
+def preserved(item: Any) -> Iterator[None]:
+    """Undo what a transform does in place, such as ``x /= 255`` or ``item.pop("label")``."""
+    with ExitStack() as undo:
+        _save(item, undo)
+        yield
+
+
+def visit(
+    data: Any, most: int | None, take: Callable[[int, Any], None], failed: Callable[[int, Exception], None]
+) -> int:
+    """Gives the number of items. None of them is held while the next is made."""
+    size = length_of(data)
+    indexed = size is not None and (not hasattr(data, "__iter__") or isinstance(data, (list, tuple)))
+    try:
+        items = map(data.__getitem__, range(size or 0)) if indexed else iter(data)
+    except Exception as error:
+        failed(0, error)
+        return 1
+    errors = 0
+    for index in count():
+        if index == (most or (MOST_UNSIZED if size is None else -1)) or errors == _MOST_ERRORS_IN_A_ROW:
+            break
+        try:
+            held = [next(items)]
+        except StopIteration:
+            break
+        except Exception as error:
+            errors += 1
+            failed(index, error)
+        else:
+            errors = 0
+            take(index, held.pop())
+    return index
