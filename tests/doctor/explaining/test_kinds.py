@@ -54,6 +54,7 @@ PASTED = {
     "box": lambda log: "".join(f"│ {line:<70} │\n" for line in wrapped(log).splitlines()),
     "console": broken_at(80),
     "quoted console": lambda log: prefixed("> ")(broken_at(80)(log)),
+    "console, in a long log": lambda log: broken_at(80)(log) + "\nall is well" * 24000,
     "json": lambda log: json.dumps({"level": "error", "message": f"\x1b[31mfailed\n  File x\n{log}"}),
     "html": lambda log: f"<pre>{html.escape(log)}</pre>",
     "curly quotes": lambda log: log.replace("'", "\u2019").replace('"', "\u201d").replace("r: ", "r:\xa0"),
@@ -81,7 +82,8 @@ def test_a_log_gives_its_kinds(explain, kinds, words, log):
 @pytest.mark.parametrize("log", [log for *_, log in LOGS], ids=[" ".join(kinds) or "unrelated" for kinds, *_ in LOGS])
 def test_pasting_changes_no_diagnosis(explain, log):
     titles = {way: [finding["title"] for finding in explain(paste(log))] for way, paste in PASTED.items()}
-    assert titles == dict.fromkeys(PASTED, [finding["title"] for finding in explain(log)])
+    plain = [finding["title"] for finding in explain(log)]
+    assert {way: found for way, found in titles.items() if found != plain} == {}
 
 
 def test_a_line_may_break_anywhere(explain):
