@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from doctor.checking.bench import Bench, Target
@@ -27,20 +27,25 @@ class Form(NamedTuple):
     faults: tuple[Fault, ...] = ()
 
 
-def _failed(reply: Reply, title: str) -> Form:
-    message = reply.message or reply.value["message"]
+def faults_of(failure: Mapping[str, Any], title: str) -> list[Fault]:
+    """From a converter's ``message``, the places of ops that are ``lacking``, and other places that are ``blamed``."""
+    message = failure["message"]
     lacking = [
-        Fault("converter-lacks-op", "", f"{module} ({op})", op, "", title)
-        for module, op in (reply.value or {}).get("lacking", ())
+        Fault("converter-lacks-op", "", f"{module} ({op})", op, "", title) for module, op in failure.get("lacking", ())
+    ]
+    blamed = [
+        Fault("conversion-fails", "", f"{module} ({op})", op, why, title)
+        for module, op, why in failure.get("blamed", ())
     ]
     # The converter may have stopped at something else than the ops that it lacks.
-    named = any(fault.op.rpartition(":")[2] in message for fault in lacking)
-    faults = (
-        [lacking[0]._replace(detail=message), *lacking[1:]]
-        if named
-        else [*lacking, Fault("conversion-fails", detail=message, target=title)]
-    )
-    return Form(None, status=reply.status or UNSUPPORTED, faults=tuple(faults))
+    if any(fault.op.rpartition(":")[2] in message for fault in lacking):
+        return [lacking[0]._replace(detail=message), *lacking[1:], *blamed]
+    return [*lacking, *(blamed or [Fault("conversion-fails", detail=message, target=title)])]
+
+
+def _failed(reply: Reply, title: str) -> Form:
+    failure = reply.value or {"message": reply.message}
+    return Form(None, status=reply.status or UNSUPPORTED, faults=tuple(faults_of(failure, title)))
 
 
 def takes(backend: str, form: str) -> bool:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import sys
+import platform
 
 from probes.backends.spec import Device
 
-CAN_PREDICT = sys.platform == "darwin"
+CAN_PREDICT = bool(platform.mac_ver()[0])
 NOT_RUN = "converted, and not run: Core ML predicts only on macOS"
 
 

@@ -2,70 +2,40 @@
 
 from __future__ import annotations
 
-import os
-import re
-from importlib import import_module
 from typing import Any
 
-import coremltools as ct
 import numpy as np
 
-from probes.backends.coreml import devices, ops
-from probes.backends.torch import sources, tracing
-from probes.models import calls
+from probes.backends.coreml import axes, converting, devices, standalone, usage
+from probes.backends.spec import Device
+from probes.backends.torch import sources
 from probes.outcome import UNVERIFIED
 from probes.stages import Stopped, stage
 
-#: The converter's graph passes remove these before it looks for translations.
-_REWRITTEN = ("aten::copy_",)
-
-
-def _untranslated(traced: Any) -> list[str]:
-    """The converter stops at the first op that it lacks. Its registry tells the others."""
-    registry = import_module("coremltools.converters.mil.frontend.torch.torch_op_registry")._TORCH_OPS_REGISTRY
-    known = getattr(registry, "name_to_func_mapping", registry)
-    kinds = {kind for kind in tracing.kinds(traced) if not kind.startswith("prim::") and kind not in _REWRITTEN}
-    names = {kind: kind.lower().rpartition("::")[2] for kind in kinds}
-    return [kind for kind, name in names.items() if not any(key in known for key in (kind, name, name.strip("_")))]
-
 
 def convert(source: dict[str, Any], inputs: list[str], folder: str, dtype: str) -> dict[str, Any]:
-    """The package has the sizes of the first call. If ops are lacking, gives their places as ``lacking``."""
-    subject = sources.load(source)
-    traced, examples = tracing.trace(subject, inputs[0])
-    feeds = calls.load(inputs[0])
-    names = {port.name: re.sub(r"\W", "_", port.name) for port in subject.inputs}
-    try:
-        with stage("convert"):
-            model = ops.convert(traced, {stored: feeds[name] for name, stored in names.items()}, dtype)
-            model.save(os.path.join(folder, "model.mlpackage"))
-    except Stopped as stop:
-        return {"message": stop.message, "lacking": tracing.places(traced, _untranslated(traced))}
-    path = os.path.join(folder, "model.mlpackage")
-    return {
-        "format": "coreml",
-        "path": path,
-        "inputs": names,
-        "outputs": subject.output_names(examples),
-        "static": True,
-    }
+    """If the converter does not take the dynamic axes, the package has the sizes of the first call."""
+    ports = sources.load(source).inputs
+    limits = axes.limits(axes.sizes(ports, call) for call in inputs)
+    made = converting.convert(source, inputs[0], folder, dtype, limits)
+    may_help = limits and "message" in made and not made["lacking"]
+    return converting.convert(source, inputs[0], folder, dtype, {}) if may_help else made
 
 
 class Session:
-    def __init__(self, source: dict[str, Any]) -> None:
-        self._source = source
+    def __init__(self, source: dict[str, Any], device: str, dtype: str) -> None:
+        if not devices.CAN_PREDICT:
+            raise Stopped(UNVERIFIED, None, devices.NOT_RUN)
+        settings = usage.settings(Device(device), dtype, 0, source["inputs"])
         with stage("load"):
-            self._model = ct.models.MLModel(source["path"], compute_units=ct.ComputeUnit.CPU_ONLY)
+            self._run = standalone.open_runner(source["path"], settings, source["outputs"])
 
     def run(self, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
-        results = ops.predict(self._model, {stored: feeds[name] for name, stored in self._source["inputs"].items()})
-        return dict(zip(self._source["outputs"], results))
+        with stage("run"):
+            return self._run(feeds)
 
     def executed(self) -> dict[str, Any]:
         return {}
 
 
-def open_model(source: dict[str, Any], device: str, dtype: str) -> Session:
-    if not devices.CAN_PREDICT:
-        raise Stopped(UNVERIFIED, None, devices.NOT_RUN)
-    return Session(source)
+open_model = Session

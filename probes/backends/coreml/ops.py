@@ -22,7 +22,7 @@ with deferred("coremltools.optimize.torch"):  # it loads torch's distributed tra
     import coremltools as ct
 
 
-def _target() -> Any:
+def usual_target() -> Any:
     """iOS 17, which is macOS 14, unless this coremltools or this Mac is older."""
     older_mac = devices.CAN_PREDICT and int(platform.mac_ver()[0].partition(".")[0]) < 14
     return ct.target.iOS16 if older_mac else getattr(ct.target, "iOS17", ct.target.iOS16)
@@ -37,7 +37,7 @@ def convert(module: Any, feeds: dict[str, np.ndarray], dtype: str) -> Any:
         module,
         inputs=inputs,
         convert_to="mlprogram",
-        minimum_deployment_target=_target(),
+        minimum_deployment_target=usual_target(),
         compute_precision=ct.precision.FLOAT16 if dtype == "float16" else ct.precision.FLOAT32,
         compute_units=ct.ComputeUnit.CPU_ONLY,
         skip_model_load=not devices.CAN_PREDICT,

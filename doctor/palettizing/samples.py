@@ -1,0 +1,47 @@
+"""A few calls with the original's outputs, which travel with a package so that a Mac can verify it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Sequence
+from itertools import count, takewhile
+
+from doctor.checking.attempt import LOSSY_DB
+from doctor.optimizing.track import Pair
+from probes.models.fidelity import Fidelity
+
+FOLDER = "samples"
+_MOST, _MOST_BYTES = 8, 4 << 20
+#: What Core ML's float16 arithmetic may add to the error of the weights: as much again.
+_ARITHMETIC_DB = 3.0
+
+
+def _pair(folder: str, number: int) -> Pair:
+    stem = os.path.join(folder, FOLDER, str(number))
+    return f"{stem}.inputs.npz", f"{stem}.outputs.npz"
+
+
+def stored(folder: str) -> list[Pair]:
+    return list(takewhile(lambda pair: os.path.isfile(pair[0]), (_pair(folder, number) for number in count())))
+
+
+def store(folder: str, pairs: Sequence[Pair]) -> list[Pair]:
+    os.makedirs(os.path.join(folder, FOLDER), exist_ok=True)
+    total = 0
+    for number, pair in enumerate(pairs[:_MOST]):
+        total += sum(map(os.path.getsize, pair))
+        if number and total > _MOST_BYTES:
+            break
+        for source, place in zip(pair, _pair(folder, number), strict=True):
+            shutil.copyfile(source, place)
+    return stored(folder)
+
+
+def miss(found: Fidelity, weights_db: float | None, gate_db: float | None) -> str:
+    """Why a run is not what the weights promised, or nothing."""
+    least = gate_db or LOSSY_DB
+    least = least if weights_db is None else min(least, weights_db - _ARITHMETIC_DB)
+    return (
+        found.describe() + f", and needs {least:.1f}" * (not found.fault) if found.fault or found.snr_db < least else ""
+    )

@@ -1,0 +1,167 @@
+"""Ways round the converter's gaps and bugs. They hold only while a whole model is converted, never for an op cell."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any, Callable
+from unittest import mock
+
+import numpy as np
+
+from probes.backends.coreml.ops import ct
+from probes.backends.torch.subject import module_path
+
+_ops: Any = import_module("coremltools.converters.mil.frontend.torch.ops")
+_mil: Any = import_module("coremltools.converters.mil.mil")
+mb = _mil.Builder
+#: It still hides a position from softmax, and two of them add up within float16.
+_MASKED = -30000.0
+_ANGLES, _BEFORE_ANGLES = ("sin", "cos"), ("mul", "real_div", "expand_dims", "reshape", "concat", "transpose", "tile")
+
+
+def translations() -> dict[str, Any]:
+    registry = import_module("coremltools.converters.mil.frontend.torch.torch_op_registry")._TORCH_OPS_REGISTRY
+    return getattr(registry, "name_to_func_mapping", registry)  # type: ignore[no-any-return]
+
+
+def _new_ones(context: Any, node: Any) -> None:
+    like, size, dtype = _ops._get_inputs(context, node)[:3]
+    kind = _mil.types.builtin_to_string(like.dtype) if dtype is None else _ops.NUM_TO_DTYPE_STRING[dtype.val]
+    size = mb.concat(values=size, axis=0) if isinstance(size, list) and size else size
+    ones = 1.0 if isinstance(size, list) or size.shape == (0,) else mb.fill(shape=size, value=1.0)
+    context.add(mb.cast(x=ones, dtype=kind, name=node.name))
+
+
+def _elementwise(function: Callable[..., Any]) -> Callable[[Any, Any], None]:
+    def translate(context: Any, node: Any) -> None:
+        context.add(mb.identity(x=function(*_ops._get_inputs(context, node)), name=node.name))
+
+    return translate
+
+
+def _of_masks(name: str) -> Callable[[Any, Any], None]:
+    """The converter loses track of which tensors are boolean, and then refuses to combine them."""
+
+    def translate(context: Any, node: Any) -> None:
+        sides = _ops._get_inputs(context, node)
+        if not any(_mil.types.is_bool(side.dtype) for side in sides):
+            raise NotImplementedError(f"Core ML has no bitwise {name} of integers.")
+        x, y = (mb.cast(x=side, dtype="bool") for side in sides)
+        context.add(getattr(mb, f"logical_{name}")(x=x, y=y, name=node.name))
+
+    return translate
+
+
+def _group_norm(context: Any, node: Any) -> None:
+    """The converter's own fails if both the batch and the picture are dynamic."""
+    x, groups, weight, bias, epsilon = _ops._get_inputs(context, node)[:5]
+    shape, count = mb.shape(x=x), int(groups.val)
+    rows = mb.slice_by_index(x=shape, begin=[0], end=[1])
+    grouped = mb.reshape(x=x, shape=mb.concat(values=[rows, [count], [x.shape[1] // count], [-1]], axis=0))
+    result = mb.reshape(x=mb.instance_norm(x=grouped, epsilon=epsilon), shape=shape)
+    for function, factor in ((mb.mul, weight), (mb.add, bias)):
+        if factor is not None:
+            result = function(x=result, y=mb.reshape(x=factor, shape=[-1, *[1] * (x.rank - 2)]))
+    context.add(mb.identity(x=result, name=node.name))
+
+
+def _to_number(kind: type) -> Callable[[Any, Any], None]:
+    """numpy 2.4 no longer turns an array of one value into a number, which the converter's _cast relies on."""
+    return lambda context, node: context.add(mb.const(val=kind(context[node.inputs[0]].val.item()), name=node.name))
+
+
+#: Each is used only if the converter has none of its own.
+_MISSING = {
+    "new_ones": _new_ones,
+    "alias": _elementwise(lambda x: x),
+    "isinf": _elementwise(lambda x: mb.equal(x=mb.abs(x=x), y=np.inf)),
+    "isfinite": _elementwise(lambda x: mb.less(x=mb.abs(x=x), y=np.inf)),
+    "expm1": _elementwise(lambda x: mb.sub(x=mb.exp(x=x), y=1.0)),
+    "log1p": _elementwise(lambda x: mb.log(x=mb.add(x=x, y=1.0))),
+    "log_sigmoid": _elementwise(lambda x: mb.mul(x=mb.softplus(x=mb.mul(x=x, y=-1.0)), y=-1.0)),
+}
+#: Each is used only where the converter's own fails, for the reason given.
+_MENDED = {
+    "int": ("in _cast, on an array of one value", _to_number(int)),
+    "bool": ("in _cast, on an array of one value", _to_number(bool)),
+    "group_norm": ("with dynamic axes", _group_norm),
+    **{key: ("on masks", _of_masks(name)) for name in ("and", "or") for key in (name, f"bitwise_{name}")},
+}
+
+
+class Workarounds:
+    def __init__(self) -> None:
+        #: What was done, and in which modules.
+        self.used: dict[str, dict[str, None]] = {}
+        self._scopes: dict[str, str] = {}
+
+    def module_of(self, node: Any) -> str:
+        """The module whose forward holds this node of the converter's graph."""
+        return module_path(self._scopes.get(node.name, "").rpartition("__module.")[2])
+
+    def _reading(self, own: Any, node: Any, parent: Any) -> Any:
+        """The converter's own record of a node's place leaves out every list of modules."""
+        read = own(node, parent)
+        self._scopes[read.name] = node.scopeName()
+        return read
+
+    def _note(self, what: str, where: str = "") -> None:
+        self.used.setdefault(what, {}).update(dict.fromkeys(filter(None, [where])))
+
+    def _added(self, name: str, context: Any, node: Any) -> None:
+        _MISSING[name](context, node)
+        self._note(f"Gave the converter a translation for {name}", self.module_of(node))
+
+    def _mended(self, name: str, own: Any, context: Any, node: Any) -> None:
+        try:
+            own(context, node)
+        except Exception as error:
+            when, translate = _MENDED[name]
+            try:
+                translate(context, node)
+            except Exception:
+                raise error from None
+            self._note(f"Replaced the converter's {name}, which fails {when}", self.module_of(node))
+
+    def _finite_masks(self, op: Any) -> None:
+        """float32's lowest value would become -inf, and 0 times that is NaN."""
+        for name, given in list(op.inputs.items()):
+            values = np.asarray(given.val if given.val is not None else 0)
+            if values.dtype == np.float32 and (values < -1e9 + 1).any():
+                self._note(f"Set masked positions to {_MASKED:.0f}, which float16 holds")
+                op.set_inputs(
+                    **{name: mb.const(val=np.where(values < -1e9 + 1, np.float32(_MASKED), values), before_op=op)}
+                )
+
+    def _is_angle(self, op: Any, depth: int = 4) -> bool:
+        if op.op_type in _ANGLES:
+            return True
+        readers = op.outputs[0].child_ops if depth and op.op_type in _BEFORE_ANGLES else ()
+        return any(self._is_angle(reader, depth - 1) for reader in readers)
+
+    def in_float16(self, op: Any) -> bool:
+        """Asked for each op, just before it is narrowed. A timestep of 999 in float16 is off by a quarter radian."""
+        if op.op_type in ("mul", "add", "select", "fill", "fill_like", "scaled_dot_product_attention"):
+            self._finite_masks(op)
+        if self._is_angle(op):
+            self._note("Kept sines, cosines and their angles in float32")
+            return False
+        return True
+
+    def precision(self, dtype: str) -> Any:
+        return ct.transform.FP16ComputePrecision(self.in_float16) if dtype == "float16" else ct.precision.FLOAT32
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        known = translations()
+        added = {name: partial(self._added, name) for name in _MISSING if name not in known}
+        mended = {name: partial(self._mended, name, known[name]) for name in _MENDED if name in known}
+        reader = import_module("coremltools.converters.mil.frontend.torch.internal_graph").InternalTorchIRNode
+        with ExitStack() as patches:
+            patches.enter_context(mock.patch.dict(known, {**added, **mended}))
+            if own := getattr(reader, "from_torchscript_node", None):
+                patches.enter_context(mock.patch.object(reader, "from_torchscript_node", partial(self._reading, own)))
+            yield
