@@ -142,11 +142,13 @@ def _ensure_usable(data: object, transform: object, subset_size: int | None, exp
         raise UsageError(f"value_range must be (lowest, highest), and is {expected!r}.")
 
 
-def _notes(judge: Any, one: _Pass, seen: int, size: int | None, most: int | None) -> Iterator[str]:
+def _notes(judge: Any, one: _Pass, seen: int, size: int | None, most: int | None, expected: object) -> Iterator[str]:
     if seen < (size or 0) or (size is None and seen == (most or reading.MOST_UNSIZED)):
         yield f"Only the first {count(seen, 'item')} were read."
     if one.unchecked:
         yield f"For lack of those attributes, {count(one.unchecked, 'item')} could not be checked."
+    if not expected and any(finding.id == "data-scale" for finding in one.faults.findings()):
+        yield "The scale is a guess. value_range=(0, 255) says that the model does take bytes."
     if not getattr(judge, "runs", True):
         yield "The model has no forward, so shapes and dtypes were not checked."
 
@@ -181,5 +183,5 @@ def check_calibration(
     ]
     errors = sum(finding.severity == ERROR for finding in findings)
     bad = f"Calibration would go wrong: {count(len(findings), 'problem')}" if errors else "Calibration may go wrong"
-    notes = [] if one_shot else _notes(judge, one, seen, reading.length_of(data), subset_size)
+    notes = [] if one_shot else _notes(judge, one, seen, reading.length_of(data), subset_size, value_range)
     return judged("check_calibration", f"The data suits the model: {count(seen, 'item')} checked", bad, findings, notes)

@@ -58,9 +58,11 @@ def _not_finite(name: str, values: np.ndarray) -> str:
 
 def _odd_scale(values: np.ndarray, low: float, high: float) -> tuple[str, str]:
     """What the values look like, and the code that brings them to the usual scale."""
-    picture = values.ndim >= 3 and 3 in (values.shape[-3], values.shape[-1])
+    first, last = values.shape[-3:-2] == (3,), values.shape[-1:] == (3,)
+    picture = values.ndim >= 3 and (first or last) and min(values.shape[-3:]) > 1
+    grey = values.ndim == 4 and 1 in values.shape[1::2] and _SMALL < high <= _BYTE and not (values % 1).any()
     # Only a picture is known by its shape. Anything else must come near the top of a byte.
-    least = _SMALL if picture or (values.ndim == 4 and 1 in (values.shape[1], values.shape[-1])) else 200.0
+    least = _SMALL if picture or grey else 200.0
     if low >= 0 and least < high <= _BYTE and values.ndim > 1 and values.size >= 16:
         return "That looks like 0 to 255, and most models take 0 to 1.", "x = x / 255"
     if picture and low > -3 and _BYTE < high < _NORMALIZED_BYTE:

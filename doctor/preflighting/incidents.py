@@ -5,18 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from doctor.report import ERROR, Finding
+from doctor.report import ERROR, WARNING, Finding
 from doctor.wording import count, gist, listed, place, some
 
 
 class Kind(NamedTuple):
-    """The texts may use {ops}, {modules}, {dtype}, {device}, {place}, {ways} and {tensors}."""
+    """The texts may use {ops}, {modules}, {dtype}, {place}, {ways} and {tensors}."""
 
     id: str
     title: str
     cause: str
     fix: str
     command: str = ""
+    severity: str = ERROR
 
 
 KINDS = {
@@ -33,6 +34,13 @@ KINDS = {
         "{tensors}",
         "Convert the inputs and every weight to one dtype. Register other tensors as buffers, or make them "
         "with dtype=x.dtype.",
+    ),
+    "promoted": Kind(
+        "dtype-mismatch",
+        "The inputs and the weights differ in dtype in {modules}",
+        "{tensors} torch raises nothing here, and may compute in the wider dtype.",
+        "Convert the inputs and every weight to one dtype.",
+        severity=WARNING,
     ),
     "no-kernel": Kind(
         "no-kernel",
@@ -66,7 +74,7 @@ KINDS = {
         "Check the example inputs: a tensor, a tuple of arguments or a dict of keywords.",
     ),
 }
-_MODULES_AN_OP = 4
+_MODULES_AN_OP = 3
 
 
 def _op(seen: Any) -> str:
@@ -102,7 +110,9 @@ def _finding(kind: Kind, met: Sequence[Any], rehearsal: Any) -> Finding:
     ]
     title, cause, fix = (text.format(**words) for text in (kind.title, kind.cause, kind.fix))
     places = list(dict.fromkeys(f"{seen.incident.module} ({_op(seen)})" for seen in met))
-    return Finding(kind.id, ERROR, title, "\n".join(filter(None, (cause, *lines))), fix, kind.command, modules, places)
+    return Finding(
+        kind.id, kind.severity, title, "\n".join(filter(None, (cause, *lines))), fix, kind.command, modules, places
+    )
 
 
 def findings_of(rehearsal: Any) -> list[Finding]:

@@ -30,7 +30,7 @@ KINDS = {
         "Return the model's inputs on every path through the transform.",
     ),
     "data-label": Kind("A label is left in {items}", "", "Have the transform return the input alone:"),
-    "data-input-name": Kind("The input names are wrong in {items}", "", "Have the transform use the model's names."),
+    "data-input-name": Kind("The input names are wrong in {items}", "", "Have the transform use the model's names:"),
     "data-type": Kind("The model cannot take the type of {items}", "", "Convert it in the transform:"),
     "data-dtype": Kind("The dtype is wrong in {items}", "", "Convert it in the transform:"),
     "data-device": Kind("The device is wrong in {items}", "", "Move it in the transform:"),
@@ -57,7 +57,7 @@ KINDS = {
     "data-scale": Kind(
         "The data seems to be on the wrong scale in {items}",
         "",
-        "Preprocess it as in training. If the model does take this scale, nothing is wrong.",
+        "Unless the model does take this scale, preprocess the data as in training:",
         WARNING,
     ),
 }

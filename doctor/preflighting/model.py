@@ -114,7 +114,7 @@ def _on_backend(
         )
     result = _result(name, "convert" if path.status == UNVERIFIED else "run", where, findings + more)
     if not more:
-        result.details["notes"].append(f"{path.id}: {path.reason}.")
+        result.details["notes"].append(f"Exported in {exported} and tried as {path.id}: {path.reason}.")
     result.environment, result.paths = lab.environment, [path]
     return result
 

@@ -21,6 +21,7 @@ from probes.backends.torch.borrowing import borrowed, weights_of
 from probes.backends.torch.retry import tensors_in
 from probes.calibration import Fitted, Misfit
 from probes.calibration.changes import Change, candidates
+from probes.calibration.overrides import removed, replaced
 from probes.calibration.reading import to_array
 from probes.stages import message_of
 
@@ -47,7 +48,7 @@ def _describe(value: Any) -> str:
         return f"{'numpy ' * isinstance(value, np.ndarray)}{dtypes.canonical(value.dtype)} {list(value.shape)}"
     if isinstance(value, (list, tuple)):
         return f"a {type(value).__name__} of {len(value)} ({', '.join(map(_describe, value[:3]))})"
-    return f"a {type(value).__name__}"
+    return type(value).__name__
 
 
 class ModuleJudge:
@@ -141,7 +142,10 @@ class ModuleJudge:
     def _verdict(self, call: Any) -> tuple[list[Misfit], Callable[[Any], Any]]:
         """What is wrong, and what takes the label and the wrong names out."""
         error = self._error(call) if self.runs else None
-        changes = self._cure(call) if error else []
+        if error and replaced(self.model):
+            with removed(self.model):  # then the override is to blame, which has a finding of its own
+                error = self._error(call) and error
+        changes = self._cure(call) if error and "index out of range:" not in str(error) else []
         if isinstance(error, _Unbatched) and not changes:
             error = self._error(call, strict=False)
         if not error:

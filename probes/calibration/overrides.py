@@ -49,7 +49,7 @@ def replaced(model: torch.nn.Module) -> dict[str, bool]:
 
 
 @contextmanager
-def _removed(model: torch.nn.Module) -> Iterator[None]:
+def removed(model: torch.nn.Module) -> Iterator[None]:
     taken = {name: vars(model.get_submodule(name)).pop("forward") for name in replaced(model)}
     try:
         yield
@@ -72,7 +72,7 @@ def compare(model: torch.nn.Module, item: Any) -> Comparison | None:
     with quietly(), scratch.as_working_folder():  # NNCF 2 dumps its graphs there
         try:
             import_module("nncf.torch")
-            with _removed(model):
+            with removed(model):
                 control = _ranges(model, item)
         except Exception:
             return None

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import io
 import sys
 from collections.abc import Iterator, MutableMapping, Sized
 from contextlib import ExitStack, contextmanager
 from itertools import count
+from types import CodeType
 from typing import Any, Callable
 
 import numpy as np
@@ -45,24 +47,35 @@ def opened(data: Any, transform: Any) -> tuple[Any, Any]:
     return data, transform
 
 
-def _rewinds(data: Any) -> bool:
-    """Its ``__iter__`` sets or calls something, as one does that starts again."""
-    code = getattr(getattr(type(data), "__iter__", None), "__code__", None)
-    steps = list(dis.get_instructions(code)) if code else []
-    calls = any(step.opname.startswith("CALL") and "INTRINSIC" not in step.opname for step in steps)
-    return any(step.opname == "STORE_ATTR" for step in steps) or (calls and isinstance(data, Iterator))
+def _code(data: Any, method: str) -> CodeType | None:
+    return getattr(getattr(type(data), method, None), "__code__", None)
+
+
+def _set_by_iter(data: Any) -> set[str]:
+    """The attributes that its ``__iter__`` sets, itself or through a method."""
+    own = _code(data, "__iter__")
+    codes = filter(None, (own, *(_code(data, name) for name in own.co_names))) if own else ()
+    return {step.argval for code in codes for step in dis.get_instructions(code) if step.opname == "STORE_ATTR"}
+
+
+def _runs_out(value: Any) -> bool:
+    """An iterator, unless its ``__iter__`` resets what its ``__next__`` reads."""
+    return isinstance(value, Iterator) and _set_by_iter(value).isdisjoint(
+        getattr(_code(value, "__next__"), "co_names", ())
+    )
 
 
 def is_one_shot(data: Any) -> bool:
     """Decided without starting it. An iterable that hands on an iterator which it holds is one too."""
     if is_instance(data, "torch.utils.data", "DataLoader"):
         return is_instance(data.dataset, "torch.utils.data", "IterableDataset") and is_one_shot(data.dataset)
-    if _rewinds(data):
-        return False
-    names = getattr(getattr(getattr(type(data), "__iter__", None), "__code__", None), "co_names", ())
+    code = _code(data, "__iter__")
+    if code is None or isinstance(data, Iterator):
+        return _runs_out(data)
+    names = set(code.co_names) - _set_by_iter(data)
     held = [value for name, value in getattr(data, "__dict__", {}).items() if name in names]
-    drained = [value for value in held if isinstance(value, Iterator) and not isinstance(value, io.IOBase)]
-    return isinstance(data, Iterator) or any(not _rewinds(value) for value in drained)
+    held += inspect.getclosurevars(type(data).__iter__).nonlocals.values()
+    return any(_runs_out(value) and not isinstance(value, io.IOBase) for value in held)
 
 
 def length_of(data: Any) -> int | None:
@@ -86,13 +99,12 @@ def order_kept(data: Any) -> Iterator[None]:
 
 def _put_back(value: Any, before: Any) -> None:
     if isinstance(value, np.ndarray):
-        value.shape = before.shape
-        if not np.array_equal(value, before):
-            np.copyto(value, before)
+        if not np.array_equal(value, before, equal_nan=value.dtype.kind == "f"):
+            np.copyto(value, before.reshape(value.shape))
     elif is_tensor(value):
         if value.shape != before.shape:
             value.data = before
-        elif not value.equal(before):
+        elif not value.equal(before) and not ((value == before) | (value.isnan() & before.isnan())).all():
             value.detach().copy_(before)
     elif isinstance(value, list):
         value[:] = before

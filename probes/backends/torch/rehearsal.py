@@ -165,6 +165,7 @@ def _scanned(cast: Cast, backward: bool) -> Rehearsal:
         try:
             with torch.set_grad_enabled(backward):
                 tensors = _for_training(subject.module.model, tensors) if backward else tensors
+                scan.inputs = tensors
                 with scan.watching(subject.module):
                     outputs = outputs_of(subject, tensors)
                     gradients = _differentiate(scan, outputs) if backward else []

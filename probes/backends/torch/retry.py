@@ -177,7 +177,7 @@ class Retrier:
         for way in _ways((args, kwargs)):
             try:
                 return self._run(op, args, kwargs, way), way
-            except Exception as other:
+            except (*REFUSALS, IndexError, ValueError) as other:  # a checkpoint ends its second pass by another
                 if lacks_kernel(error) and not lacks_kernel(other) and not _ABOUT_DTYPES.search(str(other)):
                     raise other from None
         raise error

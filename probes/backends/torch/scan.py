@@ -23,6 +23,8 @@ from probes.stages import message_of
 
 NO_KERNEL, OVERFLOW, FAILS = "no-kernel", "overflow", "fails"
 MIXED_DTYPES, MIXED_DEVICES, NOT_FINITE = "mixed-dtypes", "mixed-devices", "not-finite"
+#: An input and a weight of different dtypes met, and torch took that.
+PROMOTED = "promoted"
 _LARGEST = torch.finfo(torch.float16).max
 #: Their results hold whatever the memory held.
 _UNFILLED = ("empty", "resize", "set_")
@@ -68,6 +70,8 @@ class Scan:
         self._hopeless: tuple[Exception, Seen] | None = None
         #: By whether it is NaN: the first op that made such a value, not through an overflow.
         self._origins: dict[bool, Seen] = {}
+        #: The model's own inputs, if they are to be compared with the weights that they meet.
+        self.inputs: list[torch.Tensor] = []
         self.places = Places()
         self.shadows = Shadows()
         self.seen: dict[tuple[str, str, str, bool], Seen] = {}
@@ -175,6 +179,14 @@ class Scan:
         finally:
             self._function = before
 
+    def _note_promotion(self, op: Any, inputs: list[torch.Tensor]) -> None:
+        weights = [one for one in inputs if isinstance(one, torch.nn.Parameter) and one.is_floating_point()]
+        given = [one for one in self.inputs if one.is_floating_point() and any(one is other for other in inputs)]
+        key = MIXED_DTYPES, self.places.current, name_of(op), False
+        if weights and given and given[0].ndim and given[0].dtype != weights[0].dtype and key not in self.seen:
+            one, other = dtypes.canonical(given[0].dtype), dtypes.canonical(weights[0].dtype)
+            self.note(PROMOTED, name_of(op), f"it gets a {one} input and a {other} weight")
+
     def _note_origin(self, op: Any, inputs: list[torch.Tensor], result: torch.Tensor) -> None:
         """``inputs`` may have been overwritten, so the first op counts whatever they hold."""
         nan = bool(result.isnan().any())
@@ -214,6 +226,7 @@ class Scan:
         narrow = inherited or any(tensor.dtype == torch.float16 for tensor in written)
         before = {id(tensor): self.shadows.widened(tensor).clone() for tensor in written if narrow}
         result = self._run(op, args, kwargs)
+        self._note_promotion(op, inputs)
         odd = [tensor for tensor in tensors_in(result) if not is_finite(tensor)]
         if inherited or any(tensor.dtype == torch.float16 for tensor in odd):
             wide_args, wide_kwargs = tree_map(

@@ -98,6 +98,7 @@ FAULTS = {
     "external-data.onnx": lambda: onnx.load(without_its_data()),
     "external-data.openvino": lambda: openvino.Core().read_model(without_its_data()),
     "input-dtype": lambda: session(model("y = Neg(x)")).run(None, {"x": np.ones((1, 1, 2, 2))}),
+    "input-names": lambda: session(model("y = Neg(x)")).run(None, {"z": X.numpy()}),
     "input-shape": lambda: session(model("y = Neg(x)")).run(None, {"x": X.numpy()}),
     "openvino-lacks-op.torch": lambda: openvino.convert_model(Calls(torch.special.bessel_j0), example_input=X),
     "openvino-lacks-op.onnx": lambda: openvino.Core().read_model(model("y = lab.Warp(x)").SerializeToString()),

@@ -23,15 +23,15 @@ def test_a_named_cell_is_run_and_kept_apart_from_the_log(doctor):
     (finding,) = result.json["findings"]
     assert [quote["line"] for quote in finding["log"]] == [2, 3]
     assert result.cells["torch/cpu/float16/cdist"]["fallback"]["verified"]
-    assert "cdist in float16 on cpu fails here too" in finding["ran"]
-    assert "matmul in float16 on cpu works" in finding["ran"]
+    assert "cdist in float16 on the CPU fails here too" in finding["ran"]
+    assert "matmul in float16 on the CPU works" in finding["ran"]
     assert (result.code, finding["guess"]) == (0, "")
 
 
 def test_an_absent_device_is_not_run(doctor):
     result = doctor("explain", "-", "--json", stdin=HALF.format("avg_pool3d_xpu"))
     assert "was not run" in result.json["findings"][0]["ran"]
-    assert "did not occur" not in result.json["findings"][0]["ran"]
+    assert "does not fail" not in result.json["findings"][0]["ran"]
 
 
 def test_an_unknown_op_runs_nothing(doctor):

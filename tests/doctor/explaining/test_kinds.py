@@ -18,7 +18,7 @@ LOGS = [
 #: test_real_errors.py provokes these.
 PROVOKED = {
     *("calibration-empty", "coreml-lacks-op", "coreml-rank", "external-data"),
-    *("input-dtype", "not-onnx", "opset-version", "stale-type"),
+    *("input-dtype", "input-names", "not-onnx", "opset-version", "stale-type"),
 }
 
 
