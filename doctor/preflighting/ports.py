@@ -16,7 +16,7 @@ from probes.calibration.reading import is_tensor, to_array
 from probes.models.signature import Port
 
 #: By rank: the orders of axes that turn one layout into another.
-_LAYOUTS = {
+_LAYOUTS: dict[int, dict[tuple[int, ...], str]] = {
     3: {(0, 2, 1): "its last two axes are swapped"},
     4: {(0, 3, 1, 2): "NHWC where it takes NCHW", (0, 2, 3, 1): "NCHW where it takes NHWC"},
     5: {

@@ -52,8 +52,8 @@ def _by_comparison(found: Any) -> tuple[str, str]:
     control = f"The control, which is this model without the override, gets {count(found.control, 'quantizer')}."
     if found.error:
         return ERROR, f"NNCF raises {gist(found.error).rstrip('.')}. {control}"
-    if found.count != found.control:
-        return ERROR, f"NNCF raises nothing, and inserts {found.count} of {found.control} quantizers. {control}"
+    if found.inserted != found.control:
+        return ERROR, f"NNCF raises nothing, and inserts {found.inserted} of {found.control} quantizers. {control}"
     if not found.same_ranges:
         return WARNING, f"{control} With it NNCF inserts as many, and their statistics differ from the control's."
     return "", ""

@@ -57,7 +57,8 @@ class ModuleJudge:
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
         weights = [weight for weight in weights_of(model).values() if weight.is_floating_point()]
-        self._dtype, self._device = (weights[0].dtype, weights[0].device) if weights else (torch.float32, None)
+        self._dtype = weights[0].dtype if weights else torch.float32
+        self._device = weights[0].device if weights else None
         try:
             self._signature: inspect.Signature | None = inspect.signature(model.forward)
         except ValueError:

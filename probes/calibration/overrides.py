@@ -22,7 +22,7 @@ class Comparison(NamedTuple):
     """The numbers of quantizers. ``error`` is what NNCF raised with the override."""
 
     control: int
-    count: int
+    inserted: int
     error: str = ""
     same_ranges: bool = False
 

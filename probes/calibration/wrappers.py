@@ -114,7 +114,7 @@ class _Loan:
         return _Anything()
 
 
-class Lender(ExitStack):  # type: ignore[type-arg]
+class Lender(ExitStack):
     """The loans end with the block."""
 
     def __init__(self) -> None:

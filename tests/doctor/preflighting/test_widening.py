@@ -67,7 +67,7 @@ def test_torchscript_and_integers():
     with doctor.fallbacks() as used:
         assert unit.far(X.half()).dtype == torch.float16
         assert (flags @ flags.t()).tolist() == [[True, False], [False, False]]
-        assert flags.argmax().dtype == torch.int64
+        assert flags.to(torch.uint16).argmax().dtype == torch.int64
     assert [one.runs_as for one in used] == ["float32", "int64", "int64"]
 
 
