@@ -4,7 +4,6 @@ import os
 import random
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 from timing import DOCTOR, in_turns, python, report, table
@@ -30,16 +29,15 @@ BLOCKS = {
 
 
 def measure(block: bytes, megabytes: int, path: Path) -> tuple[float, float]:
-    """Seconds and peak megabytes. The error comes last, so it is found only if all was read."""
+    """CPU seconds and peak megabytes. The error comes last, so it is found only if all was read."""
     with open(path, "wb") as file:
         for _ in range(megabytes):
             file.write(block[: 2**20])
         file.write(b"\n" + ERROR)
-    start = time.perf_counter()
     process = subprocess.Popen([*DOCTOR, "explain", path, "--no-run"], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
-    return time.perf_counter() - start, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
 
 
 with tempfile.TemporaryDirectory() as folder:

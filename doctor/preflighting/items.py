@@ -91,7 +91,7 @@ class Faults:
         self._inputs.setdefault(kind, {})[name] = None
         self._commands[kind] = self._commands.get(kind) or command
         examples = self._examples.setdefault(kind, {})
-        if len(examples) < _EXAMPLES:
+        if len(examples) < _EXAMPLES and (index not in examples.values() or kind == "data-input-name"):
             examples.setdefault(detail, index)
 
     def has(self, index: int) -> bool:

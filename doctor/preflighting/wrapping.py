@@ -55,7 +55,7 @@ def _by_comparison(found: Any) -> tuple[str, str]:
     if found.inserted != found.control:
         return ERROR, f"NNCF raises nothing, and inserts {found.inserted} of {found.control} quantizers. {control}"
     if not found.same_ranges:
-        return WARNING, f"{control} With it NNCF inserts as many, and their statistics differ from the control's."
+        return ERROR, f"{control} With it NNCF inserts as many, and their statistics differ from the control's."
     return "", ""
 
 
@@ -77,7 +77,7 @@ def replaced_forward(replaced: Mapping[str, bool], comparison: Any) -> Iterator[
     if not severity:
         return
     modules = [reduce(_member, filter(None, path.split(".")), "model") for path in replaced]
-    harm = "NNCF loses its statistics" if severity == ERROR else "NNCF's statistics may be off"
+    harm = f"NNCF's statistics {'go' if severity == ERROR else 'may go'} wrong"
     yield Finding(
         "autocast-statistics",
         severity,

@@ -27,6 +27,7 @@ from probes.stages import message_of
 
 _KINDS = (
     ("data-index", re.compile(r"index out of range|out of bounds")),
+    ("data-type", re.compile(r"object has no attribute|must be Tensor|invalid combination of arguments")),
     ("data-shape", re.compile(r"size|shape|dimension|channels|\d-?D\b|values to unpack")),
     ("data-dtype", re.compile(r"\bd?type\b")),
 )
@@ -47,7 +48,7 @@ def _describe(value: Any) -> str:
     if isinstance(value, (np.ndarray, torch.Tensor)):
         return f"{'numpy ' * isinstance(value, np.ndarray)}{dtypes.canonical(value.dtype)} {list(value.shape)}"
     if isinstance(value, (list, tuple)):
-        return f"a {type(value).__name__} of {len(value)} ({', '.join(map(_describe, value[:3]))})"
+        return f"a {type(value).__name__} of {len(value)} ({', '.join(dict.fromkeys(map(_describe, value[:3])))})"
     return type(value).__name__
 
 
@@ -137,7 +138,7 @@ class ModuleJudge:
             return Misfit(
                 "data-input-name", f"{message}. It takes: {', '.join(one.name for one in self._parameters())}."
             )
-        kind = next((kind for kind, pattern in _KINDS if pattern.search(str(error))), "data-rejected")
+        kind = next((kind for kind, pattern in _KINDS if pattern.search(message)), "data-rejected")
         return Misfit(kind, f"it is {given}, and the model raises {message}")
 
     def _verdict(self, call: Any) -> tuple[list[Misfit], Callable[[Any], Any]]:

@@ -43,6 +43,8 @@ class Functions(TorchFunctionMode):
 
 
 class Ops(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, handler: Handler) -> None:
         super().__init__()
         self._handler = handler
@@ -53,5 +55,7 @@ class Ops(TorchDispatchMode):
         return "torch._dynamo" in sys.modules
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not hasattr(op, "overloadpacket"):  # such as torch.cond, which runs whole graphs
+            return op(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunction():
             return self._handler(op, args, kwargs or {})

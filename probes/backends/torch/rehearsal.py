@@ -17,7 +17,8 @@ from probes.backends.torch.borrowing import borrowed, converted, unwrapped, weig
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.scan import FAILS, MIXED_DEVICES, MIXED_DTYPES, OVERFLOW, Incident, Scan, Seen
 from probes.backends.torch.shadows import is_finite, lost
-from probes.backends.torch.subject import Subject, from_example, named_tensors
+from probes.backends.torch.sources import subject_of
+from probes.backends.torch.subject import Subject, named_tensors
 from probes.stages import message_of, stage
 
 NO_GRADIENT = "no-gradient"
@@ -47,8 +48,7 @@ def why_unavailable(device: str) -> str:
 def _subject(model: torch.nn.Module, example: Any) -> Subject:
     """TorchScript has no signature to name the inputs by, so they get numbers."""
     named = torch.nn.Module() if isinstance(model, torch.jit.ScriptModule) else model
-    positional = () if hasattr(example, "keys") else example if isinstance(example, (tuple, list)) else (example,)
-    made = from_example(named, positional, dict(example) if hasattr(example, "keys") else {})
+    made = subject_of(named, example)
     return Subject(model, made.inputs, made.module.call, made.example)
 
 

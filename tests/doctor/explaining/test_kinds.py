@@ -128,3 +128,13 @@ def test_code_that_was_only_shown_is_no_error(explain):
 def test_the_build_of_torch_decides_the_cause(explain, mention, kind):
     (finding,) = explain(f"RuntimeError: \"addmm_impl_cpu_\" not implemented for 'Half'\n{mention}\n")
     assert finding["id"] == kind
+
+
+def test_each_fix_names_its_own_model(explain):
+    failed = "[ONNXRuntimeError] : 1 : FAIL : Load model from {} failed:"
+    mixed = (
+        "Type parameter (T) of Optype (Add) bound to different types (tensor(float) and tensor(float16) in node (a)."
+    )
+    log = failed.format("C:\\My Models\\one.onnx") + "Unsupported model IR version: 99, max supported IR version: 9\n"
+    findings = explain(log + failed.format("/srv/two.onnx") + mixed)
+    assert [finding["command"].split()[2] for finding in findings] == ["one.onnx", "two.onnx"]

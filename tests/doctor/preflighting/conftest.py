@@ -73,6 +73,7 @@ def script(tmp_path):
     def run(python, code, **variables):
         (tmp_path / "script.py").write_text(code, encoding="utf-8")
         environment = {**os.environ, "PYTHONPATH": str(ROOT), "PYTHONIOENCODING": "utf-8", **variables}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # or every import of another stack's torch compiles it
         done = subprocess.run(
             [python, "script.py"],
             cwd=tmp_path,

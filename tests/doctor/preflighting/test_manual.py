@@ -18,7 +18,7 @@ EXPECTED = {
     ),
     "Exporting a half model": ("not implemented for 'Half'", "no kernel for", "Export it in float32", "Fixed: True"),
     "NNCF after mixed precision": (
-        "tatistics",
+        "Error",
         "forward is replaced",
         "The control",
         "del model.forward",
