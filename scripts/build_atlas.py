@@ -133,7 +133,7 @@ def measure(release: Release, downloads: str, reports: Path | None) -> Measured:
         found, cells = report["environment"]["backends"][release.backend], cells_of(report)
         if not cells or atlas.order(found["version"]) != atlas.order(release.version):
             raise ValueError(found["problem"] or f"version {found['version']} gave {len(cells)} results")
-        facts = {"source": release.source, "python": release.python}
+        facts: dict[str, Any] = {"source": release.source, "python": release.python}
         if release.backend == "onnxruntime":
             facts |= onnx_limits(report["environment"]["executable"]) | {"numpy2": takes_numpy_2(release, folder)}
         return Measured(facts, cells)

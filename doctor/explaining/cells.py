@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from doctor.explaining.kind import Named
+from doctor.explaining.kind import USUAL, Named
 from doctor.findings.op_names import op_named
-from doctor.wording import gist, listed
+from doctor.wording import gist, listed, place
 from matrix.catalog import Catalog
 from matrix.environment import Environment
 from probes.backends import BACKENDS
@@ -16,14 +16,20 @@ from probes.outcome import EMULATED, FAILURES, OK, UNVERIFIED, Cell, Outcome
 _MOST_OPS = 6
 
 
-def resolve(named: Sequence[Named], catalog: Catalog) -> list[Cell]:
+def _dtypes(named: str, possible: Sequence[str]) -> Sequence[str]:
     """A message that names no dtype stands for the op in all of them."""
+    if named == USUAL:
+        return ["float32"] if "float32" in possible else possible[:1]
+    return [named] if named else possible
+
+
+def resolve(named: Sequence[Named], catalog: Catalog) -> list[Cell]:
     found: dict[str, list[Cell]] = {}
     for backend, device, dtype, name, route in dict.fromkeys(named):
         if op := op_named(name, catalog):
             support = catalog.support(op, backend)
             variant = route if route in support["variants"] else ""
-            cells = (Cell(backend, device, each, op, variant) for each in ([dtype] if dtype else support["dtypes"]))
+            cells = (Cell(backend, device, each, op, variant) for each in _dtypes(dtype, support["dtypes"]))
             found.setdefault(op, []).extend(filter(catalog.has, cells))
     return list(dict.fromkeys(cell for cells in list(found.values())[:_MOST_OPS] for cell in cells))
 
@@ -45,7 +51,7 @@ def _sentences(outcomes: Sequence[Outcome]) -> Iterator[str]:
         groups.setdefault((outcome.cell._replace(dtype=""), _result(outcome)), []).append(outcome.cell.dtype)
     for (cell, result), dtypes in groups.items():
         route = f", converted from {cell.variant}," if cell.variant else ""
-        yield f"{cell.op} in {listed(dtypes)} on {cell.device}{route} {result}"
+        yield f"{cell.op} in {listed(dtypes)} on {place(cell.device)}{route} {result}"
 
 
 def describe(outcomes: Sequence[Outcome], environment: Environment) -> str:
@@ -54,4 +60,4 @@ def describe(outcomes: Sequence[Outcome], environment: Environment) -> str:
     backend = outcomes[0].cell.backend
     stack = f"{BACKENDS[backend].title} {environment.backends[backend].version}".strip()
     clean = all(outcome.works() or outcome.status == UNVERIFIED for outcome in outcomes)
-    return f"With {stack}, {' '.join(_sentences(outcomes))}" + " The fault did not occur here." * clean
+    return f"With {stack}, " + "\n".join(_sentences(outcomes)) + " So the op does not fail here." * clean

@@ -8,10 +8,10 @@ from html import unescape
 #: Ends a line that a terminal broke at its edge, maybe inside a word.
 GLUE = b"\x01"
 #: What pasting adds, drops or changes. Wordings are compared without it.
-NOISE = b" \t\n\r\f\v'\"`\\*" + GLUE
+NOISE = b" \t\n\r\f\v'\"`\\*>|" + GLUE
 _LOWER = bytes(range(256)).lower()
 _LETTERS = bytes(byte if bytes([byte]).isalpha() else 32 for byte in _LOWER)
-_USUAL_WIDTHS = (60, 72, 79, 80, 100, 119, 120, 132)
+_USUAL_WIDTHS = (80, 100, 120)
 
 _COLOUR = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _SPELLED_ESCAPES = (b"\\u001b[", b"\\u001B[", b"\\x1b[", b"\\033[", b"#033[", b"^[[", "␛[".encode(), "←[".encode())
@@ -26,7 +26,8 @@ _PLAIN = {
     b"\xbb\xbf": b"",
 }
 _HTML = re.compile(rb"&(?:quot|apos|lt|gt|amp|nbsp|#\d{2,3}|#x2[27]);|</?(?:br|pre|code|span|div|p)\b[^<>\n]{0,200}>")
-_IS_ESCAPED = re.compile(rb'\\(?:n[ "A-Z\\]|"|u00[0-9a-f]{2})')
+_IS_ESCAPED = re.compile(rb'\\(?:n[ "\'A-Z\\]|"|u00[0-9a-f]{2})')
+_DOCKER_RECORD = re.compile(rb'\{"log": ?"(.*)\\n", ?"stream"')
 _ESCAPES = {
     b"\\\\": b"\0",
     b"\\r": b"",
@@ -39,7 +40,8 @@ _ESCAPES = {
     b"\0": b"\\",
 }
 _PREFIXES = (
-    rb"[>|]",  # quotes, and the frames of exception groups
+    rb"[>|]|#(?= )",  # quotes, comments, and the frames of exception groups
+    rb"[^\t\n\r]{1,60}\t[^\t\n\r]{1,60}\t(?=\d{4}-)",  # the job and step of GitHub Actions
     rb"E(?=  )",  # pytest
     rb"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d[\d:.,]*(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?(?: -)?",
     rb"[A-Z][a-z]{2} +\d\d? \d\d:\d\d:\d\d \S+ \S+:",  # syslog
@@ -48,15 +50,17 @@ _PREFIXES = (
     rb"\([\w .:-]{0,40}pid=\d+[^)\n]{0,40}\)",  # Ray and vLLM
     rb"[\w.-]{1,40} +\|(?= )",  # docker compose
     rb"#\d+ \d+\.\d+",  # docker build
-    rb"\d{1,3}:(?= )",  # srun
-    rb"(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL)(?: -)?(?= )",
+    rb"\d{1,3}:(?= )|\d{1,7}\t",  # srun, and numbered lines
+    rb"(?:[\w.]{1,60} - )?(?:DEBUG|INFO|WARN|WARNING|ERROR|CRITICAL)(?::[\w.]{1,60}:|(?: -(?: [\w.]{1,60} -)?)?(?= ))",
+    rb"[\w.]{1,60}:[\w<>]{1,60}:\d+ -",  # loguru
 )
-_PREFIX = re.compile(rb"([\n\r])(?:[ \t]{0,40}(?:" + b"|".join(_PREFIXES) + rb")){1,12}")
+_PREFIX = re.compile(rb"([\n\r])(?:[ \t]{0,40}(?!\s)(?:" + b"|".join(_PREFIXES) + rb")){1,12} ?")
 
 
 def _unescaped(line: bytes) -> bytes:
     """A traceback inside a JSON string. Its line breaks become returns, which do not count as lines of the file."""
     if _IS_ESCAPED.search(line):
+        line = record[1] if (record := _DOCKER_RECORD.match(line)) else line
         for spelled, meant in _ESCAPES.items():
             line = line.replace(spelled, meant)
     return line
@@ -84,12 +88,14 @@ def plain(text: bytes) -> bytes:
 
 
 def _glued(text: bytes) -> bytes:
+    """The longest lines were broken by a terminal if several differ in their words, or if the width is a usual one."""
     lines = text.split(b"\n")
-    lengths = list(map(len, lines))
+    lengths = list(map(len, lines if text.isascii() else text.decode(errors="replace").split("\n")))
     width = max(lengths)
-    if not 30 <= width <= 250 or (width not in _USUAL_WIDTHS and lengths.count(width) < 2):
+    full = {line.translate(_LETTERS) for line, length in zip(lines, lengths, strict=True) if length == width}
+    if not 20 <= width <= 250 or (width not in _USUAL_WIDTHS and len(full) < 2):
         return text
-    return b"\n".join([line + GLUE if len(line) == width else line for line in lines])
+    return b"\n".join([line + GLUE * (length == width) for line, length in zip(lines, lengths, strict=True)])
 
 
 def bare(text: bytes) -> bytes:

@@ -12,6 +12,8 @@ from doctor.wording import some
 
 #: A fault of the installation causes others, and a symptom follows from them.
 INSTALL, FAULT, SYMPTOM = range(3)
+#: Stands for a dtype where the fault does not depend on it.
+USUAL = "usual"
 Values = Mapping[str, str]
 
 
@@ -21,6 +23,8 @@ class Sighting(NamedTuple):
     text: str
     #: The text around it, squeezed.
     around: str = ""
+    #: The name of the file that it is about.
+    model: str = ""
 
     @property
     def is_source(self) -> bool:
@@ -36,6 +40,8 @@ class Problem(NamedTuple):
 
     def all(self, name: str) -> list[str]:
         found = [sighting.values[name] for sighting in self.sightings if name in sighting.values]
+        if name == "model":
+            return [sighting.model for sighting in self.sightings if sighting.model][:1]
         if name == "op":
             found += [op.strip() for ops in self.all("ops") for op in ops.split(",")]
         return list(dict.fromkeys(found))
@@ -81,6 +87,8 @@ class Kind(NamedTuple):
     #: Patterns that must each be in the squeezed text around a wording that other software could also use.
     #: The first is a choice of plain words.
     near: Sequence[str] = ()
+    #: A pattern that must not be in the squeezed text just before it.
+    unless: str = ""
     #: A further test of a message's values.
     when: Callable[[Values], object] | None = None
     depth: int = FAULT

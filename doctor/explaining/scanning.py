@@ -19,6 +19,7 @@ _AROUND = 2000
 _LEAD, _TAIL = 160, 200
 _BREAK = re.compile(rb"(?<!%b)[\n\r]" % cleaning.GLUE)
 _HOME = re.compile(r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\s\"']+(?=[\\/])")
+_wording = cache(Wording)
 
 
 def _quote(text: bytes, start: int, end: int) -> str:
@@ -30,9 +31,16 @@ def _quote(text: bytes, start: int, end: int) -> str:
     return _HOME.sub("~", scrubber()(" ".join(flowing(lead + text[start:end] + tail).split())))
 
 
+def _model(before: bytes) -> str:
+    """ONNX Runtime names the file earlier in the same message."""
+    message = flowing(before).rpartition("[ONNXRuntimeError]")[2]
+    found = re.search(r"Load\s+model\s+from\s(?:.*?[/\\])?\s*(\w[\w.-]*\.onnx)\s+failed", message)
+    return found[1] if found else ""
+
+
 class Scan:
     def __init__(self, kinds: Sequence[Kind]) -> None:
-        self._wordings = [(kind, Wording(template)) for kind in kinds for template in kind.wordings]
+        self._wordings = [(kind, _wording(template)) for kind in kinds for template in kind.wordings]
         #: By kind, and then by values.
         self.sightings: dict[str, dict[tuple[str, ...], Sighting]] = {kind.id: {} for kind in kinds}
         self.clues: dict[str, clues.Clue] = {}
@@ -87,6 +95,8 @@ class Scan:
         values = wording.values(text, found)
         if values is None or (kind.when and not kind.when(values)):
             return False
+        if kind.unless and re.search(kind.unless.encode(), text.tight[max(found.start() - _LEAD, 0) : found.start()]):
+            return False
         around = text.tight[max(found.start() - _AROUND, 0) : found.end() + _AROUND].decode("latin-1")
         known, key = self.sightings[kind.id], tuple(sorted(values.values()))
         # A thread gives the traceback once, and then only the last line of the next error about the same thing.
@@ -96,5 +106,6 @@ class Scan:
         if key not in known or known[key].is_source:
             start, end = text.span(*found.span())
             line += text.spaced.count(b"\n", 0, start)
-            known[key] = Sighting(values, line, _quote(text.spaced, start, end), around)
+            model = _model(text.spaced[max(start - _AROUND // 2, 0) : start])
+            known[key] = Sighting(values, line, _quote(text.spaced, start, end), around, model)
         return True

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from doctor.explaining.clues import Clue
-from doctor.explaining.kind import Kind, Named, Problem, Sighting
+from doctor.explaining.kind import INSTALL, Kind, Named, Problem, Sighting
 from doctor.findings import releases
 from doctor.report import ERROR, Finding
 from probes.backends import BACKENDS
@@ -51,7 +51,8 @@ def _diagnosis(family: Sequence[tuple[Kind, Problem]]) -> Diagnosis:
     finding, *effects = (_finding(*member) for member in family)
     lines = dict.fromkeys((one.line, one.text) for _, problem in family for one in problem.sightings[:_MOST_LINES])
     named = [cell for kind, problem in family if kind.cells for one in problem.sightings for cell in kind.cells(one)]
-    cause = " ".join([finding.cause, *(f"As a result: {effect.title}." for effect in effects)])
+    told = [f"So: {effect.title}." for effect in effects if family[0][0].depth == INSTALL]
+    cause = " ".join([finding.cause, *told])
     return Diagnosis(finding._replace(cause=cause, log=sorted(dict(lines.keys()).items())), named)
 
 

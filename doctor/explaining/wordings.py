@@ -15,7 +15,10 @@ from doctor.explaining.cleaning import GLUE, NOISE, squeezed, words
 
 _NAME = r"[\w:.+-]{0,99}\w"
 _NUMBER = r"\d{1,9}(?:\.\d{1,9}){0,2}"
-_SCALAR = r"Half|BFloat16|Float|Double|Long|Int|Short|Char|Byte|Bool|Complex[A-Z]\w{3,5}|UInt\d\d?|Float[48]_\w{4,12}"
+_SCALAR = (
+    r"Half|BFloat16|torch\.(?:cuda\.)?[A-Z]\w{2,8}Tensor|torch\.b?float16|Float|"
+    r"Double|Long|Int|Short|Char|Byte|Bool|Complex[A-Z]\w{3,5}|UInt\d\d?|Float[48]_\w{4,12}"
+)
 #: What a value looks like, by its name. Any other is a name.
 _SHAPES = {
     "scalar": _SCALAR,
@@ -27,7 +30,7 @@ _HOLE = re.compile(r"(\{\w+\}| \.\.\. )")
 _GAP = rb".{0,300}?"
 _REACH = 400
 _KEPT = re.compile(b"[^" + re.escape(NOISE) + b"]")
-_SOFT_BREAK = re.compile(GLUE + rb"\n ?(?=[^\s])")
+_NEW_SENTENCE = re.compile(rb"(?<=[a-z0-9])%b(?=\n[A-Z][a-z]{2,12}[ :])" % GLUE)
 
 
 def _shape(name: str) -> str:
@@ -61,7 +64,7 @@ class Text:
 
 def flowing(text: bytes) -> str:
     """With the lines that a terminal broke joined again."""
-    return files.decode(b" " + _SOFT_BREAK.sub(b"", text).replace(GLUE, b""))[1:]
+    return files.decode(b" " + text.replace(GLUE + b"\n", b"").replace(GLUE, b""))[1:]
 
 
 def _joined(text: str) -> str:
@@ -73,16 +76,18 @@ def _value_after(name: str, text: bytes) -> str | None:
     quoted = re.match(r"""\s*['"`]([^'"`]{1,200})['"`]""", flowing(text))
     if quoted and re.fullmatch(_shape(name), _joined(quoted[1])):
         return _joined(quoted[1])
-    readings = (flowing(text), flowing(text.replace(GLUE, b"")))
-    found = (re.match(rf"""[\s'"`*]*({_shape(name)})(?!\w)""", text.replace("\\", "")) for text in readings)
+    readings = (flowing(_NEW_SENTENCE.sub(b"", text)), flowing(text.replace(GLUE, b"")))
+    found = (re.match(rf"""[\s'"`*>|]*({_shape(name)})(?!\w)""", text.replace("\\", "")) for text in readings)
     return next((value[1] for value in found if value), None)
 
 
-def _value_before(text: bytes) -> str | None:
+def _value_before(text: bytes, quoted: bool) -> str | None:
     """It is read backwards, which takes one attempt and not one for each place where it might start."""
     backwards = flowing(text).replace("\\", "")[::-1]
     found = re.match(r"""\s*['"`]+((?:[\w:.()<>-]|\s*\n\s*){1,100})['"`]|[\s'"`*]*([\w.]{1,100})""", backwards)
-    return _joined((found[1] or found[2])[::-1]) if found else None
+    value = _joined((found[1] or found[2])[::-1]) if found else ""
+    # Where the library puts quotes and there are none, only an identifier will do, and no word of a sentence.
+    return value if found and (found[1] or not quoted or re.search(r"\w_|[a-z][A-Z]", value)) else None
 
 
 class Wording:
@@ -91,7 +96,8 @@ class Wording:
         #: A value at either end has no literal to bound it, so it is read from the text with its spaces.
         self._first = parts.pop(0)[1:-1] if _HOLE.fullmatch(parts[0]) else ""
         self._last = parts.pop()[1:-1] if _HOLE.fullmatch(parts[-1]) else ""
-        self._parts = parts
+        self._parts, self._quoted = parts, template.startswith('"')
+        self._ends_in_word = template[-1].isalpha()
         literals = [part.encode() for part in parts if not _HOLE.fullmatch(part)]
         self._literals = sorted(map(squeezed, literals), key=len, reverse=True)
         self._words = words(b" ".join(literals))
@@ -119,7 +125,7 @@ class Wording:
 
     def key(self, text: Text, found: re.Match[bytes]) -> bytes:
         """Equal for two matches that have the same values, or nearly."""
-        return text.tight[max(found.start() - (40 if self._first else 6), 0) : found.end() + 40 * bool(self._last)]
+        return text.tight[max(found.start() - (40 if self._first else 6), 0) : found.end() + (40 if self._last else 1)]
 
     def values(self, text: Text, found: re.Match[bytes]) -> dict[str, str] | None:
         """None if the message only looks like this one."""
@@ -127,8 +133,10 @@ class Wording:
         spans = {name: text.span(*found.span(name)) for name in found.groupdict()}
         values: dict[str, str | None] = {name: _joined(flowing(text.spaced[a:b])) for name, (a, b) in spans.items()}
         end = text.place(found.end() - 1) + 1
+        if self._ends_in_word and text.spaced[end : end + 1].islower():
+            return None
         if self._first:
-            values[self._first] = _value_before(text.spaced[max(start - _REACH, 0) : start])
+            values[self._first] = _value_before(text.spaced[max(start - _REACH, 0) : start], self._quoted)
         if self._last:
             values[self._last] = _value_after(self._last, text.spaced[end : end + _REACH])
         fit = all(value is not None and (name in _SHAPES or " " not in value) for name, value in values.items())

@@ -28,6 +28,8 @@ _SCENARIOS = {
     ),
     "onnx_export": ("torch cannot export a LayerNorm to ONNX", "The export runs the model in its own dtype.", ""),
 }
+#: The atlas has no scenarios, and has the op whose kernel this one needs.
+_OP_BEHIND = {"onnx_export": "layer_norm"}
 
 
 def _ids(outcomes: Sequence[Outcome]) -> list[str]:
@@ -84,7 +86,11 @@ def _ways_round(outcomes: Sequence[Outcome]) -> str:
 def _with_releases(finding: Finding, outcomes: Sequence[Outcome], evidence: Evidence) -> Finding:
     """A hang says as much about the machine as about the release."""
     backend, environment = outcomes[0].cell.backend, evidence.environment
-    cells = [outcome.cell for outcome in outcomes if outcome.status != statuses.TIMEOUT]
+    cells = [
+        outcome.cell._replace(op=_OP_BEHIND.get(outcome.cell.op, outcome.cell.op))
+        for outcome in outcomes
+        if outcome.status != statuses.TIMEOUT
+    ]
     return releases.added(finding, releases.advise(cells, environment.backends[backend].version), backend, environment)
 
 
@@ -166,7 +172,7 @@ def scenarios(evidence: Evidence) -> Iterator[Finding]:
         ]
         if explained := [outcome for outcome in failed if outcome.fallback]:
             seen = f"{title} ({gist(explained[0].message, 70).rstrip(':')})"
-            yield Finding(
+            finding = Finding(
                 op.replace("_", "-"),
                 INFO,
                 seen,
@@ -175,6 +181,7 @@ def scenarios(evidence: Evidence) -> Iterator[Finding]:
                 command,
                 evidence=_ids(explained),
             )
+            yield _with_releases(finding, explained, evidence)
         elif failed:  # the known remedy did not help, so the known cause is not claimed
             yield _folded(op.replace("_", "-"), WARNING, f"The {op} scenario fails", failed)
 

@@ -13,7 +13,7 @@ _FILLER = re.compile(
 )
 _SAME = {
     "matmul": "addmm mm addmv addmv_impl gemm",
-    "conv2d": "conv convolution conv_depthwise2d",
+    "conv2d": "conv convolution conv_depthwise2d unfolded2d_copy",
     "conv3d": "compute_columns3d",
     "dilated_conv2d": "conv_dilated",
     "softmax": "host_softmax",
@@ -31,6 +31,7 @@ _SAME = {
     "irfft": "c2r",
     "fft": "c2c",
     "inv": "inverse inv_ex",
+    "matmul_integer": "int_mm",
     "qr": "geqrf",
     "solve": "lu lu_factor",
     "solve_triangular": "triangular_solve",
@@ -52,9 +53,10 @@ def _of_node(node: str, catalog: Catalog) -> str | None:
 
 
 def op_named(name: str, catalog: Catalog) -> str | None:
+    name = re.sub(r"-\d+$", "", name)  # OpenVINO adds the opset
     if op := _of_node(name.rpartition(".")[2].rpartition(":")[2], catalog):
         return op
-    plain = name.removeprefix("linalg.").removeprefix("aten.").rpartition(":")[2].partition(".")[0]
+    plain = re.sub(r"^(linalg|aten|com\.microsoft)\.", "", name).rpartition(":")[2].partition(".")[0]
     plain = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", plain).lower().strip("_<>()")
     while not (op := _ALIASES.get(plain, plain if plain in catalog.ops else None)) and _FILLER.search(plain):
         plain = _FILLER.sub("", plain, count=1)

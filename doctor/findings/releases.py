@@ -29,11 +29,11 @@ def _names(cells: Sequence[Cell]) -> str:
 
 
 def _gain(history: atlas.History, version: str) -> str | None:
-    """The release from which the cell works, if it is later than this version, or than one that lacks it."""
+    """The release from which the cell works, if that is an upgrade from this version, which may be unknown."""
     since, first = history.since, next(iter(history.statuses))
-    if version:
-        return since if since and atlas.order(version) < atlas.order(since) else None
-    return since if since != first else None
+    if since == first:
+        return since if version and atlas.order(version)[:2] < atlas.order(first)[:2] else None
+    return since if since and atlas.order(version) < atlas.order(since) else None
 
 
 def _works(cells: Sequence[Cell], release: str) -> str:
@@ -63,7 +63,7 @@ def advise(cells: Sequence[Cell], version: str = "") -> Advice:
     if lost := [cell for cell, history in known.items() if history.working and not history.since]:
         sentences.append(f"{_names(lost[:1])} last worked in {known[lost[0]].working[-1]}.")
     if never := [cell for cell, history in known.items() if not history.working]:
-        what = _names(never) if len(never) < len(cells) else "it" if len(never) == 1 else "them"
+        what = "it" if len(cells) == 1 else _names(never)
         sentences.append(f"No release that was measured has {what} ({_span(never[0].backend)}).")
     return Advice(" ".join(sentences), newest)
 
@@ -93,7 +93,8 @@ def added(finding: Finding, advice: Advice, backend: str, stack: Environment | C
             else f"python -m pip {_upgrade(backend, advice.release, stack)}"
         )
     if not command:
-        return finding._replace(fix=f"{advice.text} {finding.fix}".strip())
+        parts = (advice.text, finding.fix) if finding.fix.endswith(":") else (finding.fix, advice.text)
+        return finding._replace(fix=" ".join(parts).strip())
     return finding._replace(
         fix=f"Upgrade: {advice.text}\nWithout that: {finding.fix}", command=f"{command}\n{finding.command}".strip()
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 
-from doctor.explaining.kind import Kind, Problem
+from doctor.explaining.kind import INSTALL, Kind, Problem
 from doctor.explaining.kinds.commands import CALIBRATION
 from doctor.wording import listed
 
@@ -61,6 +61,7 @@ KINDS = [
             "Calibration dataset must not be empty",
             "Please provide calibration dataset with at least one sample",
             "ValueError: No data is collected",
+            "Histogram has not been collected",
         ),
         CALIBRATION,
         "It is a generator that an earlier pass used up, or a path or filter matched nothing.",
@@ -75,7 +76,7 @@ KINDS = [
         ("'{owner}' object has no attribute '{name}'",),
         CALIBRATION,
         "{owner} is a wrapper, and the model inside it has what the transform needs.",
-        near=(_NNCF, r"transform(?!er)|calibrat|nncf.?data"),
+        near=(_NNCF, r"transform_?f(n|unc)|intransform|calibrat|nncf.?data"),
         when=lambda values: values["owner"] not in ("NoneType", "numpy.ndarray", "Tensor", *dir(builtins)),
         refine=_attributes,
     ),
@@ -111,5 +112,21 @@ KINDS = [
         "The names, types or patterns match nothing in this graph.",
         "Take the names from the converted model, or pass IgnoredScope(..., validate=False).",
         ("Ignored nodes with name ... not found in the NNCFGraph", "No matches for ignored patterns"),
+    ),
+    Kind(
+        "nncf-extension",
+        "NNCF cannot compile its quantization kernels for torch",
+        "It builds them on first use, with a C++ compiler and ninja, and for a GPU with the CUDA toolkit.",
+        "Install those, with the toolkit in torch's CUDA version and CUDA_HOME set, or quantize on the CPU.",
+        ("NNCF could not compile GPU quantization extensions", "Could not compile CPU quantization extensions"),
+        depth=INSTALL,
+    ),
+    Kind(
+        "bias-correction",
+        "NNCF's bias correction cannot read a layer's bias",
+        "The node's bias is not a constant where NNCF looks for one.",
+        "Upgrade NNCF, or turn that step off:",
+        ("Could not find the bias value of the node",),
+        "advanced_parameters=nncf.AdvancedQuantizationParameters(disable_bias_correction=True)",
     ),
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from doctor.explaining.kind import INSTALL, SYMPTOM, Kind, Named, Values
+from doctor.explaining.kind import INSTALL, SYMPTOM, USUAL, Kind, Named, Values
 from doctor.explaining.kinds.commands import pip
 from matrix.atlas import order
 
@@ -50,7 +50,20 @@ KINDS = [
             "Unsupported fx node ... , kind {op}",
         ),
         "doctor check MODEL --backend coreml",
-        cells=lambda sighting: [Named("coreml", "cpu", "float32", sighting.values["op"])],
+        cells=lambda sighting: [Named("coreml", "cpu", USUAL, sighting.values["op"])],
+    ),
+    Kind(
+        "coreml-op-form",
+        "coremltools cannot convert this use of an op",
+        "It has a translation for the op, and not for these arguments, dtypes or dynamic shapes.",
+        "Upgrade coremltools, trace with fixed shapes in float32, or rewrite the op that the traceback ends in.",
+        (
+            "Received invalid arguments for PyTorch conversion of op",
+            "(op_type: {op}) Input ... expects tensor or scalar of dtype from type domain",
+            "(op_type: {op}) Input ... must be const at compile time",
+            "tensor should have value of type ndarray",
+        ),
+        "doctor check MODEL --backend coreml",
     ),
     Kind(
         "coreml-rank",
@@ -106,11 +119,15 @@ KINDS = [
             '"original": {number}',
             *(f"PSNR{between}{{number}}" for between in (": ", " = ", " of ", " is ")),
             "{number} dB",
-            "16-bit and 8",
+            "16-bit and 8.",
+            "16 bit and 8.",
         ),
         "doctor optimize MODEL --backend coreml --bits 4 -o DIR",
         "The device is deterministic, so the two outputs are identical, and the formula's epsilon gives over 200 dB.",
-        near=("recipe|palett|mixed", r"palett|mixed.?bit|psnr.*recipe|recipe.*psnr|bitrecipe|recipe_\d"),
+        near=(
+            "recipe|palett|mixed",
+            r"paletti[sz]|mixedpalette|mixed.?bit|psnr.*recipe|recipe.*psnr|bitrecipe|recipe_\d",
+        ),
         when=_is_unreachable,
         depth=SYMPTOM,
     ),

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from doctor.explaining.clues import WHEELS, Clue
-from doctor.explaining.kind import INSTALL, Kind, Problem
+from doctor.explaining.kind import INSTALL, USUAL, Kind, Named, Problem
 from doctor.explaining.kinds.commands import pip, reinstall_torch
 from doctor.wording import listed
 from matrix import atlas
 
-_ON_THE_CPU = ("cpu-half-kernel", "no-gpu", "autocast-unsupported")
+_NEIGHBOURS = 6
+_NEWER = ("rms_norm", "scaled_dot_product_attention", "float8_", "uint16", "uint32", "uint64", "xpu", "_int_mm")
+_ON_THE_CPU = ("cpu-half-kernel", "half-pipeline-on-cpu", "no-gpu", "autocast-unsupported")
 
 
 def _cpu_build(clues: Mapping[str, Clue], seen: Sequence[str]) -> list[Clue]:
@@ -23,17 +25,18 @@ def _which_torch(problem: Problem) -> dict[str, str]:
     cause = (
         f"The CPU-only build of torch is installed{build}. It has no CUDA, so the model can run only on the CPU{gpu}."
     )
-    if problem.near("/users/[^/]+/.*site-packages|/opt/homebrew|macos|macbook") and not gpu and not problem.near("c:/"):
+    if problem.near("(?<![:c])/users/|/opt/homebrew|macos|macbook|applesilicon") and not gpu and not build:
         fix = 'A Mac has no CUDA, and no reinstall adds it: use the device "mps", or "cpu", in place of "cuda".'
         return {"cause": cause, "fix": fix}
     return {"cause": cause, "command": reinstall_torch(problem)}
 
 
 def _both_wheels(clues: Mapping[str, Clue], seen: Sequence[str]) -> list[Clue]:
-    """A thread may name two packages without anyone having both, so they must be in one listing."""
+    """A thread may name two packages without anyone having both, so they must be in one list, or do harm."""
     wheels = [clues[name] for name in WHEELS if name in clues]
-    lines = [wheel.line for wheel in wheels]
-    return wheels if wheels[1:] and (max(lines) - min(lines) <= 6 or "provider-missing" in seen) else []
+    rows = [wheel.line for wheel in wheels if wheel.is_row]
+    together = rows[1:] and max(rows) - min(rows) <= _NEIGHBOURS
+    return wheels if wheels[1:] and (together or "provider-missing" in seen) else []
 
 
 def _which_wheels(problem: Problem) -> dict[str, str]:
@@ -59,7 +62,7 @@ KINDS = [
         "torch-cpu-build",
         "This is the CPU build of torch, which cannot use a GPU",
         "",
-        "With no NVIDIA GPU, run on the CPU in float32. With one, reinstall torch from its CUDA index:",
+        "Reinstall torch from its CUDA index, as below. With no NVIDIA GPU, run on the CPU in float32.",
         (
             "Torch not compiled with CUDA enabled",
             "PyTorch is not linked with support for cuda devices",
@@ -129,7 +132,13 @@ KINDS = [
             "No such operator torchvision::{op}",
             "partially initialized module 'torchvision' ... has no attribute 'extension'",
             "torchvision/image.so: undefined symbol",
+            "torchvision/_C ... .so: undefined symbol",
             "libtorchaudio.so: undefined symbol",
+            *(
+                f"{package} {{release}} {verb} torch== ... which is incompatible"
+                for package in ("torchvision", "torchaudio")
+                for verb in ("requires", "has requirement")
+            ),
         ),
         pip("install --force-reinstall torch torchvision torchaudio"),
         depth=INSTALL,
@@ -205,5 +214,31 @@ KINDS = [
             in ("InferenceSession", "SessionOptions", "get_available_providers", "get_device", "__version__")
         ),
         depth=INSTALL,
+    ),
+    Kind(
+        "onnxruntime-native",
+        "ONNX Runtime's native library does not load",
+        "The Python package is there, and the system refuses its compiled part or lacks a library for it.",
+        "Upgrade onnxruntime. On Windows, also install the current Visual C++ runtime.",
+        (
+            "DLL load failed while importing onnxruntime_pybind11_state",
+            "onnxruntime_pybind11_state ... cannot enable executable stack",
+        ),
+        pip("install --upgrade onnxruntime"),
+        depth=INSTALL,
+    ),
+    Kind(
+        "torch-too-old",
+        "This torch is older than the code needs",
+        "The code uses {op|enable_gqa}, which came with a later release.",
+        "Upgrade torch, or use an older release of the library that makes the call.",
+        (
+            "module 'torch.nn.functional' has no attribute '{op}'",
+            "module 'torch' has no attribute '{op}'",
+            "scaled_dot_product_attention() got an unexpected keyword argument 'enable_gqa'",
+        ),
+        when=lambda values: values.get("op", "rms_norm").startswith(_NEWER),
+        depth=INSTALL,
+        cells=lambda seen: [Named("torch", "cpu", USUAL, seen.values.get("op", "grouped_query_attention"))],
     ),
 ]

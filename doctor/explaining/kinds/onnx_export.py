@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from doctor.explaining.kind import Kind
+from doctor.explaining.kind import INSTALL, Kind
 from doctor.explaining.kinds.commands import pip
 
 _REFUSED = "Exporting the operator '{op}' to ONNX opset version {opset} is not supported"
@@ -14,7 +14,6 @@ KINDS = [
         "The exporter has {op} from opset {limit}, and opset {opset} was asked for.",
         "Export at that opset or a later one:",
         (f"{_REFUSED}. Support for this operator was added in version {{limit}}",),
-        "torch.onnx.export(model, inputs, path, opset_version={limit})",
         refine=lambda problem: {
             "command": f"torch.onnx.export(..., opset_version={max(problem.all('limit'), key=lambda n: (len(n), n))})"
         },
@@ -22,7 +21,7 @@ KINDS = [
     Kind(
         "export-lacks-op",
         "torch cannot export {op} to ONNX",
-        "The exporter has no translation for {op} at opset {opset|that was asked for}.",
+        "The exporter has no translation for {op} in the opset that was asked for.",
         "Upgrade torch and try the other exporter (dynamo=True) at a newer opset. Failing that, rewrite the op "
         "through others, move it out of the model, or register a translation for it.",
         (
@@ -71,5 +70,33 @@ KINDS = [
         pip("install onnx onnxscript"),
         near=("onnx", "torch"),
         when=lambda values: values["package"] in ("onnx", "onnxscript"),
+    ),
+    Kind(
+        "exporter-mismatch",
+        "onnxscript does not match this torch",
+        "torch's exporter calls parts of onnxscript that the installed release lacks.",
+        "Upgrade it:",
+        (
+            "module 'onnxscript ... ' has no attribute",
+            "No module named 'onnxscript.",
+            "cannot import name '{name}' from 'onnxscript",
+        ),
+        pip("install --upgrade onnx onnxscript"),
+        depth=INSTALL,
+    ),
+    Kind(
+        "trace-fails",
+        "torch's tracer cannot record this model",
+        "An export traces one call, and this model does something in it that a trace cannot hold.",
+        "Export a fresh copy in eval mode, without DataParallel, through a wrapper that passes only tensors.",
+        (
+            "getTracingState: Assertion",
+            "Only tuples, lists and Variables are supported as JIT inputs/outputs",
+            "Cannot insert a Tensor that requires grad as a constant",
+            "Tracer cannot infer type of",
+            "Encountering a dict at the output of the tracer",
+            "torch.nn.DataParallel is not supported by ONNX exporter",
+            "the only valid use of a module is looking up an attribute",
+        ),
     ),
 ]

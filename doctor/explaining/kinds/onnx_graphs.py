@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 
 from doctor.explaining.kind import Kind, Problem
-from doctor.explaining.kinds.commands import CHECK, REPAIR
+from doctor.explaining.kinds.commands import CHECK, REPAIR, pip
 from doctor.explaining.kinds.onnxruntime import cells
 from doctor.findings import releases
 from matrix.atlas import order
@@ -20,6 +21,11 @@ def _runtime_for(kind: str) -> Callable[[Problem], releases.Advice]:
         return releases.for_format(kind, max(numbers)) if known else releases.Advice()
 
     return advise
+
+
+def _data_file(problem: Problem) -> dict[str, str]:
+    found = re.search(r"\w[\w.-]{0,80}(\.onnx_data|\.data|\.bin|\.weights)\b", problem.sightings[0].text)
+    return {"title": f"The model's external data, {found[0]}, is missing or out of reach"} if found else {}
 
 
 KINDS = [
@@ -78,12 +84,18 @@ KINDS = [
         "Lower the model's ir_version, as `doctor repair` does.",
         (
             "Unsupported model IR version: {ir}, max supported IR version: {limit}",
-            "Your model ir_version {ir} is higher than the checker's ({limit})",
-            "Your model ir_version is higher than the checker's",
             "Unknown model file format version",
         ),
         REPAIR,
         runtime=_runtime_for("ir"),
+    ),
+    Kind(
+        "onnx-too-old",
+        "The model's IR version is too new for the onnx package",
+        "A newer onnx saved it, and this one's checker does not know that version.",
+        "Upgrade onnx:",
+        ("Your model ir_version ... is higher than the checker's",),
+        pip("install --upgrade onnx"),
     ),
     Kind(
         "opset-version",
@@ -110,6 +122,7 @@ KINDS = [
             "External data path validation failed",
             "GetFileLength for {file} failed",
             "cannot get file size ... onnx",
+            "Invalid usage of method for externally stored data in file",
             "GetExtDataFromTensorProto",
             "model_path must not be empty. Ensure that a path is provided",
             "size to read: ... are out of bounds or can not be read in full",
@@ -119,6 +132,7 @@ KINDS = [
         ),
         CHECK,
         near=("onnx|openvino|tensorproto",),
+        refine=_data_file,
     ),
     Kind(
         "over-2gb",
@@ -159,18 +173,19 @@ KINDS = [
             "This is an invalid model. Error: ",
             "This is an invalid model. In Node, ... Unrecognized attribute",
             "Unrecognized attribute: {name} for operator {op}",
+            "This is an invalid model. In Node, ... not in range",
             "[ShapeInferenceError]",
         ),
         CHECK,
     ),
     Kind(
         "frozen-size",
-        "A {op} node does not fit the size of this input",
+        "A Reshape or a broadcast does not fit the size of this input",
         "The shapes that reach the node differ from those that it was made for.",
         "Export again with dynamic axes and with sizes taken from tensors, or keep to the export's input size.",
-        tuple(
-            f"while running {{op}} node. Name: ... {reason}"
-            for reason in ("Status Message: ... The input tensor cannot be reshaped", "Attempting to broadcast an axis")
+        (
+            "The input tensor cannot be reshaped to the requested shape",
+            "Attempting to broadcast an axis by a dimension other than 1",
         ),
         CHECK,
         "A size became a constant during the export.",

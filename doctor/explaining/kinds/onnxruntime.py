@@ -14,9 +14,10 @@ _NO_KERNEL = (
     "Failed to find kernel for {op}({number})",
 )
 _FUSED = ("NhwcConv", "GroupNorm", "SkipGroupNorm", "BiasSplitGelu", "BiasAdd", "MultiHeadAttention", "NhwcFusedConv")
+_PRELOAD = "Install the matching CUDA and cuDNN, and put them on the library path or call onnxruntime.preload_dlls():"
 _WHEEL_OF = {"dml": "directml", "openvino": "openvino", "cuda": "gpu", "tensorrt": "gpu", "rocm": "rocm", "qnn": "qnn"}
 _CUDA_LIBRARY = re.compile(
-    r"(lib)?(cudnn|cublas|cudart|cufft|curand|cusparse|nvrtc|nvinfer|nvonnxparser|zlibwapi)", re.I
+    r"(lib)?(cuda\.|cudnn|cublas|cudart|cufft|curand|cusparse|nvrtc|nvinfer|nvonnxparser|zlibwapi)", re.I
 )
 
 
@@ -28,7 +29,9 @@ def cells(sighting: Sighting) -> list[Named]:
     """Most of these messages name no dtype, and no provider: the CPU's is the last one to be asked."""
     typed = re.search(r"nodeinthemodelhasthefollowingtype\(tensor\((\w+)\)", sighting.around)
     dtype = sighting.values.get("dtype") or (typed[1] if typed else "")
-    return [Named("onnxruntime", "cpu", dtypes.canonical(dtype), _op(sighting.values))] * ("op" in sighting.values)
+    return [Named("onnxruntime", "cpu", dtypes.canonical(dtype.removeprefix("ML")), _op(sighting.values))] * (
+        "op" in sighting.values
+    )
 
 
 def _wheel(problem: Problem) -> dict[str, str]:
@@ -38,7 +41,11 @@ def _wheel(problem: Problem) -> dict[str, str]:
 
 def _libraries(problem: Problem) -> dict[str, str]:
     if not problem.near("libnvinfer|nvinfer_|nvonnxparser") or problem.near("libcudnn|libcublas"):
-        return {}
+        return (
+            {"fix": f"This build needs cuDNN {{version}} and CUDA {{limit}}. {_PRELOAD}"}
+            if problem.one("limit")
+            else {}
+        )
     return {
         "title": "ONNX Runtime cannot load its TensorRT libraries",
         "fix": "Leave TensorRT out of providers, or install it and put its lib folder on the library path:",
@@ -76,9 +83,9 @@ KINDS = [
     Kind(
         "no-kernel",
         "ONNX Runtime has no kernel for {op}",
-        "None of the session's providers implements {op} (version {number}) for the dtype that the node has.",
-        "Cast around the node or export in float32, or upgrade the runtime. This puts in the casts:",
-        _NO_KERNEL,
+        "None of the session's providers implements {op} for {dtype|the dtype that the node has}.",
+        "Cast around the node or export in float32. This puts in the casts:",
+        (*_NO_KERNEL, "CPU execution provider: {dtype} data type is not supported with {op} opset"),
         REPAIR,
         "The node is in float16, bfloat16, float64 or an integer type that the kernel lacks.",
         cells=cells,
@@ -101,12 +108,14 @@ KINDS = [
         "The CUDA or cuDNN libraries do not load",
         "{library|A library that the GPU provider needs} is missing, or is of another major version than the build "
         "needs. ONNX Runtime then quietly uses the CPU.",
-        "Install the matching CUDA and cuDNN, and put them on the library path or call onnxruntime.preload_dlls():",
+        _PRELOAD,
         (
             "with error: {library}: cannot open shared object file",
             'which depends on "{library}" which is missing',
             "LoadLibrary failed with error 126 ... onnxruntime_providers_",
+            "Failed to create CUDAExecutionProvider. Require cuDNN {version}.* and CUDA {limit}.*",
             "Failed to create CUDAExecutionProvider",
+            "Attempt to use DefaultLogger but none has been registered ... CudaProvider",
             "Failed to create TensorrtExecutionProvider",
             "CUDA_PATH is set but CUDA wasn't able to be loaded",
             "Failed to load library ... libonnxruntime_providers_cuda.so",
@@ -128,8 +137,10 @@ KINDS = [
             "Could not load library {library}",
             "Could not locate {library}. Please make sure it is in your library path",
             "cuDNN version incompatibility: PyTorch was compiled against",
+            *(f"CUDNN_STATUS_{state}" for state in ("NOT_INITIALIZED", "SUBLIBRARY_", "VERSION_MISMATCH")),
         ),
         "doctor --device cuda",
+        unless="dlerror:",  # TensorFlow says so at every import on a machine without a GPU
         when=lambda values: _CUDA_LIBRARY.match(values.get("library", "cudnn")),
         depth=INSTALL,
     ),
@@ -157,9 +168,19 @@ KINDS = [
     Kind(
         "input-dtype",
         "An input has another dtype than the ONNX model declares",
-        "The model takes {other}, and was given {one}.",
+        "The model takes {other|one dtype}, and was given {one|another}.",
         "Cast the array with astype before the run. ONNX's float is numpy's float32, and its double is float64.",
-        ("Unexpected input data type. Actual: (tensor({one})) , expected: (tensor({other}))",),
+        (
+            "Unexpected input data type. Actual: (tensor({one})) , expected: (tensor({other}))",
+            "Unexpected input data type. Actual: (",
+        ),
+    ),
+    Kind(
+        "input-names",
+        "The inputs' names are not those of the ONNX model",
+        "The run lacks an input that the model needs, or has one that it does not know.",
+        "Use the names that session.get_inputs() shows. An export drops inputs that the model never reads.",
+        ("are missing from input feed", "Invalid Feed Input Name:", "INVALID_ARGUMENT : Invalid input name:"),
     ),
     Kind(
         "input-shape",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from doctor.explaining.kind import INSTALL, SYMPTOM, Kind, Named, Sighting
+from doctor.explaining.kind import INSTALL, SYMPTOM, USUAL, Kind, Named, Sighting
 from doctor.explaining.kinds.commands import pip
 
 
@@ -10,8 +10,10 @@ def _cells(sighting: Sighting) -> list[Named]:
     """An op of torch's is also tried through ONNX, which is the usual way round."""
     ops = [op.strip() for op in sighting.values.get("ops", sighting.values.get("op", "")).split(",")]
     routes = [(op, route) for op in ops for route in (("torch", "") if "::" in op else ("",))]
-    return [Named("openvino", "cpu", "float32", op, route) for op, route in routes]
+    return [Named("openvino", "cpu", USUAL, op, route) for op, route in routes]
 
+
+_DIFFER = ("differ", "are different", "are wrong", "do not match", "don't match", "diverge")
 
 KINDS = [
     Kind(
@@ -38,6 +40,8 @@ KINDS = [
         (
             "Conversion is failed for: {ops}",
             "Model wasn't fully converted",
+            "While validating ONNX node '<Node({op}):",
+            "Errors during ONNX translation",
             "Couldn't get TorchScript module by",
         ),
         "doctor check MODEL --backend openvino",
@@ -58,21 +62,25 @@ KINDS = [
     ),
     Kind(
         "default-precision",
-        "OpenVINO's results differ, probably through its default precision",
-        "OpenVINO runs float32 models in float16 on a GPU, and in bfloat16 on a CPU that has it, unless told otherwise.",
+        "OpenVINO's results differ where it lowers the precision",
+        "By default OpenVINO runs float32 models in float16 on a GPU, and in bfloat16 on a CPU that has it.",
         "Set the inference precision hint to f32, and save with compress_to_fp16=False:",
         (
             "Not equal to tolerance",
             "Mismatched elements:",
             "Tensor-likes are not close",
-            *(f"{noun} {verb}" for noun in ("results", "outputs") for verb in ("differ", "are different", "are wrong")),
+            *(f"{noun} {verb}" for noun in ("results", "outputs") for verb in _DIFFER),
             *(f"{adjective} results" for adjective in ("different", "wrong", "incorrect")),
             "accuracy drop",
+            "max abs diff",
+            "Max absolute difference",
+            *(f"{noun} NaN" for noun in ("returns", "output is", "outputs are")),
         ),
         'core.compile_model(model, device, {"INFERENCE_PRECISION_HINT": "f32"})',
-        "That lower precision is the whole difference.",
+        "That lower precision causes the difference.",
         near=("openvino|compile", r"openvino|compile_model", r"gpu|npu(?!t)|xeon|bf16|bfloat16|amx|sapphire|zen[45]"),
         depth=SYMPTOM,
+        explains=("float16-nan",),
     ),
     Kind(
         "openvino-device",
@@ -115,5 +123,26 @@ KINDS = [
         ),
         pip("install --force-reinstall openvino"),
         depth=INSTALL,
+    ),
+    Kind(
+        "openvino-unreadable",
+        "OpenVINO cannot read the model's files",
+        "The file is absent, cut off or in a format that this release does not read, or its .bin is not beside it.",
+        "Check the path, keep the .xml and the .bin together, and use a release no older than the one that wrote them.",
+        (
+            "Unable to read the model ... Please check that model format",
+            "[ NETWORK_NOT_READ ]",
+            "Empty weights data in bin file or bin file cannot be found",
+            "Incorrect weights in bin file",
+            "Cannot create ... from unsupported opset",
+        ),
+    ),
+    Kind(
+        "exported-twice",
+        "A model that is already converted was to be exported again",
+        "export=True looks for torch weights, and the folder holds an OpenVINO model.",
+        "Load it without export=True.",
+        ("Cannot determine framework from given checkpoint location",),
+        near=("openvino",),
     ),
 ]

@@ -2,17 +2,36 @@
 
 from __future__ import annotations
 
-from doctor.explaining.kind import INSTALL, Kind, Named, Sighting
+from doctor.explaining.kind import INSTALL, USUAL, Kind, Named, Problem, Sighting
 from doctor.explaining.kinds.commands import PREFLIGHT
 
 
 def _on_mps(sighting: Sighting) -> list[Named]:
-    return [Named("torch", "mps", "float32", sighting.values["op"])] if "op" in sighting.values else []
+    return [Named("torch", "mps", USUAL, sighting.values["op"])] if "op" in sighting.values else []
 
 
 def _on_backend(sighting: Sighting) -> list[Named]:
     device = sighting.values["backend"].lower()
-    return [Named("torch", device, "float32", sighting.values["op"])] if device in ("cpu", "cuda", "mps", "xpu") else []
+    return [Named("torch", device, USUAL, sighting.values["op"])] if device in ("cpu", "cuda", "mps", "xpu") else []
+
+
+def _broadcast(problem: Problem) -> dict[str, str]:
+    if problem.one("one").endswith("f16") and problem.one("other") == "1xf32":
+        return {
+            "title": "An MPS kernel mixes float16 and float32",
+            "guess": "A float16 layer norm adds its float32 epsilon, as in torch 2.0.",
+            "fix": "Upgrade torch. Until then, run the model or its layer norms in float32, or use the CPU.",
+        }
+    return {}
+
+
+def _devices(problem: Problem) -> dict[str, str]:
+    """Some messages give tensor types, such as ``torch.cuda.FloatTensor``."""
+    names = [problem.one(name) for name in ("one", "other")]
+    if not any(name.endswith(("Tensor", "Type")) for name in names):
+        return {}
+    one, other = (next((kind for kind in ("cuda", "mps", "xpu") if kind in name.lower()), "cpu") for name in names)
+    return {"cause": f"The input is on {one} and the weights are on {other}, and torch does not move them by itself."}
 
 
 _COULD_NOT_RUN = "Could not run '{op}' with arguments from the '{backend}' backend"
@@ -65,18 +84,15 @@ KINDS = [
     ),
     Kind(
         "mps-broadcast",
-        "An MPS kernel mixes float16 and float32",
-        "The Apple GPU's graph compiler (MPS) got {one} and {other} in one op, and does not convert between them.",
-        "Upgrade torch. Until then, run the model or its layer norms in float32, or use the CPU.",
+        "An MPS kernel gets two dtypes that it cannot broadcast",
+        "The Apple GPU (MPS) got {one|one dtype} and {other|another} in one op, and does not convert between them.",
+        "Cast both operands to one dtype, upgrade torch, or use the CPU.",
         (
             "input types 'tensor<{one}>' and 'tensor<{other}>' are not broadcast compatible",
             "op requires the same element type for all operands and results",
         ),
         PREFLIGHT.format("float16", "mps"),
-        "A float16 layer norm adds its float32 epsilon, as in torch 2.0.",
-        refine=lambda problem: (
-            {} if problem.one("one") else {"cause": "The Apple GPU's graph compiler (MPS) got two dtypes in one op."}
-        ),
+        refine=_broadcast,
     ),
     Kind(
         "mps-limit",
@@ -136,11 +152,13 @@ KINDS = [
             "Expected all tensors to be on the same device",
             "Input type ({one}) and weight type ({other}) should be the same",
             "Expected object of device type {one} but got device type {other} for",
+            "Tensor for argument ... is on {one} but expected on {other}",
             "Placeholder storage has not been allocated on MPS device",
             "indices should be either on cpu or on the same device as the indexed tensor",
             "input(device='{one}') and weight(device='{other}') must be on the same device",
         ),
         "x = x.to(next(model.parameters()).device)",
+        refine=_devices,
     ),
     Kind(
         "no-gpu",

@@ -10,7 +10,7 @@ from doctor.wording import listed, place
 from probes import dtypes
 
 _TORCH_NAMES = {"char": "int8", "signed": "int8", "short": "int16", "unsigned": "uint8", "": "float32"}
-_FFT = ("MKL FFT doesn't support tensors of type: {scalar}", "RuntimeError: Unsupported dtype {scalar}")
+_FFT = ("MKL FFT doesn't support tensors of type: {scalar}", "Error: Unsupported dtype {scalar}")
 _REFUSALS = (
     "\"{op}\" not implemented for '{scalar}'",
     "{op}: Low precision dtypes not supported. Got {scalar}",
@@ -27,17 +27,12 @@ def dtype_of(name: str) -> str:
 
 def _device(values: Values) -> str:
     """A kernel's name tells its device. Those that tell none are the CPU's, with few exceptions."""
-    found = re.search(r"cuda|mps|xpu|cublas|cudnn", values.get("op", "").lower())
+    found = re.search(r"cuda|mps|xpu|cublas|cudnn", f"{values.get('op')} {values['scalar']}".lower())
     return "cpu" if not found else found[0] if found[0] in ("mps", "xpu") else "cuda"
 
 
 def _is_half(values: Values) -> bool:
-    return values["scalar"] in ("Half", "BFloat16")
-
-
-def _is_kernel(values: Values) -> bool:
-    """In a sentence such as "export is not implemented for Double", the word before is no kernel."""
-    return values.get("op", "").lower() not in ("is", "are", "was", "still", "yet", "currently", "error", "but")
+    return dtype_of(values["scalar"]) in dtypes.HALVES
 
 
 def _cells(sighting: Sighting) -> list[Named]:
@@ -67,12 +62,15 @@ def _half_on_cpu(problem: Problem) -> dict[str, str]:
 
 
 def _mixed(problem: Problem) -> dict[str, str]:
-    values = problem.sightings[0].values
-    one, other = (dtype_of(values[name]) if name in values else "another dtype" for name in ("one", "other"))
+    pairs = [[dtype_of(seen.values[name]) for name in ("one", "other")] for seen in problem.sightings if seen.values]
+    if not pairs:
+        return {}
+    one, other = pairs[0]
     cause = f"One op got both {one} and {other}, and torch does not convert between them there."
     if problem.near("inputtype|mat1|m1andm2"):
         cause = f"The input is {one}, and the layer's weights are {other}. torch does not convert between them."
-    fields = {"title": f"Tensors of different dtypes meet: {one} and {other}", "cause": cause}
+    fields = {"title": f"Tensors of different dtypes meet: {'; '.join(dict.fromkeys(map(listed, pairs)))}"}
+    fields["cause"] = cause
     if "float64" in (one, other):
         return {**fields, "guess": "The float64 comes from numpy, whose default it is."}
     if {"int64", "int32", "uint8"} & {one, other}:
@@ -91,7 +89,6 @@ def _black(problem: Problem) -> dict[str, str]:
     if not problem.near("sdxl|diffus|vae"):
         return {}
     return {
-        "title": "The images are black, because float16 overflowed to NaN",
         "guess": "The VAE overflows in float16 while it decodes, as SDXL's does.",
         "fix": "Run the VAE in float32 (pipe.vae.to(torch.float32), or --no-half-vae) or bfloat16, "
         "or use a VAE made for float16, such as sdxl-vae-fp16-fix. This names the layers that overflow:",
@@ -103,11 +100,23 @@ KINDS = [
         "cpu-half-kernel",
         "",
         "",
-        "Use float32 on the CPU (model.float()), or move the model and its inputs to a GPU.",
+        "Use float32 on the CPU (model.float()), or move the model and its inputs to a GPU. "
+        "doctor.preflight lists every op that fails.",
         _REFUSALS,
-        when=lambda values: _is_half(values) and _device(values) == "cpu" and _is_kernel(values),
+        when=lambda values: _is_half(values) and _device(values) == "cpu",
         cells=_cells,
+        explains=("half-pipeline-on-cpu",),
         refine=_half_on_cpu,
+    ),
+    Kind(
+        "half-pipeline-on-cpu",
+        "A float16 pipeline is on the CPU",
+        "It was loaded with torch_dtype=torch.float16, and is not on a GPU.",
+        "Load it in float32 for the CPU, or move it to a GPU.",
+        (
+            "Pipelines loaded with ... float16` cannot run with `cpu`",
+            "Cannot use `pipeline.to('cpu')` with a pipeline loaded with",
+        ),
     ),
     Kind(
         "dtype-kernel",
@@ -116,7 +125,6 @@ KINDS = [
         "Cast the op's input to a dtype that it takes, and the result back: float32 for data, int64 for indices "
         "and class labels.",
         _REFUSALS,
-        when=_is_kernel,
         cells=_cells,
         refine=_refused,
     ),
@@ -145,6 +153,7 @@ KINDS = [
             "bf16 mixed precision requires PyTorch >= 1.10 and a supported device",
             "Feature '.bf16' requires .target sm_80 or higher",
             "does not support bfloat16 compilation natively",
+            "CUBLAS_STATUS_NOT_SUPPORTED when calling ... CUDA_R_16BF",
             "bf16 is only supported on A100+ GPUs",
         ),
         PREFLIGHT.format("float16", "cuda"),
@@ -152,8 +161,8 @@ KINDS = [
     ),
     Kind(
         "mixed-dtypes",
-        "",
-        "",
+        "Tensors of different dtypes meet",
+        "One op got an input and weights of different dtypes, and torch does not convert between them there.",
         "Cast the input to the dtype of the weights, or run the call under torch.autocast:",
         (
             "expected mat1 and mat2 to have the same dtype, but got: {one} != {other}",
@@ -164,8 +173,9 @@ KINDS = [
             "Input type ({one}) and bias type ({other}) should be the same",
             "expected scalar type {other} but found {one}",
             "Expected object of scalar type {other} but got scalar type {one}",
+            "expected backend ... and dtype {other} but got backend ... and dtype {one}",
+            "expected self and mat2 to have the same dtype, but got: {one} != {other}",
             "Found dtype {one} but expected {other}",
-            "to have the same dtype, but got query.dtype: {one} key.dtype: ... value.dtype: {other}",
             "Expected query, key, and value to have the same dtype",
             "Index put requires the source and destination dtypes match, got {one} for the destination and {other} for",
             "mixed dtype (CPU): expect",
@@ -191,13 +201,17 @@ KINDS = [
     ),
     Kind(
         "float16-black-image",
-        "float16 gave NaN",
-        "The model's output holds NaN or infinity, which turns into black pixels.",
+        "The images are black, as NaN makes them",
+        "NaN or infinity in a model's output turns into black pixels.",
         "Run that part in float32 or bfloat16. This names the layers that overflow:",
-        ("RuntimeWarning: invalid value encountered in cast", "RuntimeWarning: invalid value encountered in clip"),
+        (
+            *(f"RuntimeWarning: invalid value encountered in {step}" for step in ("cast", "clip")),
+            *(f"{noun} black" for noun in ("image is", "images are", "picture is", "pictures are")),
+            *(f"black {noun}" for noun in ("image", "images", "output", "outputs")),
+        ),
         PREFLIGHT.format("float16", "cuda"),
         "A value passed 65504, the most that float16 holds.",
-        near=("diffus|sdxl|vae|comfy", r"image_processor|\*255|255\)|black|blank|float16|fp16"),
+        near=("diffus|sdxl|vae|comfy|black", r"image_processor|255\)|float16|fp16|halfprec"),
         depth=SYMPTOM,
         explains=("float16-nan",),
         refine=_black,
@@ -205,11 +219,12 @@ KINDS = [
     Kind(
         "nan-output",
         "The model gave NaN or infinity",
-        "Values that are not finite reached {part|the sampling step}.",
+        "Values that are not finite reached {part|a step that refuses them}.",
         "Run the model, or that part, in bfloat16 or float32. This names the layers that overflow:",
         (
             "A tensor with all NaNs was produced in {part}",
             "A tensor with NaNs was produced in {part}",
+            "Quantization: Failed due to NaN loss",
             "probability tensor contains either `inf`, `nan` or element < 0",
         ),
         PREFLIGHT.format("float16", "cuda"),
@@ -219,13 +234,14 @@ KINDS = [
     ),
     Kind(
         "float16-nan",
-        "float16 gave NaN or infinity",
+        "A float16 run gave NaN or infinity",
         "The log shows values that are not finite beside a mention of float16.",
         "Use bfloat16, or keep the layers that overflow in float32. This names them:",
         (
             *(f"loss{between}nan" for between in (": ", " = ", " is ", " becomes ")),
             "tensor([nan, nan",
             "[[nan, nan",
+            "grad_norm': nan",
             "Current loss scale already at minimum",
             *(f"{verb} NaN" for verb in ("output is", "outputs are", "logits are", "returns", "produces", "are all")),
         ),
