@@ -149,8 +149,7 @@ def _notes(judge: Any, one: _Pass, seen: int, size: int | None, most: int | None
         yield f"For lack of those attributes, {count(one.unchecked, 'item')} could not be checked."
     if not expected and any(finding.id == "data-scale" for finding in one.faults.findings()):
         yield "The scale is a guess. value_range=(0, 255) says that the model does take bytes."
-    if not getattr(judge, "runs", True):
-        yield "The model has no forward, so shapes and dtypes were not checked."
+    yield judge.note
 
 
 def check_calibration(

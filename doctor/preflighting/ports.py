@@ -78,6 +78,15 @@ class PortJudge:
         self._by_name = {port.name: port for port in ports}
         self._needed = [port.name for port in ports if not port.optional]
         self._aliases = aliases or {}
+        #: Every item so far was a dict of numpy arrays.
+        self.all_plain = True
+
+    @property
+    def note(self) -> str:
+        """Only OpenVINO has aliases, and it takes an item in any form."""
+        return "NNCF and ONNX Runtime take each item as a dict of numpy arrays." * (
+            not self._aliases and not self.all_plain
+        )
 
     def _by_keys(self, item: Mapping[Any, Any], misfits: list[Misfit]) -> dict[str, Any]:
         """A wrong name goes to an input that has none, so that its values are judged too."""
@@ -129,6 +138,7 @@ class PortJudge:
     def judge(self, value: Any) -> Fitted:
         misfits: list[Misfit] = []
         given = self._by_keys(value, misfits) if isinstance(value, Mapping) else self._by_position(value, misfits)
+        self.all_plain &= isinstance(value, Mapping) and not any(map(is_tensor, given.values()))
         arrays = {}
         for name, part in given.items():
             port = self._by_name[name]

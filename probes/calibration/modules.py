@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 from probes import dtypes
-from probes.backends.torch.borrowing import borrowed, weights_of
+from probes.backends.torch.borrowing import borrowed, unwrapped, weights_of
 from probes.backends.torch.retry import tensors_in
 from probes.calibration import Fitted, Misfit
 from probes.calibration.changes import Change, candidates
@@ -57,11 +57,12 @@ class ModuleJudge:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
+        self._inner = unwrapped(model)
         weights = [weight for weight in weights_of(model).values() if weight.is_floating_point()]
         self._dtype = weights[0].dtype if weights else torch.float32
         self._device = weights[0].device if weights else None
         try:
-            self._signature: inspect.Signature | None = inspect.signature(model.forward)
+            self._signature: inspect.Signature | None = inspect.signature(self._inner.forward)
         except ValueError:
             self._signature = None
         self._verdicts: dict[str, tuple[list[Misfit], Callable[[Any], Any]]] = {}
@@ -72,8 +73,8 @@ class ModuleJudge:
         self._reached: list[float] = []
         self._strict = True
         self.rescaled: set[str] = set()
-        #: Without a ``forward`` only values can be checked.
-        self.runs = getattr(model.forward, "__func__", None) is not torch.nn.Module.forward
+        self._runs = getattr(model.forward, "__func__", None) is not torch.nn.Module.forward
+        self.note = "" if self._runs else "The model has no forward, so shapes and dtypes were not checked."
 
     def _watch(self, module: torch.nn.Module, args: Any) -> None:
         """Before each layer with weights. On a GPU an index out of range would spoil the process."""
@@ -111,7 +112,7 @@ class ModuleJudge:
                 warnings.simplefilter("ignore")
                 for layer in self._layers:
                     hooks.enter_context(layer.register_forward_pre_hook(self._watch))
-                self.model(**copies) if isinstance(copies, dict) else self.model(*copies)
+                self._inner(**copies) if isinstance(copies, dict) else self._inner(*copies)
         except Exception as error:
             return error.with_traceback(None)
         for name, values in self._arrays(call).items() if self._reached else ():
@@ -143,7 +144,7 @@ class ModuleJudge:
 
     def _verdict(self, call: Any) -> tuple[list[Misfit], Callable[[Any], Any]]:
         """What is wrong, and what takes the label and the wrong names out."""
-        error = self._error(call) if self.runs else None
+        error = self._error(call) if self._runs else None
         if error and replaced(self.model):
             with removed(self.model):  # then the override is to blame, which has a finding of its own
                 error = self._error(call) and error

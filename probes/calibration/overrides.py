@@ -40,6 +40,8 @@ class _Holder(torch.nn.Module):
 
 def replaced(model: torch.nn.Module) -> dict[str, bool]:
     """By module path: whether the override is more than the class's own method, as a good unwrap leaves it."""
+    if isinstance(model, torch.fx.GraphModule):  # torch sets such methods itself, there and on what it compiles
+        return {}
     found = {}
     for name, module in model.named_modules():
         own = vars(module).get("forward")

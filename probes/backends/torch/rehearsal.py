@@ -8,17 +8,19 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from probes import dtypes
 from probes.backends.torch.borrowing import borrowed, converted, unwrapped, weights_of
 from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.retry import tensors_in
 from probes.backends.torch.scan import FAILS, MIXED_DEVICES, MIXED_DTYPES, OVERFLOW, Incident, Scan, Seen
 from probes.backends.torch.shadows import is_finite, lost
-from probes.backends.torch.sources import subject_of
-from probes.backends.torch.subject import Subject, named_tensors
+from probes.backends.torch.subject import Subject, from_example, named_tensors
 from probes.stages import message_of, stage
 
 NO_GRADIENT = "no-gradient"
@@ -45,11 +47,27 @@ def why_unavailable(device: str) -> str:
     return ""
 
 
+def _numbered(model: torch.nn.Module, args: Any, kwargs: Any) -> Subject:
+    """For inputs that have no names of their own, or share one."""
+    leaves, layout = tree_flatten((tuple(args), kwargs))
+
+    def unpacked(module: Any, *flat: Any) -> Any:
+        given_args, given_kwargs = tree_unflatten(list(flat), layout)
+        return module(*given_args, **given_kwargs)
+
+    made = from_example(torch.nn.Module(), leaves, {})
+    return Subject(
+        model, made.inputs, lambda module, tensors: made.module.call(partial(unpacked, module), tensors), made.example
+    )
+
+
 def _subject(model: torch.nn.Module, example: Any) -> Subject:
-    """TorchScript has no signature to name the inputs by, so they get numbers."""
-    named = torch.nn.Module() if isinstance(model, torch.jit.ScriptModule) else model
-    made = subject_of(named, example)
-    return Subject(model, made.inputs, made.module.call, made.example)
+    kwargs = dict(example) if hasattr(example, "keys") else {}
+    args = () if hasattr(example, "keys") else example if isinstance(example, (tuple, list)) else (example,)
+    if isinstance(model, torch.jit.ScriptModule):
+        return _numbered(model, args, kwargs)
+    named = from_example(model, args, kwargs)
+    return named if len(named.example) >= len(tensors_in((args, kwargs))) else _numbered(model, args, kwargs)
 
 
 def _usual(tensors: list[torch.Tensor]) -> tuple[torch.dtype, torch.device]:

@@ -26,6 +26,7 @@ _NO_DEVICE = re.compile(
     re.IGNORECASE,
 )
 _ABOUT_DTYPES = re.compile(r"half|float|dtype|precision", re.IGNORECASE)
+_PRODUCTS = re.compile(r"(linear|matmul_*|mm_?|mv|dot|einsum)$|^_?conv")
 _SMALL_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
@@ -94,6 +95,12 @@ def run_converted(op: Any, args: Any, kwargs: Any, there: Convert, back: Convert
 def lacks_kernel(error: Exception) -> bool:
     """The message says so in as many words."""
     return bool(_NO_DTYPE.search(str(error)) or _NO_DEVICE.search(str(error)))
+
+
+def is_mixed_product(op: Any, values: Any) -> bool:
+    """A product takes one dtype, and torch may find its kernel missing before it finds that."""
+    floats = {tensor.dtype for tensor in tensors_in(values) if tensor.is_floating_point()}
+    return len(floats) > 1 and bool(_PRODUCTS.search(name_of(op)))
 
 
 def may_lack_kernel(error: Exception, values: Any) -> bool:

@@ -136,10 +136,9 @@ class Scan:
         if len({tensor.device for tensor in given}) > 1 and not retry.lacks_kernel(error):
             with suppress(Exception):
                 return self._unified(op, args, kwargs, self._run, MIXED_DEVICES, message)
-        mixed = (
-            len({tensor.dtype for tensor in given} - {torch.bool}) > 1 and "type" in message.partition(":")[2].lower()
-        )
-        if mixed and not retry.lacks_kernel(error) and "without overflow" not in message:
+        kinds = {tensor.dtype for tensor in given} - {torch.bool}
+        mixed = len(kinds) > 1 and "type" in str(error).lower() and "without overflow" not in message
+        if (mixed and not retry.lacks_kernel(error)) or retry.is_mixed_product(op, given):
             with suppress(Exception):
                 return self._unified(op, args, kwargs, self._run_once_more, MIXED_DTYPES, message)
         if any(self.shadows.of(tensor) is not None for tensor in given) and not retry.lacks_kernel(error):

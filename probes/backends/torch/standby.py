@@ -12,7 +12,15 @@ from typing import Any, Callable
 
 from probes import dtypes
 from probes.backends.torch.modes import Functions, Ops
-from probes.backends.torch.retry import NO_OPS, REFUSALS, Retrier, lacks_kernel, may_lack_kernel, name_of
+from probes.backends.torch.retry import (
+    NO_OPS,
+    REFUSALS,
+    Retrier,
+    is_mixed_product,
+    lacks_kernel,
+    may_lack_kernel,
+    name_of,
+)
 from probes.stages import message_of
 
 #: Gets the op, the dtype and device asked for, those that were used, and torch's refusal.
@@ -25,7 +33,7 @@ class _Standby(threading.local):
         self._in_function = False
 
     def _retried(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
-        if name_of(op) in NO_OPS or not may_lack_kernel(error, (args, kwargs)):
+        if name_of(op) in NO_OPS or is_mixed_product(op, (args, kwargs)) or not may_lack_kernel(error, (args, kwargs)):
             raise error
         result, way = self._retrier.retried(op, args, kwargs, error)
         asked, used = dtypes.canonical(way.asked), dtypes.canonical(way.dtype)

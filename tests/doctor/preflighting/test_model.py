@@ -163,6 +163,14 @@ def test_keywords_torchscript_and_lazy_modules():
     assert lazy(X[:, :3]).shape == (4, 2)
 
 
+def test_two_arguments_with_the_same_keys():
+    class Pair(nn.Module):
+        def forward(self, one, other):
+            return one["x"] @ other["x"]
+
+    assert doctor.preflight(Pair(), ({"x": X}, {"x": X.t()}), "bf16").ok
+
+
 CALLS = {
     "forward": lambda model, x: doctor.preflight(model, x, "fp16"),
     "backward": lambda model, x: doctor.preflight(model, x, backward=True),
@@ -253,7 +261,7 @@ def test_names_stay_text_in_a_terminal_and_a_notebook(chain, monkeypatch):
 
 def test_a_half_unet_on_the_2023_stack(script, stack):
     code = """
-import diffusers, doctor, torch
+import contextlib, sys, diffusers, doctor, torch
 unet = diffusers.UNet2DConditionModel(
     8, block_out_channels=(32, 32), layers_per_block=1, cross_attention_dim=16,
     down_block_types=("CrossAttnDownBlock2D", "DownBlock2D"), up_block_types=("UpBlock2D", "CrossAttnUpBlock2D"),
@@ -273,6 +281,11 @@ norm, control, x = torch.nn.BatchNorm2d(4).half(), torch.nn.BatchNorm2d(4), samp
 with doctor.fallbacks():
     norm(x.half()), control(x)
 assert torch.allclose(norm.running_mean.float(), control.running_mean, atol=1e-3)
+with doctor.fallbacks(), contextlib.suppress(RuntimeError):
+    sample.half() @ sample
+    sys.exit("half times float32 is no missing kernel")
+mixed = doctor.preflight(torch.nn.Linear(8, 8, bias=False), sample.half())
+assert [finding.id for finding in mixed.findings] == ["dtype-mismatch"]
 print(used)
 """
     assert {"conv2d", "group_norm", "layer_norm", "linear"} < set(script(stack("2023"), code).split())
