@@ -204,7 +204,9 @@ class Attempts:
         )
         trial = self._bench.trial(model, first)
         if trial.status == UNVERIFIED:
-            return Verdict(Path(*target, UNVERIFIED, "converts, and cannot be run here"))
+            mended = f" with {count(len(form.workarounds), 'workaround')} of `doctor optimize`" * bool(form.workarounds)
+            listed = {"workarounds": list(form.workarounds)}
+            return Verdict(Path(*target, UNVERIFIED, f"converts{mended}, and cannot be run here", measured=listed))
         if trial.status:
             faults = (
                 self._why_it_fails(model, first, trial)

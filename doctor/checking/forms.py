@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from doctor.checking.bench import Bench, Target
 from doctor.checking.faults import Fault
 from doctor.models.opened import Opened, open_onnx, workspace
+from doctor.wording import count
 from matrix.jobs import Reply
 from matrix.lab import Lab
 from probes.backends import BACKENDS
@@ -25,6 +26,8 @@ class Form(NamedTuple):
     code: str = ""
     status: str = UNSUPPORTED
     faults: tuple[Fault, ...] = ()
+    #: What had to be done to the converter.
+    workarounds: tuple[str, ...] = ()
 
 
 def faults_of(failure: Mapping[str, Any], title: str) -> list[Fault]:
@@ -102,8 +105,10 @@ class Forms:
             reply = self._make("torch", "probes.backends.torch.export:convert_directly", self._model, **arguments)
             failed = reply.status or "message" in reply.value
             made = None if failed else self._model._replace(source=reply.value)
+            mended = tuple((reply.value or {}).get("workarounds", ()))
+            route = "converted directly" + f" with {count(len(mended), 'workaround')}" * bool(mended)
             self._made[key] = (
-                _failed(reply, BACKENDS[target.backend].title) if failed else Form(made, "converted directly")
+                _failed(reply, BACKENDS[target.backend].title) if failed else Form(made, route, workarounds=mended)
             )
         return self._made[key]
 

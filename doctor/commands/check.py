@@ -10,6 +10,7 @@ from doctor import gates, paths
 from doctor.commands import filters_of, open_lab
 from doctor.findings import diagnose
 from doctor.models import source as sources
+from doctor.optimizing import manifest
 from doctor.report import ERROR, WARNING, Finding, Path, Report
 from doctor.wording import count, gist, listed, typed
 from matrix.errors import UsageError
@@ -19,6 +20,7 @@ from probes.backends import BACKENDS
 from probes.outcome import SKIPPED, UNVERIFIED, Outcome
 
 MODEL_SECONDS = 600.0
+_HUB_FILES = ("config.json", "model_index.json")
 
 
 class Checked(NamedTuple):
@@ -91,6 +93,26 @@ def _check(lab: Lab, options: Namespace, source: sources.Source, filters: Filter
     )
 
 
+def _is_written(folder: str) -> bool:
+    """By ``optimize``, even if its manifest is damaged. A hub model's folder may hold a manifest of its own."""
+    present = {name for name in (manifest.NAME, *_HUB_FILES) if os.path.isfile(os.path.join(folder, name))}
+    return present == {manifest.NAME} or (manifest.NAME in present and manifest.is_result(folder))
+
+
+def _check_written(lab: Lab, options: Namespace, folder: str, filters: Filters) -> dict[str, Checked]:
+    """To name a Core ML folder is to ask for Core ML."""
+    from doctor.checking import written
+
+    results = {}
+    places = written.parts(folder, options.component)
+    for name, part in {name: written.Written(lab, place, options, name) for name, place in places.items()}.items():
+        path, findings = part.check(filters)
+        considered, chosen = paths.choose([path], [path.backend], options.native)
+        notes = [f"{name}: {note}".removeprefix(": ") for note in part.notes]
+        results[name] = Checked(considered, chosen, findings, [], notes)
+    return results
+
+
 def _verdict(name: str, results: dict[str, Checked]) -> str:
     if blocked := [component for component, result in results.items() if not result.chosen]:
         tried = [path for component in blocked for path in results[component].paths if path.status != SKIPPED]
@@ -111,13 +133,17 @@ def _verdict(name: str, results: dict[str, Checked]) -> str:
 def run(options: Namespace) -> Report:
     from doctor.models.opened import parts
 
-    source = sources.resolve(options.model, options.trust, options.task, options.component)
+    folder = os.path.expanduser(options.model)
+    is_written = _is_written(folder)
+    source = {} if is_written else sources.resolve(options.model, options.trust, options.task, options.component)
     with open_lab(options, MODEL_SECONDS) as lab:
         filters = filters_of(options).checked(lab.catalog)
         required, unmet = gates.required(lab, options.require, options.native)
-        results = {
-            name: _check(lab, options, part, filters, name) for name, part in parts(lab, options.model, source).items()
-        }
+        if is_written:
+            results = _check_written(lab, options, folder, filters)
+        else:
+            found = parts(lab, options.model, source)
+            results = {name: _check(lab, options, part, filters, name) for name, part in found.items()}
     considered = [path for result in results.values() for path in result.paths]
     findings = [finding for result in results.values() for finding in result.findings]
     if not findings and all(path.status == SKIPPED for path in considered):

@@ -68,8 +68,8 @@ class Converter:
         ports = [port._replace(dims=[fixed.get(str(dim), dim) for dim in port.dims or ()]) for port in job.model.inputs]
         model, samples = job.model._replace(inputs=ports), job.samples
         odd = [*fitting(samples.odd), *inputs.gather(job.lab, model, samples.usual).paths[1:]]
-        divided = {"calibration": fitting(samples.calibration), "verification": fitting(samples.verification)}
-        return job._replace(model=model, samples=samples._replace(odd=odd, **divided))
+        samples = samples._replace(calibration=fitting(samples.calibration), verification=fitting(samples.verification))
+        return job._replace(model=model, samples=samples._replace(odd=odd))
 
     def _notes(self, kept: Sequence[str], job: Job, why: str) -> Iterator[str]:
         if kept:

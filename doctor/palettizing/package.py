@@ -11,9 +11,9 @@ from matrix.lab import Lab
 from probes.models.fidelity import Fidelity
 
 
-def ask(lab: Lab, job: str, label: str, fresh: bool = False, **arguments: Any) -> Any:
+def ask(lab: Lab, job: str, label: str, **arguments: Any) -> Any:
     """Raises ``Failed`` if the job does."""
-    return value_of(lab.submit([Request("coreml", f"probes.backends.coreml.{job}", arguments, fresh)], label)[0])
+    return value_of(lab.submit([Request("coreml", f"probes.backends.coreml.{job}", arguments)], label)[0])
 
 
 class Package(NamedTuple):

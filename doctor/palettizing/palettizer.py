@@ -19,6 +19,7 @@ from probes.outcome import SKIPPED, UNSUPPORTED, UNVERIFIED, WRONG
 
 RECIPE, SENSITIVITY = "recipe.json", "sensitivity.json"
 _REPEATED_CALLS = 4
+_NOT_RUN = "not run here"
 
 
 def path_of(dtype: str, status: str, reason: str, variant: str = "", **measured: Any) -> Path:
@@ -35,6 +36,7 @@ class Palettizer:
         floor = converted.track.judge(proof.original(converted), converted.track.verification[:_REPEATED_CALLS])
         converted.track.close(proof.original(converted))
         self._floor_db = round(floor.snr_db, 1)
+        self._told: dict[str, Any] = {"target": f"iOS{target}", "noise_floor_db": self._floor_db}
 
     def _notes(self, weights_db: float | None) -> Iterator[str]:
         if not self._runs:
@@ -49,8 +51,8 @@ class Palettizer:
             yield f"Palettes of 3 bits need {targets.title(targets.THREE_BITS)}, so the recipe has none."
 
     def _result(self, verdict: str, paths: Sequence[Path], findings: Sequence[Finding], notes: Sequence[str]) -> Result:
-        floor = "none: it repeats exactly" if self._floor_db >= PERFECT else f"{self._floor_db} dB"
-        notes = [*notes, *self._converted.notes, f"Noise floor of the original against itself: {floor}."]
+        floor = "none, as it repeats exactly" if self._floor_db >= PERFECT else f"{self._floor_db} dB"
+        notes = [*notes, *self._converted.notes, f"The original's noise floor, which sets no threshold: {floor}."]
         return Result(verdict, paths, None, findings, notes=notes, repairs=list(self._converted.workarounds.items()))
 
     def _row(self, search: Search, point: Point, status: str, reason: str, **measured: Any) -> Path:
@@ -70,31 +72,31 @@ class Palettizer:
         rows = {row.id: row for row in (self._rival(search, point) for point in (*points, search.whole))}
         return [row for name, row in rows.items() if name not in {path.id for path in shown}]
 
-    def _delivered(self, search: Search | None, point: Point | None, curves: Sequence[dict[str, Any]]) -> Path:
-        package, beside, why = self._converted.package, {}, "converted, and not run here"
-        measured: dict[str, Any] = {"target": f"iOS{self._target}", "noise_floor_db": self._floor_db}
-        path = path_of(self._converted.dtype, UNVERIFIED, why, **measured)
-        if search and point:
-            beside[RECIPE] = {layer.name: bits for layer, bits in zip(search.ledger.layers, point.recipe, strict=True)}
-            recipes = [*curves, point.to_json("chosen")] if curves else []
-            path = self._row(search, point, UNVERIFIED, why, **measured, recipe=beside[RECIPE], recipes=recipes)
-            package = proof.palettized(self._converted, search.ledger, point.recipe)
-            beside.update({SENSITIVITY: search.sensitivity()} if curves else {})
-        return proof.deliver(self._converted, package, path, self._gate, self._runs, beside)
+    def _draft(self, search: Search, point: Point, curves: Sequence[dict[str, Any]]) -> proof.Draft:
+        recipe = {layer.name: bits for layer, bits in zip(search.ledger.layers, point.recipe, strict=True)}
+        recipes = [*curves, point.to_json("chosen")] if curves else []
+        path = self._row(search, point, UNVERIFIED, _NOT_RUN, **self._told, recipe=recipe, recipes=recipes)
+        package, promises = proof.palettized(self._converted, search.ledger, point.recipe)
+        beside = {RECIPE: recipe, **({SENSITIVITY: search.sensitivity()} if curves else {})}
+        return proof.Draft(package, path, promises, beside)
+
+    def _delivered(self, draft: proof.Draft) -> Path:
+        return proof.deliver(self._converted, draft, self._gate, self._runs)
 
     def _success(self, path: Path, others: Sequence[Path], findings: Sequence[Finding], notes: Sequence[str]) -> Result:
         measured = path.measured or {}
         bits = f"{measured['bits']:.3g} bits a weight" if path.variant else path.dtype
         verdict = f"takes {size(measured['size_bytes'])} as a Core ML package in {bits}"
         verdict += "" if path.snr_db is None else f", at {path.snr_db} dB"
-        verdict += f" and {measured['speedup']:.2f}x the speed" if self._runs else ", and cannot be run here"
+        verdict += f" and {measured['speedup']:.2f}x the speed" if self._runs else ", unverified"
         notes = [*self._notes(measured.get("weights_snr_db")), *notes]
         return self._result(verdict, [path, *others], findings, notes)._replace(chosen=path)
 
     def _unmeasured(self) -> Result:
         """A gate that was only implied is left to the Mac."""
         if not self._searches:
-            return self._success(self._delivered(None, None, ()), [], [], [])
+            path = path_of(self._converted.dtype, UNVERIFIED, _NOT_RUN, **self._told)
+            return self._success(self._delivered(proof.Draft(self._converted.package, path, {}, {})), [], [], [])
         path = path_of(self._converted.dtype, UNSUPPORTED, self._converted.unmeasured)
         fix = "Without --bits and --fidelity it is converted as it is."
         finding = Finding("cannot-replay", ERROR, "The package cannot be replayed in torch", path.reason, fix)
@@ -151,7 +153,7 @@ class Palettizer:
         failed = []
         for point in wanted:
             try:
-                path = self._delivered(search, point, curves)
+                path = self._delivered(self._draft(search, point, curves))
             except Failed as failure:
                 failed.append(self._row(search, point, failure.status, gist(str(failure), 160)))
                 continue

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from doctor import files
 from doctor.models.opened import workspace
@@ -22,30 +22,40 @@ from doctor.wording import some
 from matrix import machine
 from probes.backends.coreml import usage
 from probes.backends.spec import Device
+from probes.models.fidelity import Fidelity
 from probes.outcome import OK, WRONG
 
 _ROUNDS = 7
+#: By layer: the digest of its values, and its bits.
+Promises = Mapping[str, tuple[str, int]]
 
 
 def original(converted: Converted) -> Entrant:
     return {"runtime": "torch", "source": converted.job.model.source, "settings": {"threads": machine.threads()}}
 
 
-def palettized(converted: Converted, ledger: Ledger, recipe: Recipe) -> Package:
-    """coremltools skips a weight in silence, so each must be found again with its values and its bits."""
+def palettized(converted: Converted, ledger: Ledger, recipe: Recipe) -> tuple[Package, Promises]:
     lab, package = converted.job.lab, converted.package
     if recipe == ledger.whole:
-        return package
+        return package, {}
     converted.job.say(f"writing the package with {ledger.average(recipe):.2f} bits a weight, and reading it back")
-    made = ask(
-        lab, "palettes:write", "Writing", path=package.path, recipe=ledger.changes(recipe), folder=workspace(lab)
-    )
-    ask(lab, "measuring:forget", "Writing")
-    stored = {tuple(weight) for weight in ask(lab, "palettes:read_back", "Verifying", path=made["path"])}
+    arguments = {"path": package.path, "recipe": ledger.changes(recipe), "folder": workspace(lab)}
+    made = ask(lab, "palettes:write", "Writing", **arguments)
     wanted = zip(ledger.layers, recipe, strict=True)
-    if lost := [layer.name for layer, bits in wanted if (made["digests"][layer.key], bits) not in stored]:
+    return package._replace(path=made["path"]), {one.name: (made["digests"][one.key], bits) for one, bits in wanted}
+
+
+def _read_back(converted: Converted, saved: Package, promises: Promises, gate: Gate | None) -> Fidelity:
+    """coremltools skips a weight in silence, so each must be found again with its values and its bits."""
+    job = converted.job
+    ask(job.lab, "measuring:forget", "Verifying")
+    stored = {tuple(weight) for weight in ask(job.lab, "palettes:read_back", "Verifying", path=saved.path)}
+    if lost := [name for name, promise in promises.items() if promise not in stored]:
         raise Failed(WRONG, f"the saved package does not have the recipe's bits in {some(lost)}")
-    return package._replace(path=made["path"])
+    found = saved.replayed(job.lab, converted.track.verification, job.logits)
+    if miss := gate.miss(found) if gate else found.fault and found.describe():
+        raise Failed(WRONG, f"with its stored weights: {miss}")
+    return found
 
 
 def _run_on_this_mac(converted: Converted, candidate: Candidate, gate: Gate | None) -> None:
@@ -63,11 +73,18 @@ def _run_on_this_mac(converted: Converted, candidate: Candidate, gate: Gate | No
         track.close(entrant)
 
 
-def deliver(
-    converted: Converted, package: Package, path: Path, gate: Gate | None, runs: bool, beside: Mapping[str, Any]
-) -> Path:
-    """Fill the job's folder, with the JSON files ``beside`` the package. Raises ``Failed`` if it is not right."""
+class Draft(NamedTuple):
+    package: Package
+    path: Path
+    promises: Promises
+    #: The contents of the JSON files beside the package, by name.
+    beside: Mapping[str, Any]
+
+
+def deliver(converted: Converted, draft: Draft, gate: Gate | None, runs: bool) -> Path:
+    """Fill the job's folder. Raises ``Failed`` if what it then holds is not right."""
     job, track = converted.job, converted.track
+    package, path, promises, beside = draft
     settings = usage.settings(Device(path.device), path.dtype, machine.threads(), package.inputs)
     entrant = {"runtime": "coreml", "path": package.path, "settings": settings, "outputs": package.outputs}
     candidate, measured = Candidate(path, entrant, size=size_of(package.path)), dict(path.measured or {})
@@ -77,9 +94,7 @@ def deliver(
     pairs = samples.store(job.folder, track.verification)
     if converted.fidelity:
         saved = package._replace(path=os.path.join(job.folder, os.path.basename(package.path)))
-        candidate.fidelity = found = saved.replayed(job.lab, track.verification, job.logits)
-        if miss := gate.miss(found) if gate else found.fault and found.describe():
-            raise Failed(WRONG, f"with its stored weights: {miss}")
+        candidate.fidelity = found = _read_back(converted, saved, promises, gate)
         measured["weights_snr_db"] = round(found.snr_db, 1)
         measured["samples_snr_db"] = round(saved.replayed(job.lab, pairs, job.logits).snr_db, 1)
         ask(job.lab, "measuring:forget", "Verifying")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import os
 import shutil
+import zipfile
 from collections.abc import Sequence
 from itertools import count, takewhile
 
 from doctor.checking.attempt import LOSSY_DB
 from doctor.optimizing.track import Pair
+from matrix.errors import UsageError
+from probes.models import calls
 from probes.models.fidelity import Fidelity
 
 FOLDER = "samples"
@@ -22,8 +25,18 @@ def _pair(folder: str, number: int) -> Pair:
     return f"{stem}.inputs.npz", f"{stem}.outputs.npz"
 
 
+def _is_whole(file: str) -> bool:
+    try:
+        return bool(calls.load(file))
+    except (ValueError, OSError, EOFError, TypeError, zipfile.BadZipFile):
+        return False
+
+
 def stored(folder: str) -> list[Pair]:
-    return list(takewhile(lambda pair: os.path.isfile(pair[0]), (_pair(folder, number) for number in count())))
+    pairs = list(takewhile(lambda pair: os.path.isfile(pair[0]), (_pair(folder, number) for number in count())))
+    if damaged := [file for pair in pairs for file in pair if not _is_whole(file)]:
+        raise UsageError(f"{damaged[0]} is damaged. Copy the whole folder again.")
+    return pairs
 
 
 def store(folder: str, pairs: Sequence[Pair]) -> list[Pair]:

@@ -9,11 +9,11 @@ import traceback
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import coremltools as ct
 import numpy as np
 import torch
 
 from probes.backends.coreml import ops, stored_type
-from probes.backends.coreml.ops import ct
 from probes.backends.coreml.workarounds import Workarounds, translations
 from probes.backends.torch import sources, tracing
 from probes.backends.torch.subject import Subject, module_path
@@ -45,7 +45,7 @@ def _too_deep(traced: Any) -> Iterator[tuple[str, str, str]]:
 
 
 def _stopped_at(stop: Stopped, workarounds: Workarounds) -> Iterator[tuple[str, str, str]]:
-    frames = [frame for frame, _ in traceback.walk_tb(stop.__cause__ and stop.__cause__.__traceback__)]
+    frames = [frame for frame, _ in traceback.walk_tb((stop.__cause__ or stop).__traceback__)]
     for node in [frame.f_locals.get("node") for frame in frames if frame.f_code.co_name == "convert_nodes"][-1:]:
         yield workarounds.module_of(node), f"aten::{getattr(node, 'kind', '')}", stop.message
 

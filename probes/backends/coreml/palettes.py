@@ -8,10 +8,10 @@ from hashlib import blake2b
 from importlib import import_module
 from typing import Any
 
+import coremltools as ct
 import numpy as np
 
 from probes.backends.coreml import converting, program
-from probes.backends.coreml.ops import ct
 from probes.stages import stage
 
 _EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)

@@ -6,17 +6,18 @@ So whatever the converter did to a weight (folded, transposed, shared, sliced) n
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 from typing import Any, Callable, NamedTuple
 
+import coremltools as ct
 import numpy as np
 import torch
 
 from probes.backends.coreml.kernels import KERNELS, TENSORS, tensor
-from probes.backends.coreml.ops import ct
 from probes.outcome import UNSUPPORTED, UNVERIFIED
 from probes.stages import Stopped, message_of, stage
 
@@ -28,6 +29,7 @@ _LARGE = 2048
 _FEWEST = 64
 #: Starting an op takes about as long as so many multiplications.
 _OVERHEAD = 500_000
+_BUILDER = threading.Lock()
 
 
 class Constant(NamedTuple):
@@ -69,7 +71,7 @@ def _by_converter(op: Any) -> Callable[..., Any]:
         return value.numpy().astype("int32") if value.dtype == torch.int64 else value.numpy()
 
     def kernel(**given: Any) -> Any:
-        with mil.Function({}, opset_version=op.opset_version):
+        with _BUILDER, mil.Function({}, opset_version=op.opset_version):
             arguments = {name: stored(value) if torch.is_tensor(value) else value for name, value in given.items()}
             made = getattr(mil.Builder, op.op_type)(**arguments)
         results = [variable.val for variable in (made if isinstance(made, (list, tuple)) else [made])]

@@ -9,9 +9,10 @@ from importlib import import_module
 from typing import Any, Callable
 from unittest import mock
 
+import coremltools as ct
 import numpy as np
+import torch
 
-from probes.backends.coreml.ops import ct
 from probes.backends.torch.subject import module_path
 
 _ops: Any = import_module("coremltools.converters.mil.frontend.torch.ops")
@@ -24,7 +25,7 @@ _ANGLES, _BEFORE_ANGLES = ("sin", "cos"), ("mul", "real_div", "expand_dims", "re
 
 def translations() -> dict[str, Any]:
     registry = import_module("coremltools.converters.mil.frontend.torch.torch_op_registry")._TORCH_OPS_REGISTRY
-    return getattr(registry, "name_to_func_mapping", registry)  # type: ignore[no-any-return]
+    return getattr(registry, "name_to_func_mapping", registry)
 
 
 def _new_ones(context: Any, node: Any) -> None:
@@ -33,6 +34,23 @@ def _new_ones(context: Any, node: Any) -> None:
     size = mb.concat(values=size, axis=0) if isinstance(size, list) and size else size
     ones = 1.0 if isinstance(size, list) or size.shape == (0,) else mb.fill(shape=size, value=1.0)
     context.add(mb.cast(x=ones, dtype=kind, name=node.name))
+
+
+def _bicubic(context: Any, node: Any) -> None:
+    """It is linear along each axis, so torch gives its two matrices. The sizes must be fixed."""
+    x, size, aligned, factors = _ops._get_inputs(context, node)[:4]
+    for axis in (1, 0):
+        length = int(x.shape[3])
+        how = (
+            {"size": (int(size.val[axis]), length)}
+            if size is not None
+            else {"scale_factor": (float(factors.val[axis]), 1.0)}
+        )
+        matrix = torch.nn.functional.interpolate(
+            torch.eye(length)[None, None], **how, mode="bicubic", align_corners=bool(aligned.val)
+        )
+        x = mb.transpose(x=mb.matmul(x=x, y=matrix[0, 0].numpy(), transpose_y=True), perm=[0, 1, 3, 2])
+    context.add(mb.identity(x=x, name=node.name))
 
 
 def _elementwise(function: Callable[..., Any]) -> Callable[[Any, Any], None]:
@@ -76,6 +94,7 @@ def _to_number(kind: type) -> Callable[[Any, Any], None]:
 #: Each is used only if the converter has none of its own.
 _MISSING = {
     "new_ones": _new_ones,
+    "upsample_bicubic2d": _bicubic,
     "alias": _elementwise(lambda x: x),
     "isinf": _elementwise(lambda x: mb.equal(x=mb.abs(x=x), y=np.inf)),
     "isfinite": _elementwise(lambda x: mb.less(x=mb.abs(x=x), y=np.inf)),
