@@ -88,10 +88,9 @@ class Process:
         last_words = self._last_words()
         self.stop()
         code = self._child.returncode
-        # SIGKILL and SIGTERM come from outside, as when memory runs out, and say nothing of the op.
-        return Reply(
-            status=CRASHED, message=f"the process died ({_how_it_ended(code)}){last_words}", transient=code in (-9, -15)
-        )
+        # SIGKILL and SIGTERM come from outside, and say nothing of the op.
+        why = f"{_how_it_ended(code)}{', as when memory runs out' * (code == -9)}"
+        return Reply(status=CRASHED, message=f"the process died ({why}){last_words}", transient=code in (-9, -15))
 
     def _last_words(self) -> str:
         with suppress(OSError, ValueError):

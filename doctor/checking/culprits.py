@@ -130,7 +130,8 @@ def sweep(
             if reply.status and os.path.exists(progress)
             else ""
         )
-        if reply.status != CRASHED or last not in graph.nodes or last in crashed:
+        # A kill from outside, as for memory, is not the node's doing.
+        if reply.status != CRASHED or reply.transient or last not in graph.nodes or last in crashed:
             break
         crashed.update(dict.fromkeys(_alike(graph, last), reply.message))
     found: dict[str, list[Any]] = (

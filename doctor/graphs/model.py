@@ -6,9 +6,10 @@ import os
 from collections import Counter
 from functools import cached_property
 from math import prod
+from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from doctor import files
 from doctor.graphs import functions, walk, weights
@@ -21,6 +22,7 @@ from probes.onnx_graph.types import name_of
 
 MOST_NODES = 1_000_000
 DEEPEST = 64
+_REMARKS = ("doc_string", "producer_", "metadata_props", "denotation")
 _QUANTIZED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
@@ -38,6 +40,20 @@ def _parse(path: str) -> onnx.ModelProto:
         cut_off = "it is cut off or damaged" if data[:1] == b"\x08" else "it is another kind of file"
         raise UsageError(f"{path} is not an ONNX model: {what_it_is(data[:1024]) or cut_off}.")
     return proto
+
+
+def _all_names_are_text(message: Any) -> bool:
+    """protobuf hands over a string that is not UTF-8 as bytes. Only in a remark does that do no harm."""
+    if isinstance(message, onnx.TensorProto):  # listing its fields would copy its data
+        return isinstance(message.name, str) and all(map(_all_names_are_text, message.external_data))
+    for field, value in message.ListFields():
+        if field.type in (field.TYPE_STRING, field.TYPE_MESSAGE) and not field.name.startswith(_REMARKS):
+            items = [value] if isinstance(value, str | bytes | Message) else value
+            if not all(
+                isinstance(item, str) or (isinstance(item, Message) and _all_names_are_text(item)) for item in items
+            ):
+                return False
+    return True
 
 
 def _depth(graph: onnx.GraphProto) -> int:
@@ -91,6 +107,8 @@ class OnnxModel:
         self.path = path
         self.proto = proto or _parse(path)
         _enforce_limits(path, self.proto)
+        if not _all_names_are_text(self.proto):
+            raise UsageError(f"{path} is not an ONNX model: it is damaged, for a name in it is not text.")
         self._labels = _name_uniquely(self.proto.graph)
         #: The model with its functions, which a repair keeps if no fault lies in one.
         self.with_functions = self.proto

@@ -7,8 +7,9 @@ neither hides a later one nor gets a healthy node blamed. Types are spelled as i
 
 from __future__ import annotations
 
-from collections import ChainMap, defaultdict
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 import onnx
@@ -19,6 +20,7 @@ from doctor.graphs.schemas import Slot, Slots
 from probes.dtypes import FLOATS
 from probes.onnx_graph import types as spelling
 from probes.onnx_graph.wire import type_proto
+from probes.reference.fused import FUSED
 
 #: An attribute, and no input, says what type these give.
 SETTERS = (
@@ -89,6 +91,10 @@ class Typing:
         self.promised: dict[str, str] = {}
         self._inferred: dict[tuple[object, ...], list[str | None]] = {}
         self._outputs = {value.name for value in graph.output}
+        amounts: Counter[str] = Counter()
+        for tensor in graph.initializer:
+            amounts[spelling.name_of(tensor.data_type)] += prod(tensor.dims)
+        self._usual = next((dtype for dtype, _ in amounts.most_common() if dtype in FLOATS), None)
         self._graph(graph, ChainMap(), [])
 
     def _slots(self, node: NodeProto) -> Slots | None:
@@ -138,7 +144,10 @@ class Typing:
             if outputs[position] is None:
                 likely = [*(dtype for dtype in inputs if dtype in FLOATS), *inputs, None]
                 outputs[position] = noted[position] or self._seen.get(name) or (None if slots else likely[0])
-                scope[name] = Known(outputs[position], guessed=not (noted[position] or name in self._seen))
+                keeps_type = position == 0 and node.domain == "com.microsoft" and node.op_type in FUSED and not guessed
+                scope[name] = Known(
+                    outputs[position], guessed=not (noted[position] or name in self._seen or keeps_type)
+                )
                 continue
             if noted[position] not in (None, outputs[position]):
                 outputs[position] = (
@@ -245,13 +254,12 @@ class Typing:
                 continue
             slot = slots[0][list(reader.input).index(name)]
             alike = [
-                [value for value, beside in zip(*side, strict=True) if beside.group == slot.group and value != name]
+                [value for value, other in zip(*side, strict=True) if other.group == slot.group and value != name]
                 for side in ((reader.input, slots[0]), (reader.output, slots[1]))
             ]
-            said = [
-                around.scope[value].type if value in around.scope else around.declared.get(value)
-                for value in (*alike[0], *alike[1])
-            ]
+            beside = [around.scope.get(value) or Known(around.declared.get(value)) for value in (*alike[0], *alike[1])]
+            # A constant unlike most weights may be the same fault again, and is no witness.
+            said = [known.type for known in beside if not known.settable or self._usual in (None, known.type)]
             only = [*slot.allowed] if len(slot.allowed) == 1 else []
             if found := next(filter(None, (*only, *said)), None):
                 return found

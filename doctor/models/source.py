@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import zipfile
+from pathlib import Path
 from typing import Any
 
 from doctor import files
@@ -38,8 +39,19 @@ def missing(path: str) -> UsageError:
     return UsageError(f"cannot read {path}: {why}".strip())
 
 
+def _ensure_weights(folder: str) -> None:
+    """A clone without Git LFS has pointers. Other formats beside the one that is loaded may stay so."""
+    for pattern in ("*.safetensors", "*/*.safetensors"):
+        for path in sorted(Path(folder).glob(pattern)):
+            start = files.read_bytes(str(path), 64)
+            # Such a file begins with its header's length, in 8 bytes.
+            if b"\0" not in start[:8] and path.name.count(".") == 1:
+                raise UsageError(f"{path} holds no weights: {what_it_is(start) or 'it is damaged'}.")
+
+
 def _folder(path: str) -> Source:
     if any(os.path.isfile(os.path.join(path, name)) for name in ("config.json", "model_index.json")):
+        _ensure_weights(path)
         return {"format": "torch", "kind": "hub", "target": path}
     inside = [name for name in sorted(os.listdir(path)) if name.lower().endswith((".onnx", ".xml", ".pt2"))]
     hint = f"Did you mean {os.path.join(path, inside[0])}?" if inside else _KINDS
@@ -77,7 +89,8 @@ def _file(path: str, trust: bool) -> Source:
             )
         return {"format": "torch", "kind": "program", "target": path}
     hint = f"Name the function that builds the model: {path}:function" if extension == ".py" else _KINDS
-    raise UsageError(f"{path} is not a kind of model that optdoctor reads. {hint}")
+    sign = what_it_is(start)
+    raise UsageError(f"{path} is not a kind of model that optdoctor reads{f': {sign}' * bool(sign)}. {hint}")
 
 
 def _locate(model: str, trust: bool) -> Source:

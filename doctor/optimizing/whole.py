@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
+from functools import partial
 from importlib import import_module
 from typing import Any, TextIO
 
@@ -186,11 +187,16 @@ def _refused(lab: Lab, order: Order) -> str:
     return absent or gates.required(lab, order.required, order.goal.native)[1]
 
 
-def fulfil(lab: Lab, order: Order, progress: TextIO | None) -> Report:
-    def say(line: str) -> None:
-        if progress:
-            print(printable(line), file=progress, flush=True)
+def _tell(stream: TextIO | None, line: str) -> None:
+    if stream:
+        try:
+            print(printable(line), file=stream, flush=True)
+        except BrokenPipeError:  # the work goes on, though nobody watches it
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
+
+def fulfil(lab: Lab, order: Order, progress: TextIO | None) -> Report:
+    say = partial(_tell, progress)
     order = _for_coreml(order)
     if palettizer := _palettizer(order):
         palettizer.check_order(lab, order.goal)

@@ -37,12 +37,27 @@ def refusal(why: str) -> Stopped:
     return Stopped(UNSUPPORTED, "build", why)
 
 
+def _is_out_of_reach(hub: Any, target: str, name: str) -> bool:
+    """For a file that is not cached, the hub's client would go on trying for half a minute."""
+    if hub.try_to_load_from_cache(target, name) is not None:
+        return False
+    for _ in range(2):
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(target, name))
+        except Exception as error:
+            if "Connect" in type(error).__name__:
+                continue
+        return False
+    return True
+
+
 def _json(target: str, *parts: str) -> dict[str, Any] | None:
     path = os.path.join(target, *parts)
     if not os.path.isdir(target):
         hub = import_module("huggingface_hub")
         try:
-            path = hub.hf_hub_download(target, "/".join(parts))
+            name = "/".join(parts)
+            path = hub.hf_hub_download(target, name, local_files_only=_is_out_of_reach(hub, target, name))
         except hub.utils.LocalEntryNotFoundError as error:
             raise refusal(
                 "it is no file or folder here, and the Hugging Face hub is out of reach or refuses it"
