@@ -34,7 +34,7 @@ class Pictures:
 model = torch.nn.Conv2d(3, 4, 3, stride=8)
 doctor.check_calibration(model, Pictures(2), torch.from_numpy).require()
 rows = []
-for size in (10, 100, 1000):
+for size in (10, 300):
     data = Pictures(size)
     tracemalloc.start()
     doctor.check_calibration(model, data, torch.from_numpy).require()

@@ -99,7 +99,7 @@ def order_kept(data: Any) -> Iterator[None]:
 
 def _put_back(value: Any, before: Any) -> None:
     if isinstance(value, np.ndarray):
-        if not np.array_equal(value, before, equal_nan=value.dtype.kind == "f"):
+        if not np.array_equal(value, before):  # also if it holds NaN, which does no harm
             np.copyto(value, before.reshape(value.shape))
     elif is_tensor(value):
         if value.shape != before.shape:
