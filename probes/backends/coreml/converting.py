@@ -96,9 +96,10 @@ def convert(
 
     If it fails, gives the ``message``, the places of ops that are ``lacking``, and other places that are ``blamed``.
     """
-    subject = sources.load(source)
-    traced, examples = tracing.trace(subject, call)
-    outputs, workarounds = subject.output_names(examples), Workarounds()
+    subject, workarounds = sources.load(source), Workarounds()
+    with workarounds.unfused(subject.module):
+        traced, examples = tracing.trace(subject, call)
+    outputs = subject.output_names(examples)
     with workarounds.applied():
         try:
             with stage("convert"):

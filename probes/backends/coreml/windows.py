@@ -77,6 +77,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "avg_pool": _avg_pool,
     "conv": _conv,
     "conv_transpose": _conv_transpose,
+    "crop": lambda x, crop_height, crop_width: F.pad(x, [-side for side in (*crop_width, *crop_height)]),
     "max_pool": _max_pool,
     "pixel_shuffle": lambda x, upscale_factor: F.pixel_shuffle(x, upscale_factor),
     "pixel_unshuffle": lambda x, downscale_factor: F.pixel_unshuffle(x, downscale_factor),

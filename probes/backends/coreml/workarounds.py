@@ -86,6 +86,17 @@ def _group_norm(context: Any, node: Any) -> None:
     context.add(mb.identity(x=result, name=node.name))
 
 
+def _adaptive_avg_pool2d(context: Any, node: Any) -> None:
+    """The converter's own wants the batch fixed too. This one needs only windows of one size."""
+    x, size = _ops._get_inputs(context, node)
+    window, left = np.divmod([int(side) for side in x.shape[2:]], size.val)
+    if left.any():
+        raise NotImplementedError
+    context.add(
+        mb.avg_pool(x=x, kernel_sizes=window.tolist(), strides=window.tolist(), pad_type="valid", name=node.name)
+    )
+
+
 def _to_number(kind: type) -> Callable[[Any, Any], None]:
     """numpy 2.4 no longer turns an array of one value into a number, which the converter's _cast relies on."""
     return lambda context, node: context.add(mb.const(val=kind(context[node.inputs[0]].val.item()), name=node.name))
@@ -106,6 +117,7 @@ _MISSING = {
 _MENDED = {
     "int": ("in _cast, on an array of one value", _to_number(int)),
     "bool": ("in _cast, on an array of one value", _to_number(bool)),
+    "adaptive_avg_pool2d": ("with a dynamic batch", _adaptive_avg_pool2d),
     "group_norm": ("with dynamic axes", _group_norm),
     **{key: ("on masks", _of_masks(name)) for name in ("and", "or") for key in (name, f"bitwise_{name}")},
 }
@@ -172,6 +184,18 @@ class Workarounds:
 
     def precision(self, dtype: str) -> Any:
         return ct.transform.FP16ComputePrecision(self.in_float16) if dtype == "float16" else ct.precision.FLOAT32
+
+    @contextmanager
+    def unfused(self, model: Any) -> Iterator[None]:
+        """While tracing. The converter knows neither of torch's fused ops for a whole attention layer."""
+        fused = [name for name, part in model.named_modules() if isinstance(part, torch.nn.MultiheadAttention)]
+        with ExitStack() as undo:
+            if fused and (switch := getattr(torch.backends, "mha", None)):
+                undo.callback(switch.set_fastpath_enabled, switch.get_fastpath_enabled())
+                switch.set_fastpath_enabled(False)
+                for name in fused:
+                    self._note("Traced attention without torch's fused fast path", module_path(name))
+            yield
 
     @contextmanager
     def applied(self) -> Iterator[None]:
