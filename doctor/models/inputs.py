@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -66,14 +65,14 @@ def lines_of(source: str) -> list[str]:
 def _read(path: str) -> dict[str, np.ndarray]:
     files.read_bytes(path, 1)
     try:
-        return calls.load(path)
-    except (ValueError, OSError, EOFError, TypeError, zipfile.BadZipFile, zlib.error) as error:
-        why = (
-            "it holds Python objects, which are pickles"
-            if "Object arrays" in str(error)
-            else "it is damaged, or another kind of file"
-        )
-        raise UsageError(f"cannot read {path} as an .npz of arrays: {why}.") from None
+        call = calls.load(path)
+        if all(isinstance(values, np.ndarray) for values in call.values()):
+            return call
+        why = "it holds other files"
+    except Exception as error:  # zipfile, zlib and numpy each have kinds of their own
+        pickled = "Object arrays" in str(error)
+        why = "it holds Python objects, which are pickles" if pickled else "it is damaged, or another kind of file"
+    raise UsageError(f"cannot read {path} as an .npz of arrays: {why}.")
 
 
 def _in_dtype(values: np.ndarray, port: Port) -> np.ndarray | None:
