@@ -17,6 +17,7 @@ from doctor.optimizing import manifest
 from doctor.optimizing.track import Failed, value_of
 from doctor.palettizing import samples
 from doctor.palettizing.package import Package, ask
+from doctor.palettizing.target import newest_known
 from doctor.report import ERROR, Finding, Path
 from doctor.wording import count, gist
 from matrix.errors import UsageError
@@ -121,6 +122,9 @@ class Written:
             return self._path._replace(status=SKIPPED, reason="the folder holds only that path"), []
         if problem := self._lab.backend(self._runtime).why_unavailable(self._target.device):
             return self._path._replace(status=UNAVAILABLE, reason=gist(problem, 100)), []
+        if self._runtime == "coreml" and self._release > newest_known(self._lab):
+            reason = f"it takes coremltools {targets.RELEASES[self._release][2]} or later to open this package"
+            return self._path._replace(status=UNAVAILABLE, reason=reason), []
         try:
             elsewhere = self._runtime == "coreml" and ask(self._lab, "targets:newest_here", "Reading") < self._release
             return self._replayed() if elsewhere else self._ran(), []

@@ -13,7 +13,7 @@ Recipe = tuple[int, ...]
 _STEPS = 4096
 _BALANCING_ROUNDS = 4
 #: What a palette adds to a package beside its entries: a header, padding and a longer op.
-_PALETTE_BYTES = 200
+_PALETTE_BYTES = 100
 #: Larger palettes may make a package this much larger than a uniform one of the same average.
 _SAME_SIZE = 1.01
 

@@ -19,8 +19,9 @@ from probes.models.fidelity import Fidelity
 from probes.outcome import UNSUPPORTED, WRONG
 
 _TITLE = "Core ML"
-#: A package in float16 has some 60 dB. At another size it may have this much less, and need have no more than the cap.
-_LEEWAY_DB, _CAP_DB = 15.0, 40.0
+#: A package in float16 has some 60 dB. At another size it may have this much less, and need never have more than the
+#: cap. After softmax the dB differ far more from call to call, so logits have only the floor.
+_LEEWAY_DB, _CAP_DB, _FLOOR_DB = 15.0, 35.0, 20.0
 
 
 class NotConverted(Failed):
@@ -84,9 +85,11 @@ class Converter:
         job, track, package = converted[:3]
         usual = [pair for pair in track.verification if pair[0] == job.samples.usual]
         try:
-            least = min(package.replayed(job.lab, usual, job.logits).snr_db - _LEEWAY_DB, _CAP_DB)
+            at_usual = package.replayed(job.lab, usual, job.logits).snr_db
         except Failed as failure:
             return converted._replace(unmeasured=gist(str(failure), 160))
+        has_logits = job.logits or "logits" in package.outputs
+        least = _FLOOR_DB if has_logits else max(min(at_usual - _LEEWAY_DB, _CAP_DB), _FLOOR_DB)
         odd = package.replayed(job.lab, track.odd, job.logits)
         found = package.replayed(job.lab, track.verification, job.logits)
         dynamic = any(port.is_dynamic for port in job.model.inputs)

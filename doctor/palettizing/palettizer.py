@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from doctor.checking import faults
+from doctor.optimizing.goal import Gate
 from doctor.optimizing.job import Result
 from doctor.optimizing.track import Failed
 from doctor.palettizing import proof, samples
@@ -19,6 +21,7 @@ from probes.outcome import SKIPPED, UNSUPPORTED, UNVERIFIED, WRONG
 
 RECIPE, SENSITIVITY = "recipe.json", "sensitivity.json"
 _REPEATED_CALLS = 4
+_MARGINS_DB = (0, 1, 3)
 _NOT_RUN = "not run here"
 
 
@@ -51,8 +54,8 @@ class Palettizer:
             yield f"Palettes of 3 bits need {targets.title(targets.THREE_BITS)}, so the recipe has none."
 
     def _result(self, verdict: str, paths: Sequence[Path], findings: Sequence[Finding], notes: Sequence[str]) -> Result:
-        floor = "none, as it repeats exactly" if self._floor_db >= PERFECT else f"{self._floor_db} dB"
-        notes = [*notes, *self._converted.notes, f"The original's noise floor, which sets no threshold: {floor}."]
+        floor = "no difference" if self._floor_db >= PERFECT else f"{self._floor_db} dB"
+        notes = [*notes, *self._converted.notes, f"Noise floor, the original against itself: {floor}."]
         return Result(verdict, paths, None, findings, notes=notes, repairs=list(self._converted.workarounds.items()))
 
     def _row(self, search: Search, point: Point, status: str, reason: str, **measured: Any) -> Path:
@@ -102,36 +105,36 @@ class Palettizer:
         finding = Finding("cannot-replay", ERROR, "The package cannot be replayed in torch", path.reason, fix)
         return self._result("converts for Core ML, but no recipe can be measured", [path], [finding], [])
 
-    def _unmet(self, search: Search, best: Point, curves: Sequence[dict[str, Any]]) -> Result:
+    def _unmet(self, search: Search, best: Point, gate: Gate, curves: Sequence[dict[str, Any]]) -> Result:
         """Show what each of the two wishes would cost the other."""
-        assert self._gate
-        budget, gate = self._goal.bits, self._gate
-        reaching = search.reaching(gate)[:1] if curves else []
-        paths = [self._rival(search, best, recipes=curves)]
-        paths += self._rivals(
-            search, [*reaching, *[search.uniform(budget)] * bool(budget and curves)] if budget else [], paths
-        )
-        where = f"within {budget:g} bits" if budget else f"in {self._converted.dtype}"
-        cause = f"The best {where} has {best.fidelity.snr_db:.1f} dB: {gate.miss(best.fidelity)}."
-        needed = f"--bits {-(-reaching[0].bits // 0.01) / 100:g}" if reaching else "--dtype float32 without --bits"
-        fix = "Ask for less with --fidelity" + (f", or allow {needed}." if budget else ".")
-        finding = Finding("fidelity-out-of-reach", ERROR, f"No recipe passes {where}", cause, fix)
-        return self._result(f"cannot reach the fidelity ({gate.snr_db:g} dB) {where}", paths, [finding], [])
+        budget, where, fix = self._goal.bits, f"in {self._converted.dtype}", "Ask for less with --fidelity"
+        paths, verdict = [self._rival(search, best, recipes=curves)], ""
+        if budget and curves:
+            reaching, where = search.reaching(gate)[:1], f"within {budget:g} bits"
+            paths += self._rivals(search, [*reaching, search.uniform(budget)], paths)
+            for point in reaching:
+                verdict = f": that takes {math.ceil(100 * point.bits) / 100:g}"
+                fix += f", or allow --bits {math.ceil(100 * point.bits) / 100:g}"
+        cause = f"The best has {best.fidelity.snr_db:.1f} dB: {gate.miss(best.fidelity)}."
+        finding = Finding("fidelity-out-of-reach", ERROR, f"No recipe passes {where}", cause, f"{fix}.")
+        return self._result(f"cannot pass at {gate.snr_db:g} dB {where}{verdict}", paths, [finding], [])
 
     def _wanted(self, search: Search) -> list[Point]:
         """From the best. On a Mac, Core ML's own arithmetic may leave the smallest just short of the gate."""
-        budget, gate = self._goal.bits, self._gate
-        if not (self._searches and search.ledger.palettes) or (gate and gate.miss(search.whole.fidelity)):
-            return [search.within(budget) if budget and search.ledger.palettes else search.whole]
-        if gate and (not budget or self._goal.aim == "size"):
-            fitting = [point for point in search.reaching(gate) if point.bits <= (budget or point.bits)]
-            if fitting:
-                safer = [
-                    [point for point in fitting if point.fidelity.snr_db >= gate.snr_db + margin]
-                    for margin in (0, 1, 3)
-                ]
-                return list(dict.fromkeys(points[0] for points in safer if points))
-        return [search.within(budget or search.whole.bits)]
+        budget, gate = self._goal.bits or math.inf, self._gate
+        if not (self._searches and search.ledger.palettes):
+            return [search.whole]
+        best = search.within(budget)
+        if not gate or gate.miss(search.whole.fidelity):
+            return [best]
+        if self._goal.bits and self._goal.aim != "size" and not gate.miss(best.fidelity):
+            return [best]
+        fitting = [point for point in search.reaching(gate) if point.bits <= budget]
+        firsts = (
+            next((point for point in fitting if point.fidelity.snr_db >= gate.snr_db + margin), None)
+            for margin in _MARGINS_DB
+        )
+        return list(dict.fromkeys(filter(None, firsts))) or [best]
 
     def _warnings(self, search: Search, path: Path) -> list[Finding]:
         met = [(faults.Fault("float16-overflow", label=label), path.id) for label in search.overflows]
@@ -149,7 +152,7 @@ class Palettizer:
         wanted = self._wanted(search)
         curves = search.curves() if search.has_begun else []
         if self._gate and self._gate.miss(wanted[0].fidelity):
-            return self._unmet(search, wanted[0], curves)
+            return self._unmet(search, wanted[0], self._gate, curves)
         failed = []
         for point in wanted:
             try:

@@ -14,7 +14,7 @@ from probes.backends.coreml.targets import NAMES, PALETTES, PROGRAMS, RELEASES, 
 _WITHOUT_PALETTES = 17
 
 
-def _newest_known(lab: Lab) -> int:
+def newest_known(lab: Lab) -> int:
     """To the coremltools here. That it is absent is said elsewhere."""
     major = int(lab.stack.packages.get("coremltools", "").partition(".")[0] or 99)
     return max(number for number, (*_, first) in RELEASES.items() if first <= max(major, 4))
@@ -33,11 +33,11 @@ def _sizes(target: int) -> str:
 
 
 def check(lab: Lab, goal: Goal) -> None:
-    target = _named(goal.target) if goal.target else min(THREE_BITS, _newest_known(lab))
-    if target > _newest_known(lab):
+    target = _named(goal.target) if goal.target else min(THREE_BITS, newest_known(lab))
+    if target > newest_known(lab):
         raise UsageError(
             f"--target {goal.target} needs coremltools {RELEASES[target][2]}. The one here goes up to "
-            f"{title(_newest_known(lab))}. Upgrade it with: {pip(lab.environment, 'install -U coremltools')}"
+            f"{title(newest_known(lab))}. Upgrade it with: {pip(lab.environment, 'install -U coremltools')}"
         )
     if goal.bits and goal.bits < 16 and target < PALETTES:
         raise UsageError(
@@ -57,4 +57,4 @@ def choose(lab: Lab, goal: Goal, runnable: int) -> int:
     if goal.target:
         return _named(goal.target)
     wanted = THREE_BITS if goal.bits or goal.fidelity is not None else _WITHOUT_PALETTES
-    return min(wanted, _newest_known(lab), runnable if runnable >= PALETTES else wanted)
+    return min(wanted, newest_known(lab), runnable if runnable >= PALETTES else wanted)

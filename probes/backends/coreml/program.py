@@ -9,7 +9,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any, Callable, NamedTuple
 
@@ -28,7 +28,7 @@ _LARGE = 2048
 #: A palette for fewer values than this takes more room than it saves.
 _FEWEST = 64
 #: Starting an op takes about as long as so many multiplications.
-_OVERHEAD = 500_000
+_OVERHEAD = 1_500_000
 _BUILDER = threading.Lock()
 
 
@@ -44,7 +44,7 @@ def _is_constant(op: Any) -> bool:
 
 
 def _constant(op: Any) -> Constant:
-    values = np.asarray(op.outputs[0].val if op.op_type == "const" else op.materialized_val_inference())
+    values = np.asarray(op.materialized_val_inference() if op.outputs[0].val is None else op.outputs[0].val)
     if op.op_type == "constexpr_lut_to_dense":
         return Constant(values, int(math.log2(math.prod(op.lut.shape))), True)
     readers = {child.op_type for child in op.outputs[0].child_ops}
@@ -61,6 +61,10 @@ def _variables(op: Any) -> Iterator[Any]:
         yield from block.outputs
         for inner in block.operations:
             yield from _variables(inner)
+
+
+def _argument(name: str, value: Any) -> Any:
+    return value if name in TENSORS else value.tolist()
 
 
 def _by_converter(op: Any) -> Callable[..., Any]:
@@ -94,7 +98,7 @@ class Program:
         self.constants: dict[str, Constant] = {}
         self._fixed: dict[str, Any] = {}
         self.steps = self._steps_of(self._main)
-        self._kernels = {op: KERNELS.get(op.op_type) or _by_converter(op) for op in self._all(self.steps)}
+        self._kernels = {op: self._bound(op) for op in self._all(self.steps)}
         reads = [(variable.name, at) for at, op in enumerate(self.steps) for variable in _variables(op)]
         self.first_read, last_read = dict(reversed(reads)), dict(reads)
         self._done_with: list[list[str]] = [[] for _ in self.steps]
@@ -116,6 +120,13 @@ class Program:
             yield op
             for block in op.blocks:
                 yield from self._all(block.operations)
+
+    def _bound(self, op: Any) -> tuple[Callable[..., Any], dict[str, Any]]:
+        """Its kernel with the settings that never change, and the variables that are left to give it."""
+        given = {} if op.blocks else dict(op.inputs)
+        fixed = [name for name, one in given.items() if name not in TENSORS and getattr(one, "name", "") in self._fixed]
+        settings = {name: _argument(name, self._fixed[given.pop(name).name]) for name in fixed}
+        return partial(KERNELS.get(op.op_type) or _by_converter(op), **settings), given
 
     @property
     def weights(self) -> dict[str, Constant]:
@@ -143,8 +154,8 @@ class Program:
             while self._block(op.blocks[0], values, state)[0]:
                 state = self._block(op.blocks[1], values, state)
             return state
-        given = {name: self._value(variable, values) for name, variable in op.inputs.items()}
-        return self._kernels[op](**{name: part if name in TENSORS else part.tolist() for name, part in given.items()})
+        kernel, variables = self._kernels[op]
+        return kernel(**{name: _argument(name, self._value(variable, values)) for name, variable in variables.items()})
 
     def _step(self, op: Any, values: Values) -> None:
         try:

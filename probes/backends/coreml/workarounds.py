@@ -19,7 +19,7 @@ _ops: Any = import_module("coremltools.converters.mil.frontend.torch.ops")
 _mil: Any = import_module("coremltools.converters.mil.mil")
 mb = _mil.Builder
 #: It still hides a position from softmax, and two of them add up within float16.
-_MASKED = -30000.0
+_MASKED, _MEANT_AS_A_MASK = -30000.0, -1e9
 _ANGLES, _BEFORE_ANGLES = ("sin", "cos"), ("mul", "real_div", "expand_dims", "reshape", "concat", "transpose", "tile")
 
 
@@ -115,8 +115,8 @@ _MISSING = {
 }
 #: Each is used only where the converter's own fails, for the reason given.
 _MENDED = {
-    "int": ("in _cast, on an array of one value", _to_number(int)),
-    "bool": ("in _cast, on an array of one value", _to_number(bool)),
+    "int": ("in _cast on an array of one value", _to_number(int)),
+    "bool": ("in _cast on an array of one value", _to_number(bool)),
     "adaptive_avg_pool2d": ("with a dynamic batch", _adaptive_avg_pool2d),
     "group_norm": ("with dynamic axes", _group_norm),
     **{key: ("on masks", _of_masks(name)) for name in ("and", "or") for key in (name, f"bitwise_{name}")},
@@ -161,11 +161,9 @@ class Workarounds:
         """float32's lowest value would become -inf, and 0 times that is NaN."""
         for name, given in list(op.inputs.items()):
             values = np.asarray(given.val if given.val is not None else 0)
-            if values.dtype == np.float32 and (values < -1e9 + 1).any():
+            if values.dtype == np.float32 and (masked := np.isfinite(values) & (values <= _MEANT_AS_A_MASK)).any():
                 self._note(f"Set masked positions to {_MASKED:.0f}, which float16 holds")
-                op.set_inputs(
-                    **{name: mb.const(val=np.where(values < -1e9 + 1, np.float32(_MASKED), values), before_op=op)}
-                )
+                op.set_inputs(**{name: mb.const(val=np.where(masked, np.float32(_MASKED), values), before_op=op)})
 
     def _is_angle(self, op: Any, depth: int = 4) -> bool:
         if op.op_type in _ANGLES:

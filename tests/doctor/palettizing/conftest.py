@@ -2,11 +2,14 @@
 
 import runpy
 import textwrap
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
+
+import probes
 
 UNEVEN = """
     class Net(nn.Module):
@@ -89,7 +92,11 @@ def mac(tmp_path_factory):
             textwrap.dedent(f"""
                 import platform, sys
                 if sys.argv[-1:] == ["worker"]:
+                    sys.path.append({str(Path(probes.__file__).parents[1])!r})
+                    from probes.backends import loading
+                    loading.load("coreml")
                     import coremltools as ct
+                    sys.modules["probes.backends.coreml.devices"].CAN_PREDICT = True
                     platform.mac_ver = lambda: ("15.1", ("", "", ""), "arm64")
                     def predict(self, data):
                         from probes.backends.coreml import program

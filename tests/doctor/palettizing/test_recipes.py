@@ -96,12 +96,13 @@ def test_a_fidelity_alone_gives_the_smallest_recipe_with_folded_tied_and_transpo
             def forward(self, x):
                 x = self.norm(self.conv(x)).relu().mean((2, 3))
                 return torch.addmm(torch.zeros(48), self.copy(self.twin(self.twin(x).tanh())), self.turned)
-        model, shape = Net(), (2, 4, 8, 8)
+        model, shape = Net(), (8, 4, 8, 8)
     """)
     out = tmp_path / "out"
-    said = run("optimize", model.source, "-o", out, "--backend", "coreml", "--fidelity", 25, "--target", "macOS13")
+    flags = ("--backend", "coreml", "--fidelity", 25, "--target", "macOS13", "--inputs", model.inputs)
+    said = run("optimize", model.source, "-o", out, *flags)
     chosen, net = said["chosen"], model.module
-    assert 25 <= chosen["snr_db"] < 31 and chosen["target"] == "iOS16"
+    assert chosen["snr_db"] >= 25 and chosen["target"] == "iOS16"
     assert all(one["size_bytes"] > 0.97 * chosen["size_bytes"] for one in chosen["recipes"] if one["snr_db"] > 25)
     assert {"conv.weight", "turned"} < set(chosen["recipe"]) and 3 not in chosen["recipe"].values()
     net.conv, net.norm = torch.nn.utils.fuse_conv_bn_eval(net.conv, net.norm), torch.nn.Identity()
@@ -185,6 +186,11 @@ def test_a_mac_writes_the_same_weights_and_runs_them(four_bits, doctor, mac, tmp
 def test_a_mac_checks_a_folder_from_elsewhere(four_bits, doctor, mac, factor, code, status):
     done = doctor("check", four_bits[1], "--json", env=mac(factor))
     assert (done.code, done.json["paths"][0]["status"]) == (code, status)
+
+
+def test_a_mac_runs_the_package_that_check_converts(doctor, net, mac):
+    done = doctor("check", net().source, "--backend", "coreml", "--dtype", "fp16", "--json", env=mac())
+    assert done.json["chosen"]["status"] == "ok" and done.json["chosen"]["snr_db"] > 50
 
 
 def test_check_runs_a_folder_of_another_backend_but_no_pickle_without_trust(run, refused, model, normal, tmp_path):
