@@ -90,7 +90,7 @@ class Palettizer:
         measured = path.measured or {}
         bits = f"{measured['bits']:.3g} bits a weight" if path.variant else path.dtype
         verdict = f"takes {size(measured['size_bytes'])} as a Core ML package in {bits}"
-        verdict += "" if path.snr_db is None else f", at {path.snr_db} dB"
+        verdict += f", at {path.snr_db} dB" if path.snr_db not in (None, PERFECT) else ""
         verdict += f" and {measured['speedup']:.2f}x the speed" if self._runs else ", unverified"
         notes = [*self._notes(measured.get("weights_snr_db")), *notes]
         return self._result(verdict, [path, *others], findings, notes)._replace(chosen=path)

@@ -132,9 +132,9 @@ class Search:
         return bool(self._mixed)
 
     def note(self) -> str:
-        which = "kept apart from" if self._job.samples.calibration else "that are also among"
+        which = "apart from" if self._job.samples.calibration else "among"
         layers, calls = count(len(self.ledger.layers), "layer"), count(len(self.calls), "call")
-        return f"The sensitivity of {layers} was measured on {calls} {which} those verified on."
+        return f"The sensitivity of {layers} was measured on {calls}, {which} those verified on."
 
     def sensitivity(self) -> dict[str, Any]:
         decibels = (-10 * np.log10(self.noises.max(2))).round(1).tolist()

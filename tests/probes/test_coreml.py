@@ -99,6 +99,16 @@ def test_large_angles_and_masks_survive_float16(converted):
     assert found.snr_db > 60 and len(used) == 2, found
 
 
+def test_weights_that_the_converter_computed_get_their_palettes(converted, tmp_path):
+    model = Many(nn.utils.parametrizations.weight_norm(nn.Linear(16, 16)), nn.LSTM(16, 8, batch_first=True))
+    converted(model, "float16", x=torch.randn(2, 3, 16))
+    path = str(tmp_path / converting.PACKAGE)
+    recipe = dict(zip(program.opened(path).weights, (2, 3, 6), strict=True))
+    (tmp_path / "out").mkdir()
+    made = palettes.write(path, recipe, str(tmp_path / "out"))
+    assert set(palettes.read_back(made["path"])) == {(made["digests"][name], bits) for name, bits in recipe.items()}
+
+
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("bits", [1, 4, 6])
 def test_a_palette_is_as_good_as_exact_k_means(bits, dtype):

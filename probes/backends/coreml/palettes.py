@@ -101,21 +101,20 @@ def _digest(values: np.ndarray) -> str:
 
 def write(path: str, recipe: Mapping[str, int], folder: str) -> dict[str, Any]:
     """Gives the new package's ``path``, and the ``digests`` of what each weight should now hold."""
-    optimize = ct.optimize.coreml
+    optimize, opened = ct.optimize.coreml, program.opened(path)
     configs = {
-        name: optimize.OpPalettizerConfig(
+        opened.constants[name].op_name: optimize.OpPalettizerConfig(
             mode="custom", lut_function=partial(_indexed, path, name, bits), weight_threshold=0
         )
         for name, bits in recipe.items()
     }
-    model = program.opened(path).model
     with stage("convert"):
         saved = converting.save(
-            optimize.palettize_weights(model, optimize.OptimizationConfig(op_name_configs=configs)), folder
+            optimize.palettize_weights(opened.model, optimize.OptimizationConfig(op_name_configs=configs)), folder
         )
     digests = {
         name: _digest(rounded(path, name, recipe[name]) if name in recipe else constant.values)
-        for name, constant in program.opened(path).weights.items()
+        for name, constant in opened.weights.items()
     }
     return {"path": saved, "digests": digests}
 

@@ -33,6 +33,8 @@ _BUILDER = threading.Lock()
 
 
 class Constant(NamedTuple):
+    #: A compression config goes by this, which may differ from its variable's name.
+    op_name: str
     values: np.ndarray
     #: Of its palette, or else of its dtype.
     bits: int
@@ -46,11 +48,11 @@ def _is_constant(op: Any) -> bool:
 def _constant(op: Any) -> Constant:
     values = np.asarray(op.materialized_val_inference() if op.outputs[0].val is None else op.outputs[0].val)
     if op.op_type == "constexpr_lut_to_dense":
-        return Constant(values, int(math.log2(math.prod(op.lut.shape))), True)
+        return Constant(op.name, values, int(math.log2(math.prod(op.lut.shape))), True)
     readers = {child.op_type for child in op.outputs[0].child_ops}
     weighs = values.size > (_LARGE if readers.isdisjoint((*_PRODUCTS, "gather")) else _FEWEST - 1)
     compressible = values.dtype.kind == "f" and values.ndim > 1 and bool(readers)
-    return Constant(values, 8 * values.itemsize, compressible and weighs and bool(np.isfinite(values).all()))
+    return Constant(op.name, values, 8 * values.itemsize, compressible and weighs and bool(np.isfinite(values).all()))
 
 
 def _variables(op: Any) -> Iterator[Any]:

@@ -70,6 +70,18 @@ def test_the_report_says_what_was_not_measured_and_has_both_curves(four_bits):
         library.load(out)
 
 
+def test_the_page_plots_size_against_fidelity(four_bits):
+    playwright = pytest.importorskip("playwright.sync_api")
+    with playwright.sync_playwright() as driver:
+        page = driver.chromium.launch(executable_path=shutil.which("chromium") or pytest.skip("no chromium")).new_page()
+        page.goto((four_bits[1].parent / "report.html").as_uri())
+        assert [page.locator(f".plot circle.{kind}").count() for kind in ("passed", "missed", "won")] == [5, 5, 1]
+        heights = [
+            float(page.locator(f".plot circle.{kind}").nth(2).get_attribute("cy")) for kind in ("passed", "missed")
+        ]
+        assert heights[0] < heights[1]
+
+
 def test_a_budget_and_a_fidelity_that_exclude_each_other_write_nothing(run, net, tmp_path):
     model = net()
     said = run("optimize", model.source, "-o", tmp_path / "out", "--bits", 2, "--fidelity", 30)
