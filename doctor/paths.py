@@ -13,7 +13,7 @@ from probes.backends import BACKENDS
 from probes.outcome import EMULATED, OK, SKIPPED, UNAVAILABLE, UNVERIFIED, Outcome, works
 
 #: A 16-bit path gives up precision, so it must be this much faster than float32 to be chosen.
-_WORTH_A_NARROWER_DTYPE = 1.15
+WORTH_A_NARROWER_DTYPE = 1.15
 
 
 def describe(path: Path) -> str:
@@ -59,27 +59,28 @@ def usable(path: Path, native: bool = False) -> bool:
     return works(path.status, path.runs_as, native)
 
 
-def timed(lab: Lab, path: Path) -> Path:
+def timed(lab: Lab, path: Path, rows: int = 1) -> Path:
     """One at a time, so that no other worker competes for the cores."""
-    request = Request(
-        path.backend, "probes.workload:measure", {"backend": path.backend, "device": path.device, "dtype": path.dtype}
-    )
-    (reply,) = lab.remembered({f"workload {path.id}": request}).values()
+    arguments = {"backend": path.backend, "device": path.device, "dtype": path.dtype, "rows": rows}
+    request = Request(path.backend, "probes.workload:measure", arguments)
+    (reply,) = lab.remembered({f"workload {path.id} {rows}": request}).values()
     if reply.status:
         return path._replace(status=reply.status, reason=f"fails on the test workload: {gist(reply.message, 100)}")
     return path._replace(milliseconds=reply.value["milliseconds"])
 
 
 def with_timings(lab: Lab, paths: Sequence[Path]) -> list[Path]:
+    # On a single row, an accelerator would show only what its launches and copies cost.
+    rows = 64 if any(usable(path) and path.device != "cpu" for path in paths) else 1
     for level in (0, 1):
-        paths = [timed(lab, path) if usable(path) and tier(path) == level else path for path in paths]
+        paths = [timed(lab, path, rows) if usable(path) and tier(path) == level else path for path in paths]
         if any(path.milliseconds for path in paths):
             break
     return list(paths)
 
 
 def _cost(path: Path) -> tuple[int, float]:
-    return tier(path), (path.milliseconds or float("inf")) * (1 if path.dtype == "float32" else _WORTH_A_NARROWER_DTYPE)
+    return tier(path), (path.milliseconds or float("inf")) * (1 if path.dtype == "float32" else WORTH_A_NARROWER_DTYPE)
 
 
 def _why_it_lost(path: Path, winner: Path) -> str:

@@ -14,9 +14,9 @@ _SHORTEST_SECRET = 12
 
 def scrubber() -> Callable[[str], str]:
     home = os.path.expanduser("~").rstrip("/\\")
-    homes = (
-        sorted({home, os.path.realpath(home), home.replace("\\", "/")}, key=len, reverse=True) if len(home) > 2 else []
-    )
+    # On Windows it is also spelled with slashes, and with doubled backslashes in what Python prints.
+    spellings = {home, os.path.realpath(home), home.replace("\\", "/"), home.replace("\\", "\\\\")}
+    homes = sorted(spellings, key=len, reverse=True) if len(home) > 2 else []
     secrets = [
         value
         for name, value in os.environ.items()

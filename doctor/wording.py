@@ -41,7 +41,10 @@ def gist(message: str, limit: int = 200) -> str:
 
 def typed(path: str) -> str:
     """A path as one word of a command. Reports show the home folder as ``~``, which must stay unquoted."""
-    if sys.platform == "win32":
+    if sys.platform == "win32":  # no shell there expands it, and a relative path does not name the user
+        own = os.path.join(os.path.expanduser("~"), "")
+        if path.startswith(own) and os.path.join(os.getcwd(), "").startswith(own):
+            path = os.path.relpath(path)
         return f'"{path}"' if " " in path else path
     home = os.path.expanduser("~").rstrip("/")
     return f"~/{shlex.quote(path[len(home) + 1 :])}" if home and path.startswith(f"{home}/") else shlex.quote(path)

@@ -166,9 +166,16 @@ class Lab:
             return BackendInfo(True, version, reply.message)
         # The module's own version says which build it is, such as +cpu.
         version = reply.value["version"] if reply.value["version"].startswith(f"{version}+") or not version else version
-        return BackendInfo(
-            True, version, "", tuple(Device(*device) for device in reply.value["devices"]), reply.value["build"]
-        )
+        devices = tuple(self._examined(name, Device(*device)) for device in reply.value["devices"])
+        return BackendInfo(True, version, "", devices, reply.value["build"])
+
+    def _examined(self, backend: str, device: Device) -> Device:
+        """In a job of its own, so that an accelerator that crashes or is full for now costs nothing else."""
+        if device.name == "cpu":
+            return device
+        request = Request(backend, "probes.backends.loading:examine", {"backend": backend, "device": device})
+        (reply,) = self.remembered({f"device {backend}/{device.name}": request}).values()
+        return device._replace(problem=reply.message) if reply.status else Device(*reply.value)
 
     def _outcome(self, cell: Cell, reply: Reply | None) -> Outcome:
         if reply is None:

@@ -63,6 +63,13 @@ def _gpus() -> list[Gpu]:
     return [Gpu(row[0], row[1]) for row in rows if "No devices" not in row[0]]
 
 
+def capability() -> float | None:
+    """The oldest GPU's compute capability. It is asked apart, since old drivers refuse the question."""
+    with suppress(ValueError):
+        return min(map(float, _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()))
+    return None
+
+
 def _linux_cpu() -> tuple[str, str]:
     fields = {}
     try:

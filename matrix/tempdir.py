@@ -44,9 +44,12 @@ def _clear_abandoned(parent: str, prefix: str) -> None:
 
 class TempDir:
     def __init__(self, parent: str | None = None, prefix: str = _PREFIX) -> None:
+        # On Windows, a file that is moved out of mkdtemp's folder stays closed to other users.
+        shared = parent and sys.platform == "win32"
         parent = parent or tempfile.gettempdir()
         _clear_abandoned(parent, prefix)
-        self.path = tempfile.mkdtemp(prefix=prefix, dir=parent)
+        self.path = os.path.join(parent, prefix + os.urandom(6).hex())
+        os.mkdir(self.path, 0o777 if shared else 0o700)
         self._lock: IO[bytes] | None = None
         with suppress(OSError):  # on a file system without locks, it is only removed by its owner
             self._lock = _hold(os.path.join(self.path, _LOCK))

@@ -36,6 +36,8 @@ def judge(cell: Cell, found: Difference, execution: Execution, tolerance: float)
         return Outcome(cell, WRONG, "compare", found.describe(tolerance), error=found.error)
     if execution.on_cpu:
         return Outcome(cell, EMULATED, None, f"ran on the CPU, not on {cell.device}", "cpu", found.error)
+    if execution.on_cuda:
+        return Outcome(cell, EMULATED, None, f"ran on cuda, not on {cell.device}", "cuda", found.error)
     if ran_in:
         how = "ran in" if execution.dtype else "is only as precise as"
         return Outcome(cell, EMULATED, None, f"{how} {ran_in}, not {cell.dtype}", ran_in, found.error)

@@ -19,11 +19,13 @@ ERROR = "error"
 #: The op was tried and did not deliver, so a fallback is looked for.
 FAILURES = (WRONG, UNSUPPORTED, CRASHED, TIMEOUT)
 STATUSES = (OK, EMULATED, UNVERIFIED, *FAILURES, UNAVAILABLE, SKIPPED, ERROR)
+#: As ``runs_as``, these are a device that stood in for the one asked for, and no dtype.
+ELSEWHERE = ("cpu", "cuda")
 
 
 def works(status: str, runs_as: str | None, native: bool = False) -> bool:
     """The rule behind every gate: ok, or emulated in another dtype on the device asked for."""
-    return status == OK or (not native and status == EMULATED and runs_as != "cpu")
+    return status == OK or (not native and status == EMULATED and runs_as not in ELSEWHERE)
 
 
 class Cell(NamedTuple):

@@ -11,10 +11,15 @@ from probes.outcome import UNSUPPORTED
 _MAX_MESSAGE = 1500
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _NO_RESOURCES = re.compile(
-    r"out of memory|MemoryError|bad.alloc|(can't|cannot|failed to) allocate|ALLOC_FAILED|no space left",
+    r"out of memory|MemoryError|bad.alloc|(can't|cannot|failed to) allocate|ALLOC_FAILED|no space left"
+    r"|busy or unavailable",
     re.IGNORECASE,
 )
-_DEVICE_LOST = re.compile(r"illegal (memory access|instruction)|device-side assert|launch failure")
+_DEVICE_LOST = re.compile(r"illegal (memory access|instruction)|device-side assert|launch failure|misaligned address")
+
+
+def lacks_resources(message: str) -> bool:
+    return bool(_NO_RESOURCES.search(message))
 
 
 class Stopped(Exception):
@@ -29,7 +34,7 @@ class Stopped(Exception):
     @property
     def transient(self) -> bool:
         """The next try may go otherwise, so this is not remembered."""
-        return bool(_NO_RESOURCES.search(self.message))
+        return lacks_resources(self.message)
 
     @property
     def spoils_process(self) -> bool:

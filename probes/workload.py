@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import statistics
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ _LEAST_RUNS = 3
 
 
 def _reference(x: np.ndarray, w: np.ndarray, projection: np.ndarray) -> np.ndarray:
-    tokens = np.maximum(conv(x, w, pad=1), 0).reshape(1, 64, 256).swapaxes(1, 2)
+    tokens = np.maximum(conv(x, w, pad=1), 0).reshape(-1, 64, 256).swapaxes(1, 2)
     return layers.attention(tokens @ projection, tokens, tokens)
 
 
@@ -41,14 +42,15 @@ WORKLOAD = Op(
     torch="F.softmax((t := F.relu(F.conv2d(x, w, padding=1)).flatten(2).transpose(1, 2))"
     " @ p @ t.transpose(1, 2) / 8, -1) @ t",
     onnx="MatMul(Softmax(Div(MatMul(MatMul("
-    "t := Transpose(c := Reshape(Relu(Conv(x, w, pads=[1, 1, 1, 1])), [1, 64, 256]), perm=[0, 2, 1]),"
+    "t := Transpose(c := Reshape(Relu(Conv(x, w, pads=[1, 1, 1, 1])), [-1, 64, 256]), perm=[0, 2, 1]),"
     " p), c), 8.0)), t)",
 )
 
 
-def measure(backend: str, device: str, dtype: str) -> dict[str, Any]:
+def measure(backend: str, device: str, dtype: str, rows: int = 1) -> dict[str, Any]:
     """Check the result, then give the median time of a run in milliseconds."""
-    case = Case(WORKLOAD, dtype, quantized=dtype == "int8")
+    op = replace(WORKLOAD, inputs={**WORKLOAD.inputs, "x": data(rows, 32, 16, 16)})
+    case = Case(op, dtype, quantized=dtype == "int8")
     runner = BACKENDS[backend].part("ops").prepare(case, device, timed=True)
     found = difference(runner.run(), case.expected)
     # Errors add up over the layers, and a GPU may multiply in TensorFloat-32.

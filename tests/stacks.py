@@ -40,7 +40,7 @@ def build(name):
     uv = [sys.executable, "-m", "uv", "--quiet"]
     try:
         subprocess.run([*uv, "venv", "--no-project", "--python", version, path], check=True)
-        subprocess.run([*uv, "pip", "install", "--python", path, *requirements], check=True)
+        subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", path, *requirements], check=True)
     except BaseException:
         shutil.rmtree(path, ignore_errors=True)  # or the tests would take it for whole
         raise

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 
 from doctor import __version__, shadowing
+from doctor.pipes import unread
 
 WORKS, DOES_NOT_WORK, BAD_USAGE, OUR_BUG, INTERRUPTED = 0, 1, 2, 3, 130
 _INPUTS = ("old", "new", "model", "inputs", "output", "log")
@@ -18,7 +18,8 @@ def _complain(text: str) -> None:
     from doctor.privacy import scrubber
     from doctor.reports.text import printable
 
-    print(printable(scrubber()(text)), file=sys.stderr)
+    with unread(sys.stderr):
+        print(printable(scrubber()(text)), file=sys.stderr)
 
 
 def _run(arguments: Sequence[str]) -> int:
@@ -35,7 +36,7 @@ def _run(arguments: Sequence[str]) -> int:
     result: Report | str = import_module(f"doctor.commands.{options.command}").run(options)
     document = result.document() if isinstance(result, Report) else {"ok": True}
     try:
-        with suppress(BrokenPipeError):  # the reader has seen enough, as `head` does
+        with unread(sys.stdout):
             if isinstance(result, str):
                 sys.stdout.write(result)
             else:
@@ -84,7 +85,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print("doctor: interrupted", file=sys.stderr)
         return INTERRUPTED
     finally:
-        try:
+        with unread(sys.stdout):
             sys.stdout.flush()
-        except BrokenPipeError:  # or Python would complain when it flushes again on its way out
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

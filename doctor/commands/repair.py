@@ -13,12 +13,12 @@ from doctor.commands.check import MODEL_SECONDS, warm
 from doctor.findings import diagnose
 from doctor.models import source as sources
 from doctor.report import ERROR, Path, Report
-from doctor.wording import count, typed
+from doctor.wording import count, place, typed
 from matrix.errors import UsageError
 from matrix.lab import Lab
 from matrix.selection import Filters, is_glob
 from probes.backends import BACKENDS
-from probes.outcome import OK, UNSUPPORTED
+from probes.outcome import ELSEWHERE, EMULATED, OK, UNSUPPORTED
 
 if TYPE_CHECKING:
     from doctor.checking.bench import Target
@@ -59,7 +59,9 @@ def _repair(lab: Lab, options: Namespace, model: Opened, target: Target) -> Repo
             result = Repairer(Bench(lab, given, options.logits), model, target, staging).run()
         except Refused as refusal:
             path = Path(*target, UNSUPPORTED, str(refusal))
-            findings = faults.fold(((fault, path.id) for fault in refusal.faults), ERROR, made_up=given.made_up)
+            findings = faults.fold(
+                ((fault, path.id) for fault in refusal.faults), ERROR, "", given.made_up, lab.environment
+            )
             details: dict[str, object] = {"notes": [given.note, "Nothing was written."], "repairs": [], "output": None}
             return Report(
                 "repair",
@@ -84,14 +86,16 @@ def _repair(lab: Lab, options: Namespace, model: Opened, target: Target) -> Repo
         .part("usage")
         .code(options.output, info.device(target.device), target.dtype, info.version)
     )
-    path = Path(*target, OK, snr_db=snr_db, code=code)
+    moved = result.runs_as in ELSEWHERE
+    path = Path(*target, EMULATED if moved else OK, runs_as=result.runs_as if moved else None, snr_db=snr_db, code=code)
     repairs = [{"summary": summary, "nodes": nodes} for summary, nodes in result.changes.items()]
     notes = [checked, given.note, *(f"Its weights are in {name}, which must travel with it." for name in written[1:])]
+    notes += [f"None of it runs on {target.device}: it all goes to {place(str(result.runs_as))}."] * moved
     verdict = f"Wrote {options.output} for {paths.describe(path)}: " + (
         count(len(repairs), "change") if repairs else "nothing needed to change"
     )
     details = {"notes": notes, "repairs": repairs, "output": options.output, "snr_db": snr_db}
-    return Report("repair", True, verdict, lab.environment, paths=[path], chosen=path, details=details)
+    return Report("repair", not moved, verdict, lab.environment, paths=[path], chosen=path, details=details)
 
 
 def run(options: Namespace) -> Report:

@@ -19,7 +19,7 @@ _SCENARIOS = {
     "autocast_statistics": (
         "NNCF loses statistics under autocast",
         "accelerate replaces forward on the model instance, which hides the model from NNCF's tracing.",
-        "model = accelerator.unwrap_model(model, keep_fp32_wrapper=False)  # or: del model.forward",
+        "del model.forward",
     ),
     "int8_saturation": (
         "NNCF's default int8 is inaccurate on this device",
@@ -139,18 +139,19 @@ def crashes(evidence: Evidence) -> Iterator[Finding]:
 def emulation(evidence: Evidence) -> Iterator[Finding]:
     for (backend, device), outcomes in evidence.ops_with(statuses.EMULATED).items():
         title = BACKENDS[backend].title
-        if moved := [outcome for outcome in outcomes if outcome.runs_as == "cpu"]:
-            cause = f"{_by_dtype(moved)}. Each use copies its tensors to the CPU and back."
+        if moved := [outcome for outcome in outcomes if outcome.runs_as in statuses.ELSEWHERE]:
+            where = listed((place(str(outcome.runs_as)) for outcome in moved), "or")
+            cause = f"{_by_dtype(moved)}." + " Each use copies its tensors to the CPU and back." * ("CPU" in where)
             fix = "Keep these ops out of hot loops, or use a dtype in which the device has them."
             yield Finding(
                 "op-on-cpu",
                 INFO,
-                f"{title} runs {_op_count(moved)} on the CPU, not on {device}",
+                f"{title} runs {_op_count(moved)} on {where}, not on {device}",
                 cause,
                 fix,
                 evidence=_ids(moved),
             )
-        if widened := [outcome for outcome in outcomes if outcome.runs_as != "cpu"]:
+        if widened := [outcome for outcome in outcomes if outcome.runs_as not in statuses.ELSEWHERE]:
             actual = Counter(outcome.runs_as for outcome in widened).most_common(1)[0][0]
             hides = any(outcome.cell.dtype == "float16" for outcome in widened)
             cause = f"{_op_count(widened)} ({_ops(widened)}) ran in another dtype than asked, mostly {actual}."

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from doctor.findings.evidence import Evidence
 from doctor.report import INFO, WARNING, Finding
 from doctor.wording import count, gist, listed, place, some
-from matrix.machine import Gpu
+from matrix.machine import Gpu, capability
 from probes.backends import BACKENDS
 from probes.backends.spec import Device
 from probes.outcome import FAILURES
@@ -19,17 +19,21 @@ _LIBRARY = re.compile(
 )
 #: The oldest driver for each of PyTorch's CUDA builds. 12.8 is the first with Blackwell kernels.
 _CUDA_BUILDS = ((580, "cu130"), (570, "cu128"), (525, "cu126"), (0, "cu118"))
+_UNSET = "set CUDA_VISIBLE_DEVICES=" if os.name == "nt" else "unset CUDA_VISIBLE_DEVICES"
 
 
-def cuda_torch(driver: str) -> str:
+def cuda_torch(driver: str, capability: float | None = None) -> str:
     """pip's arguments for the newest build that this driver runs, or for a usual one if it is not known."""
     major = driver.partition(".")[0]
-    build = next(build for oldest, build in _CUDA_BUILDS if (int(major) if major.isdigit() else 525) >= oldest)
+    usable = int(major) if major.isdigit() else 525
+    if capability and capability < 7.5:  # the builds for 12.8 and later have dropped such cards
+        usable = min(usable, 525)
+    build = next(build for oldest, build in _CUDA_BUILDS if usable >= oldest)
     return f"install --force-reinstall torch --index-url https://download.pytorch.org/whl/{build}"
 
 
 def _reinstall_torch(evidence: Evidence, gpu: Gpu) -> str:
-    return evidence.pip(cuda_torch(gpu.driver))
+    return evidence.pip(cuda_torch(gpu.driver, capability()))
 
 
 def _meanwhile(evidence: Evidence) -> str:
@@ -66,7 +70,7 @@ def torch_without_the_gpu(evidence: Evidence) -> Iterator[Finding]:
         yield Finding("torch-cpu-build", WARNING, title, cause + _meanwhile(evidence), fix, command)
     elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) in ("", "-1"):
         cause = f"CUDA_VISIBLE_DEVICES is '{visible}', which hides the {gpu.name}."
-        yield Finding("gpu-hidden", INFO, title, cause, "If you did not mean that:", "unset CUDA_VISIBLE_DEVICES")
+        yield Finding("gpu-hidden", INFO, title, cause, "If you did not mean that:", _UNSET)
     else:
         cause = (
             f"torch {torch.version} is built for CUDA {torch.build['cuda']}, and finds no device, "
@@ -96,10 +100,11 @@ def _remedy(evidence: Evidence, backend: str, broken: Sequence[Device]) -> tuple
         advice = "nvidia-smi shows no GPU. If there is one, install its driver; if not, use the CPU build:"
         return advice, evidence.pip("uninstall -y onnxruntime-gpu", "install onnxruntime")
     if "cuda" in names:
-        advice = "Install the CUDA libraries, and put them on the library path or call onnxruntime.preload_dlls():"
+        advice = "Install the CUDA libraries, and call onnxruntime.preload_dlls() (from 1.21) before a session:"
         return advice, evidence.pip('install "onnxruntime-gpu[cuda,cudnn]"')
-    advice = "Use the CUDA provider, or install TensorRT and put its lib folder on the library path:"
-    return advice, evidence.pip("install tensorrt")
+    needed = re.search(r"nvinfer\w*?(?:\.so\.|_)(\d+)", broken[0].problem)
+    advice = "Use the CUDA provider, or install TensorRT and import it before a session:"
+    return advice, evidence.pip(f'install "tensorrt=={needed[1]}.*"' if needed else "install tensorrt")
 
 
 def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
@@ -121,7 +126,7 @@ def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
 def lowered_default_precision(evidence: Evidence) -> Iterator[Finding]:
     for name, info in evidence.environment.backends.items():
         for device in info.devices:
-            if device.default_dtype:
+            if device.default_dtype and not device.name.startswith("npu"):  # it has no float32
                 yield Finding(
                     "default-precision",
                     INFO,

@@ -23,7 +23,7 @@ def _undisturbed() -> Iterator[None]:
     with guest.quietly(), randomness.kept(), ExitStack() as undo:
         if torch := sys.modules.get("torch"):
             undo.callback(torch.set_num_threads, torch.get_num_threads())
-            undo.enter_context(torch.random.fork_rng(None if torch.cuda.is_initialized() else []))
+            undo.enter_context(torch.random.fork_rng([]))
         yield
 
 

@@ -47,7 +47,7 @@ def _why_it_does_not_run(job: Job, given: Calls) -> list[Finding]:
     home = home_of(job.model)
     survey = Surveyor(job.lab, job.model, given, Filters(*([part] for part in home)), job.logits).run()
     met = ((fault, verdict.path.id) for verdict in survey.verdicts for fault in (*verdict.faults, *verdict.warnings))
-    return faults.fold(met, ERROR, made_up=given.made_up)
+    return faults.fold(met, ERROR, "", given.made_up, job.lab.environment)
 
 
 def track_for(job: Job) -> tuple[Track, list[str]]:
@@ -185,7 +185,7 @@ class Optimizer:
     def _findings(self, winner: Candidate | None) -> list[Finding]:
         met = [(fault, one.path.id) for one in self._search.found for fault in one.faults]
         if winner is None:
-            return faults.fold(met, ERROR, made_up=self._job.samples.made_up)
+            return faults.fold(met, ERROR, "", self._job.samples.made_up, self._job.lab.environment)
         assert winner.pace
         if winner.pace.spread > _NOISY:
             title = f"The timings varied by {winner.pace.spread:.0%} from round to round"

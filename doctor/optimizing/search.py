@@ -17,7 +17,7 @@ from doctor.report import Path
 from doctor.wording import gist, size
 from probes.backends import BACKENDS
 from probes.models.fidelity import Fidelity
-from probes.outcome import OK, SKIPPED, UNSUPPORTED, WRONG
+from probes.outcome import EMULATED, OK, SKIPPED, UNSUPPORTED, WRONG, works
 
 _DUEL_ROUNDS = 3
 #: So far under the gate after the first few calls, the others are spared.
@@ -53,6 +53,13 @@ class Search:
 
     def _measure(self, candidate: Candidate) -> None:
         track, entrant = self._track, candidate.entrant
+        path = candidate.path
+        # A runtime may hand what the device lacks to another, and not say so.
+        if path.device != "cpu" and "onnx" in BACKENDS[path.backend].opens:
+            runs_as = track.runs_as(entrant, path.device, path.dtype)
+            if not works(EMULATED if runs_as else OK, runs_as, self._job.goal.native):
+                raise Failed(UNSUPPORTED, f"it all runs as {runs_as}, not in {path.dtype} on {path.device}")
+            candidate.path = path._replace(status=EMULATED, runs_as=runs_as) if runs_as else path
         candidate.pace = track.race([self.original, entrant] if self.original else [entrant], _DUEL_ROUNDS)[-1]
         few = max(int(_LOSERS_MILLISECONDS / candidate.pace.milliseconds), 1)
         pairs = track.verification if self._could_win(candidate, by=0.8) else track.verification[:few]

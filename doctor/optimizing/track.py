@@ -7,6 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from doctor.models.opened import workspace
 from doctor.optimizing.job import Job
 from matrix.jobs import Reply, Request
 from probes.models import PERFECT
@@ -75,6 +76,17 @@ class Track:
     def judge(self, entrant: Entrant, pairs: Sequence[Pair], hopeless_db: float = -PERFECT) -> Fidelity:
         arguments = {"pairs": pairs, "logits": self._job.logits, "hopeless_db": hopeless_db}
         return Fidelity(*self._ask(entrant, "judge", "Verifying", model=entrant, **arguments))
+
+    def runs_as(self, entrant: Entrant, device: str, dtype: str) -> str | None:
+        """What the runtime says stood in for the device or the dtype, if anything did."""
+        place = {"backend": entrant["runtime"], "device": device, "dtype": dtype, "source": {"path": entrant["path"]}}
+        arguments = {
+            **place,
+            "inputs": [self._job.samples.usual],
+            "output": os.path.join(workspace(self._job.lab), "out"),
+        }
+        request = Request(entrant["runtime"], "probes.models.trial:run", arguments)
+        return value_of(self._job.lab.submit([request], "Verifying")[0]).get("runs_as")
 
     def judge_script(self, runtime: str, script: str) -> list[Fidelity]:
         """In a fresh process: on the verification's calls, and on the odd ones."""

@@ -19,6 +19,7 @@ from doctor.optimizing import folder, optimizer, samples
 from doctor.optimizing.destination import Destination
 from doctor.optimizing.job import Job, Result
 from doctor.optimizing.order import Order
+from doctor.pipes import unread
 from doctor.preflighting.data import findings_of_calls
 from doctor.report import ERROR, INFO, Finding, Path, Report
 from doctor.reports.text import printable
@@ -189,10 +190,8 @@ def _refused(lab: Lab, order: Order) -> str:
 
 def _tell(stream: TextIO | None, line: str) -> None:
     if stream:
-        try:
+        with unread(stream):
             print(printable(line), file=stream, flush=True)
-        except BrokenPipeError:  # the work goes on, though nobody watches it
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def fulfil(lab: Lab, order: Order, progress: TextIO | None) -> Report:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from doctor.optimizing.goal import gate_of
-from doctor.paths import _WORTH_A_NARROWER_DTYPE as MARGIN
+from doctor.paths import WORTH_A_NARROWER_DTYPE as MARGIN
 from doctor.preflighting import live
 from doctor.preflighting.model import preflight
 from matrix.errors import UsageError

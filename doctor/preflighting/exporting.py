@@ -41,5 +41,5 @@ def tried(
     with import_module(_LENDING).lent(model, example, dtype, device, call) as (source, subject):
         opened = Opened(type(model).__name__, source, subject.inputs, dtype, example=call)
         verdict = Attempts(_HomeBench(lab, Calls([call], False, 0, "")), opened, thorough=True).run(target)
-    found = faults.fold(((fault, verdict.path.id) for fault in verdict.faults), ERROR)
+    found = faults.fold(((fault, verdict.path.id) for fault in verdict.faults), ERROR, environment=lab.environment)
     return verdict.path, found + faults.fold(((fault, verdict.path.id) for fault in verdict.warnings), WARNING)

@@ -51,6 +51,8 @@ class Repaired(NamedTuple):
     #: None for a model that draws random numbers.
     fidelity: Fidelity | None
     reference: str
+    #: The dtype or the device that stood in for the target's, if one did.
+    runs_as: str | None
 
 
 class Repairer:
@@ -160,4 +162,5 @@ class Repairer:
             model = self._running(self._saved(Surgery(model.graph)))
         assert self._original.graph
         fidelity, method = (None, "") if self._original.graph.is_random else self._verified(model, converted)
-        return Repaired(model.source["path"], self._changes, fidelity, method)
+        ran = self._bench.trial(model, self._target._replace(dtype=model.dtype))
+        return Repaired(model.source["path"], self._changes, fidelity, method, ran.runs_as)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import gc
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 from probes.backends import BACKENDS
+from probes.backends.spec import Device
 from probes.outcome import UNAVAILABLE
 from probes.stages import Stopped, message_of
 
@@ -89,12 +90,25 @@ def require(backend: str, user: str) -> None:
         raise Stopped(UNAVAILABLE, "load", f"{user} needs {BACKENDS[backend].title}: {stop.message}") from stop
 
 
+def examine(backend: str, device: Sequence[str]) -> Device:
+    """The job that tries one listed device. Raises ``Stopped`` if it does not work."""
+    devices = BACKENDS[backend].part("devices")
+    return devices.examine(Device(*device)) if hasattr(devices, "examine") else Device(*device)
+
+
+def _if_cpu_examined(backend: str, device: Device) -> Device:
+    try:
+        return examine(backend, device) if device.name == "cpu" else device
+    except Stopped as stop:
+        return device._replace(problem=stop.message)
+
+
 def describe(backend: str) -> dict[str, Any]:
-    """The job that finds a loaded backend's version, build and devices."""
+    """The job that finds a loaded backend's version, build and devices. It tries only the CPU."""
     spec = BACKENDS[backend]
     devices = spec.part("devices")
     return {
         "version": str(getattr(sys.modules[spec.module], "__version__", "")),
         "build": devices.compiled_for() if hasattr(devices, "compiled_for") else {},
-        "devices": devices.discover(),
+        "devices": [_if_cpu_examined(backend, device) for device in devices.discover()],
     }

@@ -3,7 +3,7 @@
 A backend is a folder. Its ``__init__`` holds a ``Spec`` and imports no library, so any process
 may read it. Its other modules are reached through ``Spec.part``:
 
-``devices``  ``discover() -> list[Device]``
+``devices``  ``discover() -> list[Device]``, and ``examine(device) -> Device``, which tries one
 ``ops``      ``prepare(case, device, timed) -> Runner``
 ``script``   ``script(case, device) -> str``, the reproducer; it imports no library either
 ``models``   ``open_model(source, device, dtype)``, whose result has ``run(feeds)`` and ``executed()``;
@@ -79,6 +79,8 @@ class Execution(NamedTuple):
     on_cpu: bool = False
     #: The device may multiply float32 at TensorFloat-32 precision.
     tfloat32: bool = False
+    #: TensorRT left it to the CUDA provider.
+    on_cuda: bool = False
 
 
 class Runner(Protocol):

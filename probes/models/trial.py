@@ -44,11 +44,14 @@ def run(
         try:
             results = session.run(feeds)
         except Stopped as stop:
+            if stop.spoils_process:
+                raise
             failed[str(number)] = stop.message
             continue
         seconds.append(time.perf_counter() - start)
         calls.save(f"{output}.{number}.npz", results)
     answer = {"failed": failed, **session.executed()}
     if timed and inputs and not failed:
-        answer["milliseconds"] = _milliseconds(session, calls.load(inputs[0]), seconds[0])
+        # An accelerator's first call also compiles kernels or builds an engine.
+        answer["milliseconds"] = _milliseconds(session, calls.load(inputs[0]), seconds[0] * (device == "cpu"))
     return answer

@@ -5,6 +5,8 @@ from __future__ import annotations
 from probes.backends.openvino import devices
 from probes.backends.spec import Device
 
+discover = devices.discover
 
-def discover() -> list[Device]:
-    return [device._replace(default_dtype="") for device in devices.discover()]
+
+def examine(device: Device) -> Device:
+    return devices.examine(device)._replace(default_dtype="")

@@ -82,6 +82,8 @@ def placement(kernels: Sequence[sessions.Kernel], device: str, dtype: str) -> di
     on_cpu = [kernel.node for kernel in work if kernel.provider == sessions.CPU and device != "cpu"]
     if work and len(on_cpu) == len(work):
         return {"runs_as": "cpu", "on_cpu": list(dict.fromkeys(on_cpu))}
+    if work and device == "tensorrt" and all(kernel.provider in (sessions.CPU, sessions.CUDA) for kernel in work):
+        return {"runs_as": "cuda", "on_cpu": list(dict.fromkeys(on_cpu))}
     widened = dtype in ("float16", "bfloat16") and 2 * sum(dtype not in kernel.types for kernel in work) > len(work)
     return {"runs_as": "float32" if widened else None, "on_cpu": list(dict.fromkeys(on_cpu))}
 

@@ -21,11 +21,12 @@ def execution_of(kernels: list[sessions.Kernel], dtype: str, device: str) -> Exe
     work = [kernel for kernel in kernels if kernel.op_type not in _PLUMBING]
     narrow = {"int8", "uint8"} if dtype == "int8" else {dtype}
     # A compiling provider runs the whole graph as one kernel, whose ends say nothing of its inside.
-    visible = [kernel for kernel in work if kernel.provider in (sessions.CPU, "CUDAExecutionProvider")]
+    visible = [kernel for kernel in work if kernel.provider in (sessions.CPU, sessions.CUDA)]
     widened = any("float" in kernel.types and not kernel.types & narrow for kernel in visible)
     return Execution(
         dtype="float32" if widened and dtype in (*HALVES, "int8") else None,
         on_cpu=device != "cpu" and any(kernel.provider == sessions.CPU for kernel in work or kernels),
+        on_cuda=device == "tensorrt" and any(kernel.provider == sessions.CUDA for kernel in work),
         tfloat32=device in ("cuda", "tensorrt"),
     )
 

@@ -10,6 +10,9 @@ from probes.script_parts import around, model_lines
 _OPEN = """import json, os, tempfile
 import onnxruntime as ort
 
+if "{device}" in ("cuda", "tensorrt") and hasattr(ort, "preload_dlls"):
+    ort.preload_dlls()
+
 def start(model):
     options = ort.SessionOptions()
     options.enable_profiling = True
@@ -43,6 +46,8 @@ for kernel in kernels:
 def _emulation_lines(case: Case, device: str) -> str:
     narrow = {"int8", "uint8"} if case.asked == "int8" else {case.asked}
     tests = {"cpu": 'kernel["provider"] == "CPUExecutionProvider"'} if device != "cpu" else {}
+    if device == "tensorrt":
+        tests["cuda"] = 'kernel["provider"] == "CUDAExecutionProvider"'
     if case.asked in (*HALVES, "int8"):
         tests["float32"] = f'"float" in types and types.isdisjoint({sorted(narrow)})'
     lines = [f'        if {test}:\n            ran_as = "{name}"' for name, test in reversed(tests.items())]

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import json
 import os
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
 from probes import scratch
 from probes.backends.onnxruntime import device_of
+from probes.backends.onnxruntime.standalone import preload
 from probes.outcome import UNAVAILABLE
 from probes.stages import Stopped, stage
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 class Kernel(NamedTuple):
@@ -24,11 +26,14 @@ class Kernel(NamedTuple):
     types: frozenset[str]
 
 
+@lru_cache(maxsize=None)
 def providers_for(device: str) -> list[str]:
-    """The device's provider, then those that take the nodes that it leaves."""
+    """The device's provider, then those that take the nodes that it leaves. Their libraries are loaded."""
     listed = {device_of(provider): provider for provider in ort.get_available_providers()}
     chain = dict.fromkeys((device, "cuda" if device == "tensorrt" else "cpu", "cpu"))
-    return [listed[name] for name in chain if name in listed]
+    providers = [listed[name] for name in chain if name in listed]
+    preload(providers)
+    return providers
 
 
 def options(profile: bool = False, tiny: bool = False) -> Any:

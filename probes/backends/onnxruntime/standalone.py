@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from importlib import import_module
 from typing import Any, Callable
 
 import onnxruntime
 
 
+def preload(providers: list[str]) -> None:
+    """The providers do not find the libraries that pip installs for them by themselves."""
+    if "TensorrtExecutionProvider" in providers:
+        with suppress(Exception):
+            import_module("tensorrt_libs")
+    if "CUDAExecutionProvider" in providers and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+
+
 def open_runner(path: str, settings: dict[str, Any], outputs: list[str]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    preload(settings["providers"])
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings["threads"]
     session = onnxruntime.InferenceSession(path, options, providers=settings["providers"])

@@ -15,7 +15,10 @@ def _providers(device: Device) -> list[str]:
 
 def code(path: str, device: Device, dtype: str, version: str) -> str:
     (imports, where), providers = literal(path), _providers(device)
-    return f"{imports}import onnxruntime\nsession = onnxruntime.InferenceSession({where}, providers={providers})"
+    preloads = "CUDAExecutionProvider" in providers and [int(part) for part in version.split(".")[:2]] >= [1, 21]
+    imports += "import onnxruntime\n"
+    imports += "onnxruntime.preload_dlls()\n" * preloads
+    return f"{imports}session = onnxruntime.InferenceSession({where}, providers={providers})"
 
 
 def settings(device: Device, dtype: str, threads: int, **_: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from probes.backends.spec import Device
 from probes.case import Case
 from probes.onnx_graph import expression
 from probes.ops import OPS
-from probes.stages import Stopped, stage
+from probes.stages import stage
 
 
 def _default_dtype(listed: str) -> str:
@@ -20,16 +20,14 @@ def _default_dtype(listed: str) -> str:
     return dtype if dtype in dtypes.HALVES else ""
 
 
-def _device(listed: str) -> Device:
-    name = listed.lower().replace(".0", "")  # GPU is OpenVINO's own alias for GPU.0
-    try:
-        runtime.compile_for(runtime.read(expression.build(Case(OPS["add"], "float32"))), name, "float32", tiny=True)
-        with stage("load"):
-            description = str(runtime.core().get_property(listed, "FULL_DEVICE_NAME")).strip()
-    except Stopped as stop:
-        return Device(name, problem=stop.message)
-    return Device(name, description, default_dtype=_default_dtype(listed))
+def examine(device: Device) -> Device:
+    name = device.name
+    runtime.compile_for(runtime.read(expression.build(Case(OPS["add"], "float32"))), name, "float32", tiny=True)
+    with stage("load"):
+        description = str(runtime.core().get_property(name.upper(), "FULL_DEVICE_NAME")).strip()
+    return Device(name, description, default_dtype=_default_dtype(name.upper()))
 
 
 def discover() -> list[Device]:
-    return [_device(listed) for listed in runtime.core().available_devices]
+    """GPU is OpenVINO's own alias for GPU.0."""
+    return [Device(listed.lower().replace(".0", "")) for listed in runtime.core().available_devices]

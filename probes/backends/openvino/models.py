@@ -34,7 +34,7 @@ def _name(port: Any, position: int, wanted: Any = ()) -> str:
 
 class Session:
     def __init__(self, model: Any, device: str, dtype: str, tiny: bool = False) -> None:
-        self._dtype = dtype
+        self._device, self._dtype = device, dtype
         self._compiled = runtime.compile_for(model, device, dtype, tiny)
         # The ONNX reader names each result after its output, while a port also has its aliases.
         results = [result.get_friendly_name().partition("/sink_port")[0] for result in model.get_results()]
@@ -49,7 +49,7 @@ class Session:
             return {name: _array(tensor) for name, tensor in zip(self._outputs, self._request.output_tensors)}
 
     def executed(self) -> dict[str, Any]:
-        used = runtime.precisions(self._compiled)
+        used = runtime.precisions(self._compiled, self._device, self._dtype)
         native = used & ({"int8", "uint8"} if self._dtype == "int8" else {self._dtype})
         return {"runs_as": None if native else runtime.substitute(self._dtype, used & set(dtypes.FLOATS))}
 

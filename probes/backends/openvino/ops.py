@@ -29,7 +29,7 @@ def _from_torch(case: Case) -> Any:
 
 class Runner:
     def __init__(self, model: Any, case: Case, device: str) -> None:
-        self._case = case
+        self._case, self._device = case, device
         self._compiled = runtime.compile_for(model, device, case.dtype, tiny=True)
         with stage("load"):
             self._request = self._compiled.create_infer_request()
@@ -40,7 +40,7 @@ class Runner:
             return [np.array(tensor.data) for tensor in self._request.output_tensors]
 
     def executed(self) -> Execution:
-        used = runtime.precisions(self._compiled)
+        used = runtime.precisions(self._compiled, self._device, self._case.asked)
         if self._case.asked == "int8" and self._case.quantized:
             return Execution(None if used & {"int8", "uint8"} or not used else runtime.substitute("int8", used))
         return Execution(runtime.substitute(self._case.dtype, used))

@@ -50,8 +50,10 @@ def compile_for(model: Any, device: str, dtype: str, tiny: bool = False) -> Any:
         return core().compile_model(model, device.upper(), threads)  # it takes neither hint
 
 
-def precisions(compiled: Any) -> set[str]:
+def precisions(compiled: Any, device: str, asked: str) -> set[str]:
     """The dtypes of the layers that compute. Empty if the device does not tell."""
+    if device.startswith("npu") and asked in dtypes.FLOATS:  # it shows no layers, and has no other float
+        return {"float16"}
     try:
         layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
     except RuntimeError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from probes.backends.spec import Device
-from probes.stages import message_of
+from probes.stages import stage
 
 
 def _listed() -> dict[str, str]:
@@ -19,16 +19,14 @@ def _listed() -> dict[str, str]:
     return found
 
 
-def _problem(device: str) -> str:
-    try:
-        (torch.ones(2, device=device) + 1).cpu()
-    except Exception as error:
-        return message_of(error)
-    return ""
-
-
 def discover() -> list[Device]:
-    return [Device(name, description, _problem(name)) for name, description in _listed().items()]
+    return [Device(name, description) for name, description in _listed().items()]
+
+
+def examine(device: Device) -> Device:
+    with stage("run"):
+        (torch.ones(2, device=device.name) + 1).cpu()
+    return device
 
 
 def compiled_for() -> dict[str, str | None]:

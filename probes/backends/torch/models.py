@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from probes.backends.torch import sources
-from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.ops import sent_to_cpu, to_numpy
 from probes.backends.torch.scan import FAILS, Incident, Scan
 from probes.models import calls
 from probes.stages import Stopped, stage
@@ -21,7 +21,10 @@ from probes.stages import Stopped, stage
 
 class Session:
     def __init__(self, source: dict[str, Any], device: str, dtype: str) -> None:
-        self._subject = sources.load(source)
+        # An exported program has devices written into its graph, which ``to`` would leave.
+        moved = source["kind"] == "program" and device != "cpu"
+        self._subject = sources.load({**source, "device": device} if moved else source)
+        self._on_cpu: list[str] = []
         self._device, self._dtype = device, dtype
         self.module = self._subject.module
         if (device, dtype) != ("cpu", "float32"):
@@ -32,11 +35,13 @@ class Session:
         return self._subject.tensors(feeds, self._device, self._dtype)
 
     def run(self, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
-        with stage("run"), torch.no_grad():
-            return {name: to_numpy(tensor) for name, tensor in self.module.named(*self.tensors(feeds)).items()}
+        with stage("run"), torch.no_grad(), sent_to_cpu(self._device) as ops:
+            results = {name: to_numpy(tensor) for name, tensor in self.module.named(*self.tensors(feeds)).items()}
+        self._on_cpu = ops
+        return results
 
     def executed(self) -> dict[str, Any]:
-        return {}
+        return {"on_cpu": self._on_cpu}
 
 
 open_model = Session
@@ -51,6 +56,8 @@ def scan(source: dict[str, Any], device: str, dtype: str, inputs: Sequence[str])
             with stage("run"), torch.no_grad(), mode.watching(session.module):
                 session.module.named(*tensors)
         except Stopped as stop:
+            if stop.spoils_process:
+                raise
             if not any(incident.kind == FAILS and not incident.works_as for incident in mode.incidents.values()):
                 mode.note(FAILS, "forward", stop.message)
         found = {**mode.incidents, **found}

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import numpy as np
@@ -13,12 +16,29 @@ from probes.backends.torch.expression import Call, tensors_of
 from probes.case import WEIGHT_LEVELS, Case, quantization_step
 from probes.stages import stage
 
+_FALLBACK = re.compile("fall back to run on the CPU|fallback from XPU to CPU")
+
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@contextmanager
+def sent_to_cpu(device: str) -> Iterator[list[str]]:
+    """MPS and XPU only say by a warning that they sent an op to the CPU. The list has them once the block ends."""
+    ops: list[str] = []
+    if device == "cpu":
+        yield ops
+        return
+    torch.set_warn_always(True)  # or only an op's first use would show
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield ops
+    texts = [text for text in (str(warning.message) for warning in caught) if _FALLBACK.search(text)]
+    ops += dict.fromkeys(next(iter(re.findall(r"\w+::\w+", text)), "an op") for text in texts)
 
 
 def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -33,11 +53,14 @@ def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
 class _Runner:
     def __init__(self, case: Case, device: str) -> None:
         self._tfloat32 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
-        self._on_cpu = False
+        self._device, self._on_cpu = device, False
         self._call = Call(case.torch)
         with stage("build"):
             self._tensors = tensors_of(case, device)
             if case.quantized:
+                engines = torch.backends.quantized
+                if engines.engine == "none" and "qnnpack" in engines.supported_engines:  # as on Apple silicon
+                    engines.engine = "qnnpack"
                 self._tensors = {name: _quantized(case, name, value) for name, value in self._tensors.items()}
                 functional = import_module("torch.ao.nn.quantized.functional")
                 self._call = Call(
@@ -45,14 +68,9 @@ class _Runner:
                 )
 
     def run(self) -> list[np.ndarray]:
-        with warnings.catch_warnings(record=True) as caught, stage("run"), torch.no_grad():
-            warnings.simplefilter("always")
+        with stage("run"), torch.no_grad(), sent_to_cpu(self._device) as ops:
             outputs = [to_numpy(output) for output in self._call(self._tensors)]
-        # MPS and XPU only say by a warning that they sent an op to the CPU.
-        texts = [str(warning.message) for warning in caught]
-        self._on_cpu = any(
-            "fall back to run on the CPU" in text or "fallback from XPU to CPU" in text for text in texts
-        )
+        self._on_cpu = bool(ops)
         return outputs
 
     def executed(self) -> Execution:
@@ -60,7 +78,6 @@ class _Runner:
 
 
 def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
-    torch.set_warn_always(True)  # or only the first dtype of an op would show its CPU fallback
     if timed:
         torch.set_num_threads(1)
     return _Runner(case, device)

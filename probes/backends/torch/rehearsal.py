@@ -8,19 +8,17 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from probes import dtypes
 from probes.backends.torch.borrowing import borrowed, converted, unwrapped, weights_of
 from probes.backends.torch.ops import to_numpy
-from probes.backends.torch.retry import tensors_in
+from probes.backends.torch.retry import REFUSALS
 from probes.backends.torch.scan import FAILS, MIXED_DEVICES, MIXED_DTYPES, OVERFLOW, Incident, Scan, Seen
 from probes.backends.torch.shadows import is_finite, lost
-from probes.backends.torch.subject import Subject, from_example, named_tensors
+from probes.backends.torch.subject import Subject, named_tensors, subject_of
 from probes.stages import message_of, stage
 
 NO_GRADIENT = "no-gradient"
@@ -45,29 +43,6 @@ def why_unavailable(device: str) -> str:
     except Exception as error:
         return message_of(error)
     return ""
-
-
-def _numbered(model: torch.nn.Module, args: Any, kwargs: Any) -> Subject:
-    """For inputs that have no names of their own, or share one."""
-    leaves, layout = tree_flatten((tuple(args), kwargs))
-
-    def unpacked(module: Any, *flat: Any) -> Any:
-        given_args, given_kwargs = tree_unflatten(list(flat), layout)
-        return module(*given_args, **given_kwargs)
-
-    made = from_example(torch.nn.Module(), leaves, {})
-    return Subject(
-        model, made.inputs, lambda module, tensors: made.module.call(partial(unpacked, module), tensors), made.example
-    )
-
-
-def _subject(model: torch.nn.Module, example: Any) -> Subject:
-    kwargs = dict(example) if hasattr(example, "keys") else {}
-    args = () if hasattr(example, "keys") else example if isinstance(example, (tuple, list)) else (example,)
-    if isinstance(model, torch.jit.ScriptModule):
-        return _numbered(model, args, kwargs)
-    named = from_example(model, args, kwargs)
-    return named if len(named.example) >= len(tensors_in((args, kwargs))) else _numbered(model, args, kwargs)
 
 
 def _usual(tensors: list[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
@@ -103,7 +78,7 @@ class Cast:
         self._asked = dtype and getattr(torch, dtype), device and torch.empty(0, device=device).device
         self.originals = weights_of(self._model)
         weights = list(self.originals.values())
-        usual = _usual(weights or _subject(self._model, example).example)
+        usual = _usual(weights or subject_of(self._model, example).example)
         self.dtype, self.device = self._asked[0] or usual[0], self._asked[1] or usual[1]
         kinds = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
         follows = kinds != {self._asked[0]}, {tensor.device for tensor in weights} != {self._asked[1]}
@@ -117,7 +92,7 @@ class Cast:
             warnings.simplefilter("ignore")
             for module in model.modules() if self._evaluating else ():
                 module.training = False
-            subject = _subject(model, self._example)
+            subject = subject_of(model, self._example)
             yield subject, [converted(tensor, *self._for_inputs) for tensor in subject.example]
 
 
@@ -202,7 +177,12 @@ def _where(tensor: torch.Tensor) -> tuple[str, str]:
 
 def rehearse(model: Any, example: Any, dtype: str | None, device: str | None, backward: bool = False) -> Rehearsal:
     """Some modules check their inputs in Python, and end the pass. Then a second one has inputs that match."""
-    found = _scanned(Cast(model, example, dtype, device), backward)
+    cast = Cast(model, example, dtype, device)
+    try:
+        found = _scanned(cast, backward)
+    except REFUSALS as error:  # the copy does not fit, or the device lacks a dtype
+        failed = Seen(Incident(FAILS, "(model)", "to", message_of(error)))
+        return Rehearsal([failed], dtypes.canonical(cast.dtype), str(cast.device), {}, [])
     last = next((seen for seen in found.seen if seen.incident.kind == FAILS), None)
     odd_dtype = any(kind in dtypes.FLOATS and kind != found.dtype for kind, _ in found.inputs.values())
     odd_device = any(place not in (found.device, "meta") for _, place in found.inputs.values())
@@ -226,10 +206,16 @@ class Timed(NamedTuple):
     seconds: float
 
 
+def _wait_for(device: torch.device) -> None:
+    if device.type in ("cuda", "xpu"):
+        getattr(torch, device.type).synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
 def timed(model: Any, example: Any, dtype: str, device: str | None, to_beat: float) -> Timed:
     """The best of some runs in evaluation mode. Raises ``Stopped`` if the model fails."""
     cast = Cast(model, example, dtype, device, force=True, evaluating=True)
-    wait = getattr(getattr(torch, cast.device.type, None), "synchronize", lambda: None)
     with cast.running() as (subject, tensors), stage("run"):
         times: list[float] = []
         # The first run also prepares the kernels.
@@ -237,7 +223,7 @@ def timed(model: Any, example: Any, dtype: str, device: str | None, to_beat: flo
             fresh = [tensor.clone() for tensor in tensors]
             start = time.perf_counter()
             outputs = outputs_of(subject, fresh)
-            wait()
+            _wait_for(cast.device)
             times.append(time.perf_counter() - start)
             if len(times) == 1:
                 arrays = {name: to_numpy(tensor).copy() for name, tensor in outputs.items()}

@@ -19,7 +19,7 @@ from probes.backends.torch.modes import Functions, Handler, Ops
 from probes.backends.torch.places import Places
 from probes.backends.torch.retry import REFUSALS, name_of, tensors_in
 from probes.backends.torch.shadows import Shadows, has_values, is_finite, lost
-from probes.stages import message_of
+from probes.stages import lacks_resources, message_of
 
 NO_KERNEL, OVERFLOW, FAILS = "no-kernel", "overflow", "fails"
 MIXED_DTYPES, MIXED_DEVICES, NOT_FINITE = "mixed-dtypes", "mixed-devices", "not-finite"
@@ -164,7 +164,7 @@ class Scan:
             if self._hopeless and error is self._hopeless[0]:
                 raise
             try:
-                if not isinstance(error, REFUSALS) or name_of(op) in retry.NO_OPS:
+                if not isinstance(error, REFUSALS) or name_of(op) in retry.NO_OPS or lacks_resources(str(error)):
                     raise
                 return self._rescued(op, args, kwargs, error)
             except Exception as last:

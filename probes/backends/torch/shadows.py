@@ -23,7 +23,9 @@ def has_values(tensor: torch.Tensor) -> bool:
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """By its extremes, which takes no memory."""
+    """By its extremes, which takes no memory. Older MPS kernels lose a NaN there."""
+    if has_values(tensor) and tensor.device.type == "mps":
+        return bool(tensor.isfinite().all())
     return not has_values(tensor) or (math.isfinite(tensor.amax().item()) and math.isfinite(tensor.amin().item()))
 
 

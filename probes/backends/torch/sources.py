@@ -5,8 +5,9 @@ from __future__ import annotations
 import copy
 import json
 import random
-from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 
 from probes.backends.torch import axes, hub, pipelines
 from probes.backends.torch.ops import to_numpy
-from probes.backends.torch.subject import Subject, from_example
+from probes.backends.torch.subject import Subject, from_example, subject_of
 from probes.models import calls, user_code
 from probes.outcome import UNSUPPORTED
 from probes.stages import Stopped, stage
@@ -25,17 +26,14 @@ LIVE: dict[str, Subject] = {}
 
 def _from_factory(source: dict[str, Any]) -> Subject:
     """Seeded, so that a model with random weights is the same one in every worker."""
-    for seed in (torch.manual_seed, np.random.seed, random.seed):
+    for seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
         seed(0)
     made = user_code.call(source["target"])
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
         raise Stopped(
             UNSUPPORTED, "build", f"it must return (module, example_inputs), and returned a {type(made).__name__}"
         )
-    model, example = made[0].eval().float().cpu(), made[1]
-    if isinstance(example, Mapping):
-        return from_example(model, (), example)
-    return from_example(model, example if isinstance(example, (tuple, list)) else (example,), {})
+    return subject_of(made[0].eval().float().cpu(), made[1])
 
 
 def _from_caller(source: dict[str, Any]) -> Subject:
@@ -47,6 +45,8 @@ def _from_caller(source: dict[str, Any]) -> Subject:
 def _from_program(source: dict[str, Any]) -> Subject:
     with open(source["target"], "rb") as file:
         program = torch.export.load(file)
+    with suppress(ImportError):  # before 2.5 it stays where it was exported
+        program = import_module("torch.export.passes").move_to_device_pass(program, source.get("device", "cpu"))
     subject = from_example(program.module(), *program.example_inputs)
     user_inputs = program.graph_signature.user_inputs
     values = [

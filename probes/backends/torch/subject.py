@@ -90,12 +90,14 @@ def _leaf_names(name: str, value: Any) -> list[str]:
 
 def from_example(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Subject:
     """Tensors, however nested, become inputs. Other arguments stay as they are in the example."""
-    parameters = inspect.signature(model.forward).parameters.values()
+    scripted = isinstance(model, torch.jit.ScriptModule)
+    parameters = () if scripted else inspect.signature(model.forward).parameters.values()
     positional = [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
     labels = [
         positional[position] if position < len(positional) else f"input_{position}" for position in range(len(args))
     ]
     names = [leaf for label, value in (*zip(labels, args), *kwargs.items()) for leaf in _leaf_names(label, value)]
+    names = [f"{name}_{position}" if names.count(name) > 1 else name for position, name in enumerate(names)]
     leaves, layout = tree_flatten((tuple(args), dict(kwargs)))
     leaves = [torch.from_numpy(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
     example = {name: leaf for name, leaf in zip(names, leaves) if isinstance(leaf, torch.Tensor)}
@@ -109,3 +111,10 @@ def from_example(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[st
         for name, tensor in example.items()
     ]
     return Subject(model, ports, call, list(example.values()))
+
+
+def subject_of(model: torch.nn.Module, example: Any) -> Subject:
+    """An example is a mapping of keywords, a sequence of arguments, or one argument."""
+    if hasattr(example, "keys"):
+        return from_example(model, (), dict(example))
+    return from_example(model, example if isinstance(example, (tuple, list)) else (example,), {})
