@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Sequence
 
-from doctor.models import inputs
+from doctor.models import given, inputs
 from doctor.models.inputs import Calls
 from doctor.models.opened import Opened, ask, open_model, workspace
 from doctor.models.source import Source
@@ -19,7 +19,7 @@ def record(
     lab: Lab, name: str, source: Source, parts: Sequence[str], prompts: str | None, say: Callable[[str], None]
 ) -> dict[str, tuple[Opened, Calls]]:
     """By part, of those that the pipeline used. The calls of one prompt stay together."""
-    texts = inputs.spread(inputs.lines_of(os.path.expanduser(prompts)), _MOST_PROMPTS) if prompts else [_STAND_IN]
+    texts = given.spread(given.lines_of(os.path.expanduser(prompts)), _MOST_PROMPTS) if prompts else [_STAND_IN]
     runs = []
     for seed, text in enumerate(texts):
         say(f"running the pipeline on prompt {seed + 1} of {len(texts)}")

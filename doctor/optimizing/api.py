@@ -12,10 +12,10 @@ from typing import Any
 from doctor import files
 from doctor.commands.check import MODEL_SECONDS
 from doctor.models import source as sources
+from doctor.models.live import LiveLab
 from doctor.models.opened import workspace
 from doctor.optimizing import samples
 from doctor.optimizing.goal import Goal, gate_of
-from doctor.optimizing.live import LiveLab
 from doctor.optimizing.order import Order
 from doctor.optimizing.whole import fulfil
 from doctor.preflighting.shown import Result

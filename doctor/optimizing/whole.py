@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from doctor import gates
 from doctor.findings import diagnose
 from doctor.models import inputs, opened, recorded
+from doctor.models.given import is_text
 from doctor.models.inputs import Calls
 from doctor.models.opened import Opened
 from doctor.models.source import is_function
@@ -44,7 +45,7 @@ def _parts(lab: Lab, order: Order, say: Say) -> dict[str, tuple[Opened, Calls]]:
     source = order.source
     networks = opened.networks(lab, order.name, source)
     wanted = [source["component"]] if source.get("component") in networks else networks
-    prompts = not order.inputs or inputs.is_text(order.inputs)
+    prompts = not order.inputs or is_text(order.inputs)
     if not networks or (source["component"] and not (prompts and source["component"] in networks)):
         every = {"every_axis": True} if source.get("kind") == "factory" else {}
         return {"": _with_inputs(lab, order, {**source, **every}, order.inputs)}

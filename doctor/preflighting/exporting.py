@@ -10,12 +10,11 @@ from doctor.checking import faults
 from doctor.checking.attempt import Attempts
 from doctor.checking.bench import Bench, Target
 from doctor.models.inputs import Calls
+from doctor.models.live import run_here
 from doctor.models.opened import Opened, workspace
 from doctor.report import ERROR, WARNING, Finding, Path
 from matrix.jobs import Reply
 from matrix.lab import Lab
-from probes.guest import quietly
-from probes.worker import answer
 
 _LENDING = "probes.backends.torch.lending"
 
@@ -26,8 +25,7 @@ class _HomeBench(Bench):
     def job(self, backend: str, name: str, model: Opened, /, **arguments: Any) -> Reply:
         if model.source.get("kind") != "live":
             return super().job(backend, name, model, **arguments)
-        with quietly():
-            reply = Reply(**answer(f"{_LENDING}:run" if name == "probes.models.trial:run" else name, arguments))
+        reply = run_here(f"{_LENDING}:run" if name == "probes.models.trial:run" else name, arguments)
         if reply.status == ERROR:
             raise RuntimeError(reply.message)
         return reply

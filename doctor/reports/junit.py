@@ -41,7 +41,9 @@ def _cases(document: Document) -> Iterator[_Case]:
         way = f"\nFallback: {summary.fallback_text(cell)}" if cell["fallback"] else ""
         yield _Case(group, cell["id"], _result(cell, document), f"{cell['status']}: {cell['message']}{way}")
     for path in document["paths"] if document["command"] != "doctor" else ():
-        yield _Case("paths", path["id"], _result(path, document), f"{path['status']}: {path['reason']}")
+        result = _result(path, document)
+        lost = result == "failure" and document["command"] == "optimize" and document["ok"]  # as most candidates do
+        yield _Case("paths", path["id"], "skipped" if lost else result, f"{path['status']}: {path['reason']}")
     for change in document.get("changes", ()):
         result = {"worse": "failure", "missing": "skipped"}.get(change["kind"])
         yield _Case("changes", change["id"], result, f"{change['old']} -> {change['new']}: {change['message']}")

@@ -1,17 +1,12 @@
-"""Models of transformers and diffusers, as one forward pass with no key-value cache."""
+"""Find and load a model of transformers or diffusers, on the hub or in a folder."""
 
 from __future__ import annotations
 
-import inspect
 import json
 import os
 from importlib import import_module
 from typing import Any
 
-import torch
-
-from probes.backends.torch.subject import Subject
-from probes.models.signature import Port
 from probes.outcome import UNSUPPORTED
 from probes.stages import Stopped, stage
 
@@ -91,95 +86,6 @@ def components(source: dict[str, Any]) -> list[str]:
         return sorted(_pipeline(source["target"]), key=lambda name: name not in ("unet", "transformer"))
 
 
-def _side(config: Any, name: str, default: int) -> list[int]:
-    size = getattr(config, name, None) or default
-    return list(size) if isinstance(size, (list, tuple)) else [size, size]
-
-
-def _token_ports(config: Any, parameters: Any) -> list[Port]:
-    limit = getattr(config, "max_position_embeddings", None) or 512
-    dims: list[int | str] = ["batch", "sequence" if limit >= 34 else limit]
-    ports = [
-        Port("input_ids", "int64", dims, below=getattr(config, "vocab_size", None)),
-        Port("attention_mask", "int64", dims),
-    ]
-    ports += [Port("token_type_ids", "int64", dims)] * (getattr(config, "type_vocab_size", 0) > 1)
-    return [port for port in ports if port.name in parameters or port.name == "input_ids"]
-
-
-def _transformers_ports(model: Any) -> list[Port]:
-    config, parameters = model.config, inspect.signature(model.forward).parameters
-    vision, text = (getattr(config, name, None) or config for name in ("vision_config", "text_config"))
-    vision = (
-        getattr(config, "encoder", None)
-        if "pixel_values" in parameters and hasattr(getattr(config, "encoder", None), "image_size")
-        else vision
-    )
-    ports = (
-        _token_ports(text, parameters)
-        if "input_ids" in parameters or not {"pixel_values", "input_features", "input_values"} & set(parameters)
-        else []
-    )
-    if "pixel_values" in parameters:
-        side = _side(vision, "image_size", 0)
-        ports.append(
-            Port(
-                "pixel_values",
-                "float32",
-                ["batch", getattr(vision, "num_channels", 3), *(side if side[0] else ("height", "width"))],
-            )
-        )
-    if "input_features" in parameters:
-        ports.append(Port("input_features", "float32", ["batch", config.num_mel_bins, 2 * config.max_source_positions]))
-    if "input_values" in parameters:
-        ports.append(Port("input_values", "float32", ["batch", "samples"]))
-    if "decoder_input_ids" in parameters:
-        vocabulary = getattr(getattr(config, "decoder", None) or config, "vocab_size", None)
-        ports.append(Port("decoder_input_ids", "int64", ["batch", "decoder_sequence"], below=vocabulary))
-    return ports
-
-
-def _transformers_subject(model: Any) -> Subject:
-    parameters = inspect.signature(model.forward).parameters
-    fixed = {"use_cache": False} if "use_cache" in parameters else {}
-    return Subject(model, _transformers_ports(model), lambda module, tensors: module(**tensors, **fixed))
-
-
-def _unet_subject(model: Any) -> Subject:
-    config = model.config
-    conditional = "encoder_hidden_states" in inspect.signature(model.forward).parameters
-    side: list[Any] = ["height", "width"] if conditional else _side(config, "sample_size", 32)
-    ports = [Port("sample", "float32", ["batch", config.in_channels, *side]), Port("timestep", "float32", ["batch"])]
-    if conditional:
-        width = config.get("encoder_hid_dim") or config.cross_attention_dim
-        ports.append(
-            Port(
-                "encoder_hidden_states", "float32", ["batch", "sequence", width if isinstance(width, int) else width[0]]
-            )
-        )
-    extra = ("text_embeds", "time_ids") if config.get("addition_embed_type") == "text_time" else ()
-    if extra:
-        pooled = config.projection_class_embeddings_input_dim - 6 * config.addition_time_embed_dim
-        ports += [Port("text_embeds", "float32", ["batch", pooled]), Port("time_ids", "float32", ["batch", 6])]
-
-    def call(module: Any, tensors: dict[str, torch.Tensor]) -> Any:
-        added = {"added_cond_kwargs": {name: tensors[name] for name in extra}} if extra else {}
-        return module(**{name: tensor for name, tensor in tensors.items() if name not in extra}, **added)
-
-    return Subject(model, ports, call)
-
-
-def _diffusers_subject(model: Any) -> Subject:
-    if type(model).__name__ in ("UNet2DModel", "UNet2DConditionModel"):
-        return _unet_subject(model)
-    if hasattr(model, "decode") and "latent_channels" in model.config:  # a pipeline only decodes with it
-        port = Port("latents", "float32", ["batch", model.config.latent_channels, "height", "width"])
-        return Subject(model, [port], lambda module, tensors: module.decode(tensors["latents"]))
-    raise refusal(
-        f"the inputs of a {type(model).__name__} are not known here; give it as file.py:function with example inputs"
-    )
-
-
 def _weights(kind: Any, source: dict[str, Any], subfolder: str) -> Any:
     """Without --trust only safetensors load: the other format is a pickle."""
     options = {"trust_remote_code": source["trust"]} if kind.__module__.startswith("transformers") else {}
@@ -233,8 +139,3 @@ def network(source: dict[str, Any]) -> Any:
     model = _part(model, component) if component and not pipeline else model
     model.config.use_cache = False
     return model
-
-
-def load(source: dict[str, Any]) -> Subject:
-    model = network(source)
-    return _diffusers_subject(model) if type(model).__module__.startswith("diffusers") else _transformers_subject(model)

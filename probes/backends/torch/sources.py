@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from probes.backends.torch import axes, hub, pipelines
+from probes.backends.torch import axes, hub_inputs, pipelines
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.subject import Subject, from_example, subject_of
 from probes.models import calls, user_code
@@ -64,7 +64,7 @@ def _from_program(source: dict[str, Any]) -> Subject:
 _LOADERS = {
     "factory": _from_factory,
     "program": _from_program,
-    "hub": hub.load,
+    "hub": hub_inputs.load,
     "recorded": pipelines.load,
     "live": _from_caller,
 }

@@ -27,6 +27,12 @@ def _undisturbed() -> Iterator[None]:
         yield
 
 
+def run_here(job: str, arguments: dict[str, Any]) -> Reply:
+    """As a worker would, with everything passed through JSON."""
+    with _undisturbed():
+        return Reply(**json.loads(json.dumps(answer(job, json.loads(json.dumps(arguments))))))
+
+
 class LiveLab(Lab):
     def __init__(self, settings: Settings) -> None:
         super().__init__(settings)
@@ -39,11 +45,9 @@ class LiveLab(Lab):
         return f"{self._module.__name__}:{name}"
 
     def submit(self, requests: Sequence[Request], label: str = "") -> list[Reply]:
-        arguments = json.dumps(requests[0].arguments) if len(requests) == 1 else ""
-        if self._module.__name__ not in arguments:
-            return super().submit(requests, label)
-        with _undisturbed():
-            return [Reply(**json.loads(json.dumps(answer(requests[0].job, json.loads(arguments)))))]
+        if len(requests) == 1 and self._module.__name__ in json.dumps(requests[0].arguments):
+            return [run_here(requests[0].job, requests[0].arguments)]
+        return super().submit(requests, label)
 
     def close(self) -> None:
         super().close()

@@ -1,0 +1,109 @@
+"""What a release offered keeps working, and what users stored with it still opens. See ``stored/``."""
+
+import inspect
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import doctor as library
+from doctor import reports
+from doctor.cli.parser import COMMANDS
+from doctor.reports import stored
+
+RELEASES = sorted((Path(__file__).parent / "stored").iterdir())
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+
+
+def parameters(name):
+    """Each with whether it can be given by position, and its default."""
+    public = getattr(library, name)
+    listed = inspect.signature(public).parameters.values() if inspect.isfunction(public) else ()
+    return [[one.name, one.kind.name, None if one.default is one.empty else repr(one.default)] for one in listed]
+
+
+def fields(value, prefix=""):
+    """``paths.id``, and so on. The names of packages and backends are data, and no fields."""
+    if isinstance(value, list):
+        return {name for item in value for name in fields(item, prefix)}
+    if not isinstance(value, dict) or prefix.endswith(("packages.", "backends.", "versions.", "dtypes.")):
+        return set()
+    return {name for key, part in value.items() for name in (prefix + key, *fields(part, f"{prefix}{key}."))}
+
+
+def documents(doctor, release, folder):
+    model = release / "optimized" / "model.onnx"
+    one = ("--backend", "onnxruntime", "--device", "cpu")
+    commands = {
+        "doctor": (*one, "--op", "add,nhwc_conv"),
+        "matrix": ("matrix", *one, "--op", "add,nhwc_conv"),
+        "check": ("check", model, *one),
+        "repair": ("repair", model, "-o", folder / "repaired.onnx"),
+        "optimize": ("optimize", model, "-o", folder / "optimized", *one),
+        "explain": ("explain", "-"),
+        "history": ("history", "torch/cpu/float16/conv2d"),
+        "diff": ("diff", release / "report.json", release / "report.json"),
+        "list": ("list", "--op", "add"),
+    }
+    log = "RuntimeError: \"slow_conv2d_cpu\" not implemented for 'Half'"
+    return {name: doctor(*arguments, "--json", stdin=log).json for name, arguments in commands.items()}
+
+
+@each_release
+def test_the_calls_and_flags(release):
+    promised = json.loads((release / "surface.json").read_text())
+    for name, old in promised["calls"].items():
+        new = parameters(name)
+        positional = [one for one in old if one[1] != "KEYWORD_ONLY"]
+        assert new[: len(positional)] == positional, name
+        assert all(one in new for one in old), name
+        assert all(one in old or one[2] is not None for one in new), f"{name} has a new argument with no default"
+    for name, members in promised["members"].items():
+        assert set(members) <= {
+            *dir(getattr(library, name)),
+            *getattr(getattr(library, name), "__dataclass_fields__", ()),
+        }
+    for command, flags in promised["flags"].items():
+        assert set(flags) <= set(COMMANDS[command].arguments), command
+
+
+def test_all_that_is_public_is_pinned():
+    promised = json.loads((RELEASES[-1] / "surface.json").read_text())
+    assert set(promised["calls"]) == set(library.__all__)
+    assert promised["flags"] == {name: list(command.arguments) for name, command in COMMANDS.items()}
+
+
+@each_release
+def test_the_json_fields(release, doctor, tmp_path):
+    promised = json.loads((release / "surface.json").read_text())["json"]
+    for command, document in documents(doctor, release, tmp_path).items():
+        assert set(promised[command]) - fields(document) == set(), command
+
+
+@each_release
+def test_a_stored_report_opens_whole(release, doctor, tmp_path):
+    document = stored.load(str(release / "report.json"))
+    assert document == json.loads((release / "report.json").read_text())
+    for extension in reports.FORMATS:
+        reports.save(document, str(tmp_path / f"again{extension}"))
+        assert "nhwc_conv" in (tmp_path / f"again{extension}").read_text(encoding="utf-8")
+    doctor("matrix", "--backend", "onnxruntime", "--op", "add", "--report", tmp_path / "new.json")
+    changes = doctor("diff", release / "report.json", tmp_path / "new.json", "--json").json["changes"]
+    assert "onnxruntime/cpu/float32/nhwc_conv" in [change["id"] for change in changes]
+
+
+@each_release
+def test_a_stored_folder_runs(release, doctor, tmp_path):
+    folder = shutil.copytree(release / "optimized", tmp_path / "old")
+    x = np.linspace(-1, 1, 6, dtype="float32").reshape(3, 2)
+    expected = np.maximum(x @ [[1, -2], [3, 4]], 0)
+    assert np.allclose(library.load(folder)(x=x)["y"], expected)
+    np.savez(tmp_path / "in.npz", x=x)
+    subprocess.run([sys.executable, folder / "run.py", "in.npz", "out.npz"], cwd=tmp_path, check=True)
+    assert np.allclose(np.load(tmp_path / "out.npz")["y"], expected)
+    assert doctor("check", folder).code == 0
+    assert doctor("optimize", release / "optimized" / "model.onnx", "-o", folder, "--backend", "onnxruntime").code == 0
