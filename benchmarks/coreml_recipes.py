@@ -8,6 +8,8 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
@@ -96,8 +98,13 @@ def rows(case):
             yield [case.__name__, str(bits), *sizes, *figures, f"{ours - theirs:+.1f}"]
 
 
+def all_rows(case) -> list[list[str]]:
+    return list(rows(case))
+
+
 if __name__ == "__main__":
-    os.environ["TQDM_DISABLE"] = "1"
+    os.environ.update(TQDM_DISABLE="1", OMP_NUM_THREADS="1")
     cases = [case for case in (minilm, resnet, unet) if case.__name__ in (sys.argv[1:] or [case.__name__])]
     head = ("Model", "Bits", "Mixed MB", "Uniform MB", "Claimed dB", "Mixed dB", "Uniform dB", "Gain")
-    table(head, *[row for case in cases for row in rows(case)])
+    with ProcessPoolExecutor(len(cases), get_context("spawn")) as pool:
+        table(head, *[row for found in pool.map(all_rows, cases) for row in found])
