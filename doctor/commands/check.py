@@ -81,6 +81,7 @@ def _check(lab: Lab, options: Namespace, source: sources.Source, filters: Filter
         WARNING if chosen else ERROR,
         repair,
         given.made_up,
+        lab.environment,
     )
     findings += faults.fold(
         ((fault, path.id) for verdict, path in met for fault in verdict.warnings), WARNING, repair, given.made_up
@@ -177,6 +178,7 @@ def run(options: Namespace) -> Report:
         details={
             "model": options.model,
             "notes": [note for result in results.values() for note in result.notes],
+            "components": {name: one.chosen.to_json() for name, one in results.items() if name and one.chosen},
             "native": options.native,
         },
     )

@@ -139,6 +139,3 @@ def gather(
         of_texts=bool(source and given.is_text(source)),
         names=names,
     )
-
-
-spread = given.spread

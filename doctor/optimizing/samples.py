@@ -49,7 +49,7 @@ class Samples(NamedTuple):
                 WARNING,
                 f"The result was verified on {'made-up inputs' if self.made_up else what}",
                 f"With under {_ENOUGH} real inputs to verify on, the dB on yours may be far from the figure here.",
-                f"Give {2 * _ENOUGH} or more with --inputs. Half of them calibrate the int8 paths.",
+                f"Give {2 * _ENOUGH} or more with --inputs. Half of them are kept for calibration.",
             )
         ]
 

@@ -24,12 +24,13 @@ from doctor.pipes import unread
 from doctor.preflighting.data import findings_of_calls
 from doctor.report import ERROR, INFO, Finding, Path, Report
 from doctor.reports.text import printable
-from doctor.wording import gist
+from doctor.wording import gist, typed
 from matrix.errors import UsageError
 from matrix.lab import Lab
 from probes.backends import BACKENDS
 from probes.backends.usage import literal
 from probes.models import calls
+from probes.outcome import EMULATED, OK, SKIPPED, UNAVAILABLE, UNVERIFIED
 
 Say = Callable[[str], None]
 _COREML = "coreml"
@@ -79,10 +80,8 @@ def _is_grave(path: str, model: Opened) -> bool:
 
 def _with_fewer_axes(job: Job, order: Order, result: Result) -> Result:
     """Eager torch takes more sizes than an export does. If none kept them all, only the batch stays dynamic."""
-    exported = [
-        path for path in result.paths if path.backend != "torch" and path.status not in ("skipped", "unavailable")
-    ]
-    if job.goal.dry_run or not exported or any(path.status in ("ok", "emulated", "unverified") for path in exported):
+    exported = [path for path in result.paths if path.backend != "torch" and path.status not in (SKIPPED, UNAVAILABLE)]
+    if job.goal.dry_run or not exported or any(path.status in (OK, EMULATED, UNVERIFIED) for path in exported):
         return result
     with suppress(UsageError):
         source = {**job.model.source, "every_axis": False}
@@ -144,6 +143,8 @@ def _placed(path: Path, result: Result, name: str, output: str) -> Path:
     artifact = os.path.join(output, name) if name else output
     imports, where = literal(artifact)
     code = f"{imports}import doctor\noutputs = doctor.load({where})(**inputs)"
+    if path.status == UNVERIFIED:
+        code = f"doctor check {typed(artifact)}  # on a Mac"
     return placed._replace(code=code, measured={**(path.measured or {}), "artifact": artifact})
 
 
@@ -157,7 +158,9 @@ def _report(lab: Lab, order: Order, results: dict[str, Result], written: bool) -
         for name, one in results.items()
         for finding in one.findings
     ]
-    notes = [f"{name}: {note}".removeprefix(": ") for name, one in told.items() for note in one.notes]
+    shared = set.intersection(*(set(one.notes) for one in told.values()))
+    said = (note if note in shared else f"{name}: {note}" for name, one in told.items() for note in one.notes)
+    notes = list(dict.fromkeys(said))
     return Report(
         "optimize",
         written or (order.goal.dry_run and plans),

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from doctor.models.inputs import spread
+from doctor.models.given import spread
 from doctor.optimizing.candidate import size_of
 from doctor.optimizing.goal import Gate
 from doctor.palettizing.budget import Layer, Ledger, Recipe

@@ -11,7 +11,7 @@ from doctor.wording import size
 from probes.models import PERFECT
 
 
-def _chosen(document: Document) -> set[str]:
+def chosen_ids(document: Document) -> set[str]:
     return {path["id"] for path in (document["chosen"], *document.get("components", {}).values()) if path}
 
 
@@ -26,7 +26,7 @@ def _figures(path: dict[str, Any]) -> list[str]:
 
 def table(document: Document) -> tuple[list[str], list[list[str]]]:
     """The head and the rows."""
-    chosen, measured = _chosen(document), document["command"] == "optimize"
+    chosen, measured = chosen_ids(document), document["command"] == "optimize"
     rows = [
         [
             path["id"],
@@ -42,7 +42,7 @@ def table(document: Document) -> tuple[list[str], list[list[str]]]:
 
 def lines(document: Document, columns: int) -> Iterator[Line]:
     """A line for each path. Where the terminal is narrow, a long reason goes below it."""
-    chosen, paths = _chosen(document), document["paths"]
+    chosen, paths = chosen_ids(document), document["paths"]
     rows = [[path["id"], *_figures(path)] for path in paths]
     head = ["path", "speed-up", "size", "dB"]
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]

@@ -85,16 +85,16 @@ def _path_names(paths: list[dict[str, Any]]) -> str:
 
 def _paths(document: Document, columns: int) -> Iterator[Line]:
     """The chosen one first, and a line for all those that lost for one reason."""
-    chosen = (document["chosen"] or {}).get("id")
+    chosen = candidates.chosen_ids(document)
     order = list(MARKS)
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     for path in sorted(
         document["paths"],
-        key=lambda path: (path["id"] != chosen, path["milliseconds"] or float("inf"), order.index(path["status"])),
+        key=lambda path: (path["id"] not in chosen, path["milliseconds"] or float("inf"), order.index(path["status"])),
     ):
         if path["status"] != "unavailable" or document["command"] != "doctor":
             time = summary.duration(path["milliseconds"]) if path["milliseconds"] else ""
-            reason = ", ".join(filter(None, (time, "chosen" if path["id"] == chosen else "", path["reason"])))
+            reason = ", ".join(filter(None, (time, "chosen" if path["id"] in chosen else "", path["reason"])))
             groups.setdefault((path["status"], reason), []).append(path)
     for (status, reason), paths in groups.items():
         mark, style = MARKS[status]

@@ -25,3 +25,8 @@ SPEC = Spec(
 def stored_type(kind: str) -> str:
     """The dtype in which a model takes an input of this numpy kind."""
     return {"f": "float32", "b": "bool"}.get(kind, "int32")
+
+
+def fed_type(kind: str) -> str:
+    """The dtype in which it must be given: the converter makes a boolean input a float one."""
+    return "int32" if kind in "iu" else "float32"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import platform
 import shutil
 import weakref
+from collections import deque
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from probes.backends.coreml import devices, stored_type
+from probes.backends.coreml import devices, fed_type, stored_type
 from probes.backends.loading import deferred
 from probes.backends.spec import Execution
 from probes.backends.torch.expression import traced
@@ -20,6 +21,9 @@ from probes.stages import Stopped, stage
 
 with deferred("coremltools.optimize.torch"):  # it loads torch's distributed training
     import coremltools as ct
+
+#: Core ML lets go of an input later, on a thread without the GIL. If that freed the array, Python would crash.
+_fed: deque[Any] = deque(maxlen=1000)
 
 
 def usual_target() -> Any:
@@ -47,7 +51,8 @@ def convert(module: Any, feeds: dict[str, np.ndarray], dtype: str) -> Any:
 def predict(model: Any, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
     if not devices.CAN_PREDICT:
         raise Stopped(UNVERIFIED, None, devices.NOT_RUN)
-    stored = {name: np.atleast_1d(values).astype(stored_type(values.dtype.kind)) for name, values in feeds.items()}
+    stored = {name: np.atleast_1d(values).astype(fed_type(values.dtype.kind)) for name, values in feeds.items()}
+    _fed.append(stored)
     with stage("run"):
         results = model.predict(stored)
     return [results[output.name] for output in model.get_spec().description.output]

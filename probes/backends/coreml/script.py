@@ -28,6 +28,7 @@ ran_as = "float32"  # only the weights are int8
 _PREDICT = """if sys.platform != "darwin":
     print("unverified: converted, and Core ML predicts only on macOS")
     sys.exit()
+feeds = {name: values.astype("float32") if values.dtype == bool else values for name, values in feeds.items()}
 results = model.predict(feeds)
 outputs = [results[output.name] for output in model.get_spec().description.output]"""
 

@@ -14,11 +14,16 @@ def open_runner(path: str, settings: dict[str, Any], outputs: list[str]) -> Call
         raise RuntimeError(f"Core ML predicts only on macOS. Copy the folder with {path} to a Mac.")
     model = coremltools.models.MLModel(path, compute_units=coremltools.ComputeUnit[settings["compute_units"]])
     described = model.get_spec().description
+    # Core ML lets go of an input later, on a thread without the GIL. If that freed the array, Python would crash.
+    buffers: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
 
     def stored(values: Any, port: Any) -> np.ndarray:
         """Core ML takes no scalar, no boolean and no int64."""
         kind = port.type.multiArrayType
-        return np.atleast_1d(values).astype("int32" if kind.dataType == kind.INT32 else "float32")
+        array = np.atleast_1d(values).astype("int32" if kind.dataType == kind.INT32 else "float32")
+        buffer = buffers.setdefault((port.name, array.shape), array)
+        buffer[...] = array
+        return buffer
 
     def run(inputs: dict[str, Any]) -> dict[str, Any]:
         feeds = {port.name: stored(inputs[name], port) for name, port in zip(settings["inputs"], described.input)}
