@@ -45,6 +45,10 @@ _PATTERNS = {
         "rtx gtx tesla quadro nvidia",
         r"\b((?:rtx|gtx|tesla|quadro|nvidia) ?(?:rtx )?[a-z]{0,2}\d{1,4}[a-z]?(?: ti| super)?)(?!\w|\.\d)",
     ),
+    "mac": _Pattern(
+        "macos macbook darwin osx apple mps",
+        r"((?<!supported on )macos|macbook|darwin|osx-(?:arm)?64|apple silicon|device_type 'mps')",
+    ),
     "driver": _Pattern("driver", r"driver version: {0,3}(\d{3})\.\d"),
     "python": _Pattern("python", r"python ?(3\.\d\d?)\b"),
     "accelerate": _Pattern("accelerate mixed", r"(accelerate\b|mixed.precision)"),

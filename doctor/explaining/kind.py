@@ -14,6 +14,8 @@ from doctor.wording import some
 INSTALL, FAULT, SYMPTOM = range(3)
 #: Stands for a dtype where the fault does not depend on it.
 USUAL = "usual"
+#: For ``unless``: the sentence says that the symptom is absent.
+DENIED = r"((?<!openvi)no|nomore|nolonger|never|without|(without|not|nt)(get|see)?any)$"
 Values = Mapping[str, str]
 
 

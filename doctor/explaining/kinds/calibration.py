@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import builtins
+import re
 
 from doctor.explaining.kind import INSTALL, Kind, Problem
 from doctor.explaining.kinds.commands import CALIBRATION
 from doctor.wording import listed
 
 _NNCF = "nncf|quantiz"
+#: Classes of items and of settings, which wrap no model.
+_PLAIN = re.compile(
+    r"(NoneType|ndarray|Tensor|Image(File)?|DataFrame|Series|Batch(Encoding|Feature)|[Nn]amespace|Path)$"
+)
 
 
 def _launcher(problem: Problem) -> dict[str, str]:
@@ -77,7 +82,7 @@ KINDS = [
         CALIBRATION,
         "{owner} is a wrapper, and the model inside it has what the transform needs.",
         near=(_NNCF, r"transform_?f(n|unc)|intransform|calibrat|nncf.?data"),
-        when=lambda values: values["owner"] not in ("NoneType", "numpy.ndarray", "Tensor", *dir(builtins)),
+        when=lambda values: not _PLAIN.search(values["owner"]) and values["owner"] not in dir(builtins),
         refine=_attributes,
     ),
     Kind(

@@ -18,7 +18,7 @@ KINDS = [
     Kind(
         "coreml-native",
         "coremltools was installed without its native libraries",
-        "Its compiled parts (libmilstoragepython, libmodelpackage) are missing, so it cannot write a model.",
+        "Its compiled parts (such as libmilstoragepython) are missing, so it cannot write or run a model.",
         "Use a Python version and a system (macOS or x86-64 Linux) for which coremltools has a wheel. "
         "This refuses to install it otherwise:",
         (
@@ -27,6 +27,7 @@ KINDS = [
             "No module named 'coremltools.libmilstoragepython'",
             "No module named 'coremltools.libmodelpackage'",
             "Unable to load libmodelpackage",
+            "Unable to load CoreML.framework. Cannot make predictions",  # raised only on a Mac
         ),
         pip("install --force-reinstall --only-binary coremltools coremltools"),
         "There is no wheel for Python {python|in this version} on this system, so pip built it from source.",
@@ -37,7 +38,7 @@ KINDS = [
         "Core ML models run only on macOS",
         "Elsewhere coremltools converts and saves a model, and cannot load or run it.",
         "Convert with skip_model_load=True, and call predict on a Mac.",
-        ("Model prediction is only supported on macOS", "Unable to load CoreML.framework. Cannot make predictions"),
+        ("Model prediction is only supported on macOS",),
     ),
     Kind(
         "coreml-lacks-op",

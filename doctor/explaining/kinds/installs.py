@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from doctor.explaining.clues import WHEELS, Clue
-from doctor.explaining.kind import INSTALL, USUAL, Kind, Named, Problem
+from doctor.explaining.kind import INSTALL, SYMPTOM, USUAL, Kind, Named, Problem
 from doctor.explaining.kinds.commands import pip, reinstall_torch
 from doctor.wording import listed
 from matrix import atlas
@@ -16,6 +16,8 @@ _ON_THE_CPU = ("cpu-half-kernel", "half-pipeline-on-cpu", "no-gpu", "autocast-un
 
 
 def _cpu_build(clues: Mapping[str, Clue], seen: Sequence[str]) -> list[Clue]:
+    if "mac" in clues and "gpu" not in clues:  # a Mac has no other build
+        return []
     return [clues["cpu-build"]] if "cpu-build" in clues and any(kind in seen for kind in _ON_THE_CPU) else []
 
 
@@ -25,7 +27,7 @@ def _which_torch(problem: Problem) -> dict[str, str]:
     cause = (
         f"The CPU-only build of torch is installed{build}. It has no CUDA, so the model can run only on the CPU{gpu}."
     )
-    if problem.near("(?<![:c])/users/|/opt/homebrew|macos|macbook|applesilicon") and not gpu and not build:
+    if not gpu and ("mac" in problem.clues or (problem.near("(?<![:c])/users/|/opt/homebrew") and not build)):
         fix = 'A Mac has no CUDA, and no reinstall adds it: use the device "mps", or "cpu", in place of "cuda".'
         return {"cause": cause, "fix": fix}
     return {"cause": cause, "command": reinstall_torch(problem)}
@@ -105,6 +107,14 @@ KINDS = [
         ),
     ),
     Kind(
+        "attention-needs-newer-gpu",
+        "The GPU is too old for FlashAttention",
+        "Its kernels need compute capability 8.0 (Ampere) or later.",
+        "Use torch's own attention:",
+        ("FlashAttention only supports Ampere GPUs or newer", "FlashAttention backward only supports Ampere GPUs"),
+        'from_pretrained(..., attn_implementation="sdpa")',
+    ),
+    Kind(
         "driver-too-old",
         "The NVIDIA driver is older than the CUDA build needs",
         "Each CUDA release needs a driver of at least a certain version.",
@@ -142,7 +152,7 @@ KINDS = [
         ),
         pip("install --force-reinstall torch torchvision torchaudio"),
         depth=INSTALL,
-        explains=("backend-lacks-op", "extension-mismatch"),
+        explains=("backend-lacks-op", "extension-mismatch", "torchvision-images"),
         refine=lambda problem: (
             {}
             if problem.near("torchaudio")
@@ -151,6 +161,16 @@ KINDS = [
                 "command": pip("install --force-reinstall torch torchvision"),
             }
         ),
+    ),
+    Kind(
+        "torchvision-images",
+        "torchvision's image extension does not load",
+        "Only torchvision.io needs it, so this warning stops nothing else.",
+        "To read images with it, reinstall both together, from one index:",
+        ("Failed to load image Python extension",),
+        pip("install --force-reinstall torch torchvision"),
+        "torchvision was built for another torch, or libjpeg or libpng is missing.",
+        depth=SYMPTOM,
     ),
     Kind(
         "extension-mismatch",
@@ -175,6 +195,18 @@ KINDS = [
         pip('install "numpy<2"'),
         depth=INSTALL,
         refine=_newer_runtime,
+    ),
+    Kind(
+        "numpy-removed-name",
+        "The code uses np.{name}, which this NumPy has removed",
+        "It was written for an older NumPy.",
+        "Upgrade the package in which the traceback ends, or go back to an older NumPy:",
+        (
+            "`np.{name}` was removed in the NumPy {version} release",
+            "`np.{name}` was a deprecated alias for the builtin",
+        ),
+        depth=INSTALL,
+        refine=lambda problem: {"command": pip(f'install "numpy<{min(problem.all("version"), default="1.24")}"')},
     ),
     Kind(
         "numpy-too-old",

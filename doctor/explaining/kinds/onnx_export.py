@@ -31,7 +31,7 @@ KINDS = [
             "ONNX export failed: Couldn't export Python operator {op}",
             "No ONNX function found for <OpOverload(op='{op}',",
             "Unsupported FX nodes: {'call_function': ['{op}'",
-            "Unsupported: ONNX export of operator {op}",
+            "Unsupported: ONNX export of operator {op}. Please feel free",
         ),
     ),
     Kind(

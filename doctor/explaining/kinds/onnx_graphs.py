@@ -124,6 +124,7 @@ KINDS = [
             "cannot get file size ... onnx",
             "Invalid usage of method for externally stored data in file",
             "GetExtDataFromTensorProto",
+            "Deserialize tensor ... failed.open file",
             "model_path must not be empty. Ensure that a path is provided",
             "size to read: ... are out of bounds or can not be read in full",
             "invalid external data: ExternalDataInfo",
@@ -154,7 +155,7 @@ KINDS = [
         "Its bytes do not parse as one.",
         "Compare its size with the original's, and download or export it again.",
         (
-            "INVALID_PROTOBUF",
+            ": INVALID_PROTOBUF",
             "Error parsing message with type 'onnx.ModelProto'",
             "ModelProto does not have a graph",
             "No graph was found in the protobuf",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from doctor.explaining.kind import INSTALL, SYMPTOM, USUAL, Kind, Named, Sighting
+from doctor.explaining.kind import DENIED, INSTALL, SYMPTOM, USUAL, Kind, Named, Sighting
 from doctor.explaining.kinds.commands import pip
 
 
@@ -14,6 +14,7 @@ def _cells(sighting: Sighting) -> list[Named]:
 
 
 _DIFFER = ("differ", "are different", "are wrong", "do not match", "don't match", "diverge")
+_LOWERING = r"gpu|npu(?!t)|xeon|bf16|bfloat16|amx|sapphire|zen[45]|arm64|aarch64|(mac|apple|macbook(pro|air)?)m\d"
 
 KINDS = [
     Kind(
@@ -63,7 +64,8 @@ KINDS = [
     Kind(
         "default-precision",
         "OpenVINO's results differ where it lowers the precision",
-        "By default OpenVINO runs float32 models in float16 on a GPU, and in bfloat16 on a CPU that has it.",
+        "By default OpenVINO runs float32 models in float16 on a GPU or an Arm CPU, "
+        "and in bfloat16 on a CPU that has it.",
         "Set the inference precision hint to f32, and save with compress_to_fp16=False:",
         (
             "Not equal to tolerance",
@@ -78,7 +80,8 @@ KINDS = [
         ),
         'core.compile_model(model, device, {"INFERENCE_PRECISION_HINT": "f32"})',
         "That lower precision causes the difference.",
-        near=("openvino|compile", r"openvino|compile_model", r"gpu|npu(?!t)|xeon|bf16|bfloat16|amx|sapphire|zen[45]"),
+        near=("openvino|compile", r"openvino|compile_model", _LOWERING),
+        unless=DENIED,
         depth=SYMPTOM,
         explains=("float16-nan",),
     ),

@@ -15,6 +15,14 @@ def _on_backend(sighting: Sighting) -> list[Named]:
     return [Named("torch", device, USUAL, sighting.values["op"])] if device in ("cpu", "cuda", "mps", "xpu") else []
 
 
+def _refused_on_mps(problem: Problem) -> dict[str, str]:
+    """torch falls back only for an operator with no kernel at all, which it names with its namespace."""
+    if any("::" in op or op.islower() for op in problem.all("op")):
+        return {}
+    fix = "Upgrade torch, or move that layer to the CPU. PYTORCH_ENABLE_MPS_FALLBACK does not cover this refusal."
+    return {"fix": fix, "command": ""}
+
+
 def _broadcast(problem: Problem) -> dict[str, str]:
     if problem.one("one").endswith("f16") and problem.one("other") == "1xf32":
         return {
@@ -81,6 +89,7 @@ KINDS = [
         "export PYTORCH_ENABLE_MPS_FALLBACK=1",
         when=lambda values: "float" not in values["op"].lower(),
         cells=_on_mps,
+        refine=_refused_on_mps,
     ),
     Kind(
         "mps-broadcast",
@@ -97,7 +106,7 @@ KINDS = [
     Kind(
         "mps-limit",
         "The model passes a limit of the Apple GPU (MPS)",
-        "MPS refuses this size or shape, which the CPU takes.",
+        "MPS refuses this size, shape or option, which the CPU takes.",
         "Use a smaller batch or input, or run that layer on the CPU. A newer torch and macOS lift some limits.",
         (
             "Output channels > 65536 not supported at the MPS device",
@@ -106,7 +115,23 @@ KINDS = [
             "product of dimension sizes > 2**31",
             "Adaptive pool MPS: input sizes must be divisible by output sizes",
             "MPS supports tensors with dimensions <= 16",
+            "MPS: Unsupported ... mode",
         ),
+    ),
+    Kind(
+        "mps-needs-macos",
+        "torch cannot use the Apple GPU (MPS) on this system",
+        "It needs macOS {version} or later.",
+        'Upgrade macOS, or use the device "cpu". An x86-64 Python under Rosetta may also report too old a macOS.',
+        ("The MPS backend is supported on MacOS {version}+",),
+        depth=INSTALL,
+    ),
+    Kind(
+        "autocast-unsafe-loss",
+        "Autocast refuses binary cross entropy",
+        "Its gradient may not fit in float16, so torch does not run it under autocast.",
+        "Drop the sigmoid before it, and use BCEWithLogitsLoss or binary_cross_entropy_with_logits.",
+        ("torch.nn.BCELoss are unsafe to autocast",),
     ),
     Kind(
         "autocast-unsupported",
@@ -156,9 +181,32 @@ KINDS = [
             "Placeholder storage has not been allocated on MPS device",
             "indices should be either on cpu or on the same device as the indexed tensor",
             "input(device='{one}') and weight(device='{other}') must be on the same device",
+            "tensors are not at the same device, found input tensor at {one} and ... tensor at {other}",
         ),
         "x = x.to(next(model.parameters()).device)",
         refine=_devices,
+    ),
+    Kind(
+        "numpy-needs-cpu",
+        "A tensor on {device} was handed to NumPy",
+        "NumPy reads only the CPU's memory.",
+        "Copy it to the CPU first:",
+        ("can't convert {device} device type tensor to numpy",),
+        "x.detach().cpu().numpy()",
+        when=lambda values: values["device"] != "meta",
+    ),
+    Kind(
+        "meta-tensor",
+        "A tensor on the meta device has no values",
+        "It has only a shape and a dtype, so it cannot be moved or read.",
+        "Load the weights without device_map and low_cpu_mem_usage, or with load_state_dict(..., assign=True). "
+        "Do not call .to() on a model that is offloaded.",
+        (
+            "Cannot copy out of meta tensor",
+            "Tensor.item() cannot be called on meta tensors",
+            "can't convert meta device type tensor to numpy",
+        ),
+        guess="Some weights were offloaded for lack of memory, or the checkpoint lacks them.",
     ),
     Kind(
         "no-gpu",

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 
-from doctor.explaining.kind import SYMPTOM, Kind, Named, Problem, Sighting, Values
+from doctor.explaining.kind import DENIED, SYMPTOM, Kind, Named, Problem, Sighting, Values
 from doctor.explaining.kinds.commands import PREFLIGHT
 from doctor.wording import listed, place
 from probes import dtypes
 
 _TORCH_NAMES = {"char": "int8", "signed": "int8", "short": "int16", "unsigned": "uint8", "": "float32"}
+#: The last two are names that only CUDA's kernels have.
+_DEVICE = r"cuda|mps|xpu|cublas|cudnn|upsample_\w+_(out_frame|nhwc)|conv_depthwise3d"
 _FFT = ("MKL FFT doesn't support tensors of type: {scalar}", "Error: Unsupported dtype {scalar}")
 _REFUSALS = (
     "\"{op}\" not implemented for '{scalar}'",
@@ -27,7 +29,7 @@ def dtype_of(name: str) -> str:
 
 def _device(values: Values) -> str:
     """A kernel's name tells its device. Those that tell none are the CPU's, with few exceptions."""
-    found = re.search(r"cuda|mps|xpu|cublas|cudnn", f"{values.get('op')} {values['scalar']}".lower())
+    found = re.search(_DEVICE, f"{values.get('op')} {values['scalar']}".lower())
     return "cpu" if not found else found[0] if found[0] in ("mps", "xpu") else "cuda"
 
 
@@ -45,7 +47,7 @@ def _refused(problem: Problem) -> dict[str, str]:
     names, where = listed(cell.dtype for cell in cells), listed(place(cell.device) for cell in cells)
     return {
         "title": f"torch has no {names} kernel on {where} for {{op|the FFT}}",
-        "cause": f"A {names} ({{scalar}}) tensor reached {{op|the FFT}} on {where}, "
+        "cause": f"A tensor in {names} ({{scalar}}) reached {{op|the FFT}} on {where}, "
         f"and torch {problem.one('torch') or 'in this release'} has no such kernel there.",
     }
 
@@ -72,9 +74,11 @@ def _mixed(problem: Problem) -> dict[str, str]:
     fields = {"title": f"Tensors of different dtypes meet: {'; '.join(dict.fromkeys(map(listed, pairs)))}"}
     fields["cause"] = cause
     if "float64" in (one, other):
-        return {**fields, "guess": "The float64 comes from numpy, whose default it is."}
+        fields["guess"] = "The float64 comes from numpy, whose default it is."
+        fields["fix"] = "Cast the input to the dtype of the weights. Autocast leaves float64 as it is."
     if {"int64", "int32", "uint8"} & {one, other}:
-        return {**fields, "fix": "Cast to the dtype that the op expects: .long() for class labels, .float() for data."}
+        fields["fix"] = "Cast to the dtype that the op expects: .long() for class labels, .float() for data."
+        fields["command"] = ""
     return fields
 
 
@@ -179,10 +183,37 @@ KINDS = [
             "Expected query, key, and value to have the same dtype",
             "Index put requires the source and destination dtypes match, got {one} for the destination and {other} for",
             "mixed dtype (CPU): expect",
+            "input must have the type {other}, got type {one}",
+            "RNN input dtype ({one}) does not match weight dtype ({other})",
+            "to have the same type as tensor for argument ... but type {one} does not equal {other} (while",
+            "Expected attn_mask dtype to be bool or ... attn_mask.dtype: {one} and query.dtype: {other} instead",
+            "invalid dtype for bias - should match query's dtype",
         ),
         "x = x.to(next(model.parameters()).dtype)",
         when=_are_dtypes,
         refine=_mixed,
+    ),
+    Kind(
+        "index-dtype",
+        "Indices or class labels are in the wrong dtype",
+        "They must be int64, and are {one|in another dtype}.",
+        "Cast them with .long(). When a batch is cast to the model's dtype, leave its ids and labels out.",
+        (
+            "to have one of the following scalar types: Long, Int; but got {one} instead",
+            "to have scalar type Long; but got {one} instead",
+            "expected target dtype to be Long or Byte, but got {one}",
+            "tensors used as indices must be long",
+            "Expected dtype int64 for index",
+            "Expected dtype int32/int64 for index",
+        ),
+    ),
+    Kind(
+        "attention-needs-half",
+        "FlashAttention got float32",
+        "It has kernels only for float16 and bfloat16.",
+        "Load the model in one of those, or run it under autocast, or use torch's own attention:",
+        ("FlashAttention only support fp16 and bf16 data type", "FlashAttention only supports fp16, bf16"),
+        'from_pretrained(..., attn_implementation="sdpa")',
     ),
     Kind(
         "float16-gradients",
@@ -211,6 +242,7 @@ KINDS = [
         ),
         PREFLIGHT.format("float16", "cuda"),
         "A value passed 65504, the most that float16 holds.",
+        unless=DENIED,
         near=("diffus|sdxl|vae|comfy|black", r"image_processor|255\)|float16|fp16|halfprec"),
         depth=SYMPTOM,
         explains=("float16-nan",),
@@ -242,11 +274,13 @@ KINDS = [
             "tensor([nan, nan",
             "[[nan, nan",
             "grad_norm': nan",
+            "returned nan values in its",
             "Current loss scale already at minimum",
             *(f"{verb} NaN" for verb in ("output is", "outputs are", "logits are", "returns", "produces", "are all")),
         ),
         PREFLIGHT.format("float16", "cuda"),
         "A value passed 65504, the most that float16 holds.",
+        unless=DENIED,
         near=("float|fp|half", r"(?<!b)float16(?![:=]false)|fp16(?![:=]false)|\.half\(|halfprecision"),
         depth=SYMPTOM,
     ),
