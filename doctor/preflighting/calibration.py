@@ -136,9 +136,8 @@ def _ensure_usable(data: object, transform: object, subset_size: int | None, exp
         raise UsageError(f"transform_fn must be a function of one item, and is a {type(transform).__name__}.")
     if subset_size is not None and (not isinstance(subset_size, int) or subset_size < 1):
         raise UsageError(f"subset_size must be a whole number of at least 1, and is {subset_size!r}.")
-    if expected is not None and not (
-        isinstance(expected, tuple | list) and len(expected) == 2 and expected[0] < expected[1]
-    ):
+    numbers = isinstance(expected, tuple | list) and all(hasattr(end, "__float__") for end in expected)
+    if expected is not None and not (numbers and len(expected) == 2 and expected[0] < expected[1]):
         raise UsageError(f"value_range must be (lowest, highest), and is {expected!r}.")
 
 
@@ -169,7 +168,7 @@ def check_calibration(
     data, transform = reading.opened(data, transform_fn)
     _ensure_usable(data, transform, subset_size, value_range)
     one_shot = reading.is_one_shot(data)
-    with _judging(_model_in(model)) as judge, reading.order_kept(data):
+    with _judging(_model_in(model)) as judge, reading.generators_kept(data, transform):
         one = _Pass(judge, transform, value_range)
         with one.lender:
             seen = 0 if one_shot else reading.visit(data, subset_size, one.take, one.unreadable)

@@ -26,7 +26,7 @@ def best_dtype(
     a number of dB) against float32, and be clearly faster. Raises ``Incompatible`` if float32 fails too.
     """
     rehearsal, gate = live.rehearsal_of(model, example_inputs, "best_dtype"), gate_of(fidelity)
-    where = None if device is None else str(device).strip().lower()
+    where = live.device_name(device)
     if where == "meta":
         raise UsageError("nothing can be timed on the meta device")
     if where and live.device_findings(rehearsal, where):

@@ -112,6 +112,12 @@ class Values:
 
     def add(self, index: int, call: Mapping[str, np.ndarray]) -> None:
         numeric = {name: values for name, values in call.items() if values.size and values.dtype.kind in "fiub"}
+        if call and not any(values.size for values in call.values()) and not self._faults.has(index):
+            name, values = next(iter(call.items()))
+            self._faults.add(index, "data-empty", f"'{name}' has the shape {list(values.shape)}.", name)
+        for name, values in call.items():
+            if values.dtype.kind == "c" and not np.isfinite(values).all():
+                self._faults.add(index, "data-not-finite", _not_finite(name, values), name)
         signals = _signals(numeric)
         for name, values in numeric.items():
             self._look_at(index, name, values, name not in signals)

@@ -43,6 +43,11 @@ KINDS = {
     "data-rejected": Kind(
         "The model fails on {items}", "", "Check their shape, dtype and device against an input that works."
     ),
+    "data-empty": Kind(
+        "There are no values in {items}",
+        "",
+        "Leave those items out, or mend the slice or the filter that empties them.",
+    ),
     "data-not-finite": Kind(
         "There is NaN or infinity in {items}",
         "One such value spoils the range of every layer after it, and a quantizer raises nothing.",

@@ -40,6 +40,13 @@ def float_dtype(dtype: object) -> str:
     return name
 
 
+def device_name(device: object) -> str | None:
+    """As in torch, a number is a GPU's."""
+    if isinstance(device, int):
+        return f"cuda:{device}"
+    return None if device is None else str(device).strip().lower()
+
+
 def device_findings(rehearsal: Any, device: str) -> list[Finding]:
     """Why torch cannot use the device, if it cannot."""
     try:

@@ -135,7 +135,7 @@ def preflight(
     the export to that backend, whose device ``device`` then is. The model is left as it was.
     """
     rehearsal = live.rehearsal_of(model, example_inputs, "preflight")
-    where = None if device is None else str(device).strip().lower()
+    where = live.device_name(device)
     if backend and is_glob(backend):
         raise UsageError(f"'{backend}' is a glob, and one name is needed")
     if backend and (name := checked("backend", backend, Catalog())) != "torch":

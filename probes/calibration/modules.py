@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 from probes import dtypes
-from probes.backends.torch.borrowing import borrowed, unwrapped, weights_of
+from probes.backends.torch.borrowing import borrowed, held_in, unwrapped, weights_of, with_own_objects
 from probes.backends.torch.retry import tensors_in
 from probes.calibration import Fitted, Misfit
 from probes.calibration.changes import Change, candidates
@@ -41,6 +41,7 @@ class _Unbatched(RuntimeError):
 
 def _form(call: Any) -> str:
     leaves, layout = tree_flatten(call)
+    leaves += [one for leaf in leaves if not torch.is_tensor(leaf) for one in held_in(leaf).values()]
     return str((layout, [_describe(leaf) + str(getattr(leaf, "device", "")) for leaf in leaves]))
 
 
@@ -99,6 +100,8 @@ class ModuleJudge:
         for key, value in pairs:
             name = str(key) if isinstance(call, dict) else names[key] if key < len(names) else f"input_{key}"
             leaves = list(value.items() if isinstance(value, Mapping) else enumerate(tree_flatten(value)[0]))
+            held = [pair for _, leaf in leaves if not torch.is_tensor(leaf) for pair in held_in(leaf).items()]
+            leaves += held
             for part, leaf in leaves:
                 if (array := to_array(leaf)) is not None:
                     arrays[name if len(leaves) == 1 else f"{name}.{part}"] = array
@@ -106,7 +109,9 @@ class ModuleJudge:
 
     def _error(self, call: Any, strict: bool = True) -> Exception | None:
         self._reached, self._strict = [], strict
-        copies = tree_map(lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, call)
+        copies = tree_map(
+            lambda leaf: leaf.clone() if torch.is_tensor(leaf) else leaf, with_own_objects(call, self.model)
+        )
         try:
             with torch.no_grad(), warnings.catch_warnings(), ExitStack() as hooks:
                 warnings.simplefilter("ignore")

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import dis
+import gc
 import inspect
 import io
+import random
 import sys
 from collections.abc import Iterator, MutableMapping, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
-from types import CodeType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Callable
 
 import numpy as np
@@ -17,6 +20,8 @@ import numpy as np
 #: Data with no length may have no end.
 MOST_UNSIZED = 10_000
 _MOST_ERRORS_IN_A_ROW = 100
+#: Bounds on the search for random generators. A longer list holds items, and no steps of a transform.
+_DEEPEST, _MOST_STEPS = 7, 32
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
@@ -85,15 +90,45 @@ def length_of(data: Any) -> int | None:
         return None
 
 
+def _reached_from(value: Any) -> list[Any]:
+    if isinstance(value, FunctionType):
+        named = [value.__globals__.get(name) for name in value.__code__.co_names]
+        return [*named, *(value.__closure__ or ()), *(value.__defaults__ or ())]
+    if isinstance(value, MethodType):
+        return [value.__self__, value.__func__]
+    if isinstance(value, CellType):
+        return gc.get_referents(value)  # it may be empty
+    if isinstance(value, (list, tuple)):
+        return list(value) if len(value) <= _MOST_STEPS else []
+    return [] if isinstance(value, (type, ModuleType)) else list(getattr(value, "__dict__", {}).values())
+
+
+def _keep_state(value: Any, undo: ExitStack) -> None:
+    if isinstance(value, np.random.Generator):
+        undo.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
+    elif isinstance(value, np.random.RandomState) or is_instance(value, "torch", "Generator"):
+        undo.callback(value.set_state, value.get_state())
+    elif isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
+        undo.callback(value.setstate, value.getstate())
+
+
+def _keep_states(owners: Any, undo: ExitStack) -> None:
+    level = {id(owner): owner for owner in owners}
+    seen = dict(level)
+    for _ in range(_DEEPEST):
+        values, level = level.values(), {}
+        for value in values:
+            with suppress(Exception):  # a proxy may refuse any question
+                _keep_state(value, undo)
+                level.update({id(part): part for part in _reached_from(value) if id(part) not in seen})
+        seen.update(level)
+
+
 @contextmanager
-def order_kept(data: Any) -> Iterator[None]:
-    """A loader that shuffles with a generator of its own gives the same order afterwards."""
-    batches = getattr(data, "batch_sampler", None)
-    owners = (data, getattr(data, "sampler", None), batches, getattr(batches, "sampler", None))
+def generators_kept(*owners: Any) -> Iterator[None]:
+    """A loader, a dataset or a transform with a random generator of its own draws the same afterwards."""
     with ExitStack() as undo:
-        for generator in (getattr(owner, "generator", None) for owner in owners):
-            if is_instance(generator, "torch", "Generator"):
-                undo.callback(generator.set_state, generator.get_state())  # type: ignore[union-attr]
+        _keep_states(owners, undo)
         yield
 
 
@@ -113,7 +148,10 @@ def _put_back(value: Any, before: Any) -> None:
         value.update(before)
 
 
-def _save(value: Any, undo: ExitStack) -> None:
+def _save(value: Any, undo: ExitStack, seen: dict[int, Any]) -> None:
+    if id(value) in seen:
+        return
+    seen[id(value)] = value
     if isinstance(value, np.ndarray):
         if value.flags.writeable and value.dtype.kind in "fiub":
             undo.callback(_put_back, value, value.copy())
@@ -127,14 +165,17 @@ def _save(value: Any, undo: ExitStack) -> None:
         if not isinstance(value, tuple):
             undo.callback(_put_back, value, list(value) if isinstance(value, list) else dict(value))
         for part in value if isinstance(value, (list, tuple)) else value.values():
-            _save(part, undo)
+            _save(part, undo, seen)
+    elif isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type)):
+        own = getattr(value, "__dict__", None)
+        _save(own or tuple(getattr(value, name, None) for name in getattr(value, "__slots__", ())), undo, seen)
 
 
 @contextmanager
 def preserved(item: Any) -> Iterator[None]:
     """Undo what a transform does in place, such as ``x /= 255`` or ``item.pop("label")``."""
     with ExitStack() as undo:
-        _save(item, undo)
+        _save(item, undo, {})
         yield
 
 

@@ -8,13 +8,18 @@ model cannot be copied at all.
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from types import FunctionType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils._pytree import tree_map
 
 from probes.randomness import kept as python_randomness_kept
+
+_DEEPEST = 8
 
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
@@ -60,6 +65,46 @@ def _copied(value: Any, memo: dict[int, Any]) -> Any:
         twin.update({key: _copied(part, memo) for key, part in value.items()})
         return twin
     return [_copied(part, memo) for part in value] if type(value) is list else value
+
+
+def _parts(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, Mapping):
+        return value.items()
+    if isinstance(value, (list, tuple)):
+        return enumerate(value)
+    if isinstance(value, (type, ModuleType, FunctionType, torch.nn.Module)):
+        return ()
+    slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
+    return [*getattr(value, "__dict__", {}).items(), *((name, getattr(value, name, None)) for name in slots)]
+
+
+def held_in(value: Any) -> dict[str, torch.Tensor]:
+    """By path: the tensors in containers and in objects of any class, such as a dataclass or a distribution."""
+    found, seen, level = {}, {id(value): value}, [("", value)]
+    for _ in range(_DEEPEST):
+        found.update({path[1:]: part for path, part in level if isinstance(part, torch.Tensor)})
+        holders, level = [pair for pair in level if not isinstance(pair[1], torch.Tensor)], []
+        for path, holder in holders:
+            for key, part in _parts(holder):
+                if id(part) not in seen:
+                    seen[id(part)] = part
+                    level.append((f"{path}.{key}", part))
+    return found
+
+
+def with_own_objects(
+    call: Any, model: torch.nn.Module, dtype: torch.dtype | None = None, device: torch.device | None = None
+) -> Any:
+    """A call in which each object, such as a cache or a generator, is a copy with its tensors converted."""
+    memo: dict[int, Any] = {id(module): module for module in model.modules()}
+
+    def own(leaf: Any) -> Any:
+        if isinstance(leaf, (torch.Tensor, np.ndarray)) or type(leaf) is object:  # a sentinel is known by identity
+            return leaf
+        memo.update({id(one): converted(one, dtype, device) for one in held_in(leaf).values() if id(one) not in memo})
+        return _copied(leaf, memo)
+
+    return tree_map(own, call)
 
 
 def _script_copy(module: torch.nn.Module, dtype: torch.dtype | None, device: torch.device | None) -> torch.nn.Module:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import time
 import warnings
 from collections import Counter
@@ -13,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from probes import dtypes
-from probes.backends.torch.borrowing import borrowed, converted, unwrapped, weights_of
+from probes.backends.torch.borrowing import borrowed, converted, held_in, unwrapped, weights_of, with_own_objects
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.retry import REFUSALS
 from probes.backends.torch.scan import FAILS, MIXED_DEVICES, MIXED_DTYPES, OVERFLOW, Incident, Scan, Seen
@@ -92,15 +91,16 @@ class Cast:
             warnings.simplefilter("ignore")
             for module in model.modules() if self._evaluating else ():
                 module.training = False
-            subject = subject_of(model, self._example)
+            example = dict(self._example) if hasattr(self._example, "keys") else self._example
+            subject = subject_of(model, with_own_objects(example, model, *self._for_inputs))
             yield subject, [converted(tensor, *self._for_inputs) for tensor in subject.example]
 
 
 def outputs_of(subject: Subject, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
     result = subject.module.call(subject.module.model, dict(zip(subject.module.names, tensors)))
-    return dict(
-        named_tensors(vars(result) if dataclasses.is_dataclass(result) and not hasattr(result, "keys") else result)
-    )
+    named = dict(named_tensors(result))
+    known = {id(tensor) for tensor in named.values()}
+    return {**{path: tensor for path, tensor in held_in(result).items() if id(tensor) not in known}, **named}
 
 
 def _note_unfit(scan: Scan, module: str, name: str, narrow: torch.Tensor, true: torch.Tensor) -> None:

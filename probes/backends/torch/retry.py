@@ -26,6 +26,7 @@ _NO_DEVICE = re.compile(
     re.IGNORECASE,
 )
 _ABOUT_DTYPES = re.compile(r"half|float|dtype|precision", re.IGNORECASE)
+_ABOUT_VALUES = re.compile(r"overflow|out of (bounds|range)")
 _PRODUCTS = re.compile(r"(linear|matmul_*|mm_?|mv|dot|einsum)$|^_?conv")
 _SMALL_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
@@ -109,7 +110,8 @@ def may_lack_kernel(error: Exception, values: Any) -> bool:
     narrow = {dtype for dtype in found if dtype.is_floating_point or dtype.is_complex}
     narrow |= found.intersection(leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, torch.dtype))
     alone = len(narrow) == 1 and wider(next(iter(narrow))) not in narrow
-    return lacks_kernel(error) or (alone and bool(_ABOUT_DTYPES.search(str(error))) and "overflow" not in str(error))
+    about_dtypes = _ABOUT_DTYPES.search(str(error)) and not _ABOUT_VALUES.search(str(error))
+    return lacks_kernel(error) or (alone and bool(about_dtypes))
 
 
 class Way(NamedTuple):

@@ -1,6 +1,8 @@
 """`check_calibration`, on each kind of model and of data."""
 
 import itertools
+import random
+import types
 import weakref
 
 import nncf
@@ -311,3 +313,51 @@ def test_the_ordinary_inputs_of_optimize_raise_nothing():
     spoilt = {**call(), "sample": np.full((2, 4, 8, 8), np.nan, np.float32)}
     (finding,) = findings_of_calls(itertools.chain([call()], [spoilt]), ports)
     assert (finding.severity, finding.evidence, finding.nodes) == ("error", ["item 1"], ["sample"])
+
+
+def test_the_generators_of_a_dataset_and_a_transform_are_left_as_they_were():
+    class Noisy(torch.utils.data.Dataset):
+        def __init__(self):
+            self.own, self.old = torch.Generator(), np.random.RandomState(0)
+            self.gone = weakref.proxy(Net())
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return torch.rand(3, 8, 8, generator=self.own) * self.old.rand()
+
+    def states():
+        return data.own.get_state().tolist(), data.old.get_state()[2], new.bit_generator.state, plain.getstate()
+
+    data, new, plain = Noisy(), np.random.default_rng(0), random.Random(0)
+    before, loader = states(), DataLoader(torch.utils.data.Subset(data, range(4)), 2)
+    assert doctor.check_calibration(Net(), loader, lambda x: x * new.random() + plain.random()).ok
+    assert states() == before
+
+
+def test_an_item_that_is_an_object_is_checked_and_left_as_it_was(chain):
+    values = [torch.rand(2, 8), torch.rand(2, 8), torch.full((2, 8), torch.inf)]
+    items = [types.SimpleNamespace(x=x.clone()) for x in values]
+    items[0].itself = items[0]
+    for model, transform in (
+        (chain(a=lambda item: item.x.div_(2)), None),
+        (nn.Linear(8, 8), lambda one: one.x.div_(2)),
+    ):
+        (finding,) = doctor.check_calibration(model, items, transform).findings
+        assert (finding.id, list(finding.evidence)) == ("data-not-finite", ["item 2"])
+        assert all(item.x.equal(x) for item, x in zip(items, values, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("odd", "kind"),
+    [(torch.rand(0, 8), "data-empty"), (torch.full((2, 8), torch.nan, dtype=torch.complex64), "data-not-finite")],
+)
+def test_an_item_with_no_real_values_is_judged_too(odd, kind):
+    (finding,) = doctor.check_calibration(nn.Identity(), [torch.rand(2, 8), odd, torch.rand(2, 8)]).findings
+    assert (finding.id, list(finding.evidence)) == (kind, ["item 1"])
+
+
+def test_a_range_takes_only_numbers():
+    with pytest.raises(doctor.UsageError, match="value_range"):
+        doctor.check_calibration(Net(), [], value_range=("0", 1))

@@ -1,8 +1,10 @@
 """`preflight` and `best_dtype` on live torch models."""
 
+import dataclasses
 import random
 import sys
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -289,3 +291,34 @@ assert [finding.id for finding in mixed.findings] == ["dtype-mismatch"]
 print(used)
 """
     assert {"conv2d", "group_norm", "layer_norm", "linear"} < set(script(stack("2023"), code).split())
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    seen: list
+    noise: torch.Generator
+
+
+class TakesBatch(nn.Linear):
+    def forward(self, batch):
+        batch.seen.append(torch.rand(1, generator=batch.noise))
+        return super().forward(batch.x.mul_(0.5))
+
+
+def test_an_object_among_the_inputs_is_converted_and_left_as_it_was():
+    batch = Batch(X.clone(), [], torch.Generator())
+    state = batch.noise.get_state()
+    assert doctor.preflight(TakesBatch(8, 8), batch, "float16").ok
+    doctor.best_dtype(TakesBatch(8, 8), {"batch": batch})
+    assert (batch.x.equal(X), batch.seen, batch.noise.get_state().equal(state)) == (True, [], True)
+
+
+def test_outputs_are_found_inside_any_object(chain):
+    policy = chain(a=nn.Linear(8, 8), b=lambda x: (torch.distributions.Normal(x, 1.0), None))
+    assert doctor.preflight(policy, X, backward=True).ok
+    assert blamed(doctor.preflight(chain(a=lambda x: types.SimpleNamespace(y=(-x).sqrt())), X)) == {"not-finite": {"a"}}
+
+
+def test_a_number_names_a_gpu():
+    assert doctor.preflight(nn.Linear(8, 8), X, device=99).findings[0].id == "device-unavailable"

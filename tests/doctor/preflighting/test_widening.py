@@ -134,3 +134,9 @@ print(used)
         "cdist in float16 on toy ran in float32 on the CPU (1 call)",
         "neg_ in float16 on toy ran in float16 on the CPU (1 call)",
     ]
+
+
+def test_a_value_that_does_not_fit_is_no_missing_kernel():
+    with doctor.fallbacks() as used, pytest.raises(RuntimeError, match="out of bounds"):
+        torch.randint(0, 100_000, (2,), dtype=torch.float16)
+    assert not used
