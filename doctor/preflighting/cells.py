@@ -116,6 +116,7 @@ def require(
     *ops: str, dtype: object = None, backend: str = "torch", device: object = "cpu", native: bool = False
 ) -> None:
     """Raise ``Incompatible``, with the cause and the fix, unless all these ops work."""
+    ops = tuple(op for given in ops for op in (given if isinstance(given, list | tuple | set) else [given]))
     if not ops:
         raise UsageError("name at least one op")
     with Lab(Settings(jobs=1)) as lab:

@@ -70,6 +70,7 @@ class Scan:
         self._hopeless: tuple[Exception, Seen] | None = None
         #: By whether it is NaN: the first op that made such a value, not through an overflow.
         self._origins: dict[bool, Seen] = {}
+        self._log_of_zero: Seen | None = None
         #: The model's own inputs, if they are to be compared with the weights that they meet.
         self.inputs: list[torch.Tensor] = []
         self.places = Places()
@@ -110,6 +111,8 @@ class Scan:
         if nan or any(bool(tensor.isposinf().any()) for tensor in odd):
             message = f"the {what} hold NaN or infinity, which came with the inputs or the weights"
             self.keep(self._origins.get(nan) or Seen(Incident(NOT_FINITE, "(model)", "forward", message)))
+        elif self._log_of_zero and any(bool(tensor.isneginf().any()) for tensor in odd):
+            self.keep(self._log_of_zero)
 
     def _unified(self, op: Any, args: Any, kwargs: Any, run: Handler, kind: str, message: str) -> Any:
         """Give the op tensors of one device, or of one dtype. Raises if that is not what it lacked."""
@@ -189,6 +192,9 @@ class Scan:
     def _note_origin(self, op: Any, inputs: list[torch.Tensor], result: torch.Tensor) -> None:
         """``inputs`` may have been overwritten, so the first op counts whatever they hold."""
         nan = bool(result.isnan().any())
+        if result.dtype == torch.float16 and name_of(op).rstrip("_") in ("log", "log2", "log10") and not nan:
+            message = "it gives minus infinity: its argument is zero in float16"
+            self._log_of_zero = self._log_of_zero or self._here(NOT_FINITE, name_of(op), message)
         passed_on = any(has_values(one) and one is not result and bool(one.isnan().any()) for one in inputs)
         if (nan or bool(result.isposinf().any())) and not passed_on:
             message = f"it gives {'NaN' if nan else 'infinity'}"

@@ -322,3 +322,13 @@ def test_outputs_are_found_inside_any_object(chain):
 
 def test_a_number_names_a_gpu():
     assert doctor.preflight(nn.Linear(8, 8), X, device=99).findings[0].id == "device-unavailable"
+
+
+def test_an_epsilon_that_float16_loses_before_a_logarithm():
+    class Log(nn.Module):
+        def forward(self, x):
+            return (x.relu() + 1e-9).log()
+
+    model = nn.Sequential(Log())
+    assert blamed(doctor.preflight(model, X - 1, "float16")) == {"not-finite": {"0"}}
+    assert doctor.preflight(model, X - 1, "float32").ok and doctor.preflight(model, X, "float16").ok
