@@ -21,7 +21,7 @@ from doctor.models.source import resolve
 from doctor.optimizing.candidate import size_of
 from doctor.optimizing.goal import Goal
 from doctor.optimizing.job import Job
-from doctor.optimizing.optimizer import track_for
+from doctor.optimizing.original import track_for
 from doctor.optimizing.samples import MOST, TEXTS_IN_A_CALL, divide
 from doctor.palettizing import proof
 from doctor.palettizing.conversion import Converter

@@ -16,8 +16,6 @@ class Reference(NamedTuple):
     outputs: str
     #: How they were got, for the report.
     method: str = ""
-    #: Why a call has none.
-    message: str = ""
 
 
 def home_of(model: Opened) -> Target:
@@ -28,12 +26,11 @@ def home_of(model: Opened) -> Target:
 
 def reference(bench: Bench, model: Opened, as_meant: bool) -> Reference:
     """With ``as_meant``, scales that a converter rounded count with their first values."""
-    home, graph, message = home_of(model), model.graph, ""
+    home, graph = home_of(model), model.graph
     spoilt = as_meant and graph and any(rounded_scales(graph))
     if not spoilt and not bench.lab.backend(home.backend).why_unavailable(home.device):
         trial = bench.trial(model, home)
-        message = trial.message
         if not trial.status or not graph:
-            return Reference(trial.outputs, f"the original on {home.title}", message)
+            return Reference(trial.outputs, f"the original on {home.title}")
     found = values.evaluate(bench, model, widen=True)
-    return Reference(found.outputs if found.exact else "", found.method, message)
+    return Reference(found.outputs if found.exact else "", found.method)

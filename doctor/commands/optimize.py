@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from argparse import Namespace
 
@@ -11,9 +12,17 @@ from doctor.models import source as sources
 from doctor.optimizing.goal import Goal
 from doctor.optimizing.order import Order
 from doctor.report import Report
+from matrix.errors import UsageError
+
+#: The files of a result that have the ending of a report.
+_TAKEN = ("manifest.json", "recipe.json", "sensitivity.json", "model.xml")
 
 
 def run(options: Namespace) -> Report:
+    inside = os.path.join(os.path.realpath(options.output), "")
+    for path in options.report:
+        if os.path.realpath(path).startswith(inside) and os.path.basename(path).lower() in _TAKEN:
+            raise UsageError(f"cannot write the report {path}: that name belongs to the result.")
     source = sources.resolve(options.model, options.trust, options.task, options.component)
     goal = Goal(options.goal, options.fidelity, options.bits, options.target, options.native, options.dry_run)
     options.python = None

@@ -46,7 +46,8 @@ def _in_dtype(values: np.ndarray, port: Port) -> np.ndarray | None:
     if wanted is None or values.dtype == wanted:
         return values if wanted or port.dtype != "string" or values.dtype.kind in "US" else None
     if values.dtype.kind == wanted.kind == "f":
-        return values.astype(wanted)
+        with np.errstate(over="ignore"):
+            return values.astype(wanted)
     whole = values.dtype.kind in "iub" and wanted.kind in "iub"
     return values.astype(wanted) if whole and np.array_equal(values.astype(wanted), values) else None
 

@@ -54,17 +54,40 @@ def _as_file(lab: LiveLab, model: Any) -> str:
     raise UsageError(f"a model is a torch module, an ONNX or OpenVINO model, or a path, not a {type(model).__name__}.")
 
 
+def _parts(item: Any) -> dict[Any, Any]:
+    return (
+        dict(item) if isinstance(item, Mapping) else dict(enumerate(item if isinstance(item, tuple | list) else [item]))
+    )
+
+
+def _tensors_only(items: list[Any]) -> list[Any]:
+    """A module's other arguments become constants, so every call must have the first one's."""
+    plain = (bool, int, float, str, type(None))
+    constants = {key: value for key, value in _parts(items[0]).items() if isinstance(value, plain)}
+    found = []
+    for number, item in enumerate(items if constants else ()):
+        parts = _parts(item)
+        if any(parts.pop(key, ...) != value for key, value in constants.items()):
+            raise UsageError(f"item {number} of the inputs differs from the first in an argument that is no tensor.")
+        found.append(parts if isinstance(item, Mapping) else tuple(parts.values()))
+    return found or items
+
+
 def _of_module(lab: LiveLab, model: Any, items: list[Any]) -> sources.Source:
     if not items or isinstance(items[0], str):
         raise UsageError("a torch module needs inputs as tensors: one call, or an iterable of calls.")
+    # Only leaves can be copied, and weight_norm keeps a computed weight on its module.
+    held = [*(value for module in model.modules() for value in vars(module).values()), *_parts(items[0]).values()]
+    leaves = {id(value): value.detach().clone() for value in held if _is_a(value, "torch", "Tensor")}
     try:
-        own = copy.deepcopy(model)
+        own, example = copy.deepcopy((model, items[0]), leaves)
     except Exception as error:
         raise UsageError(f"the model is worked on as a copy, and cannot be copied: {error}") from error
-    return {"format": "torch", "kind": "factory", "target": lab.share("model", lambda: (own, items[0]))}
+    return {"format": "torch", "kind": "factory", "target": lab.share("model", lambda: (own, example))}
 
 
-def _of_items(lab: LiveLab, items: list[Any]) -> str:
+def _of_items(lab: LiveLab, items: list[Any], for_module: bool) -> str:
+    items = _tensors_only(items) if for_module else items
     if not all(isinstance(item, str) for item in items):
         return lab.share("inputs", lambda: items)
     path = os.path.join(workspace(lab), "texts.txt")
@@ -122,7 +145,7 @@ def optimize(
             os.fspath(model) if named else type(model).__name__,
             source,
             os.fspath(output or os.path.join(workspace(lab), "unused")),
-            None if is_example else os.fspath(inputs) if by_path else _of_items(lab, items),
+            None if is_example else os.fspath(inputs) if by_path else _of_items(lab, items, is_module),
             Goal(goal, fidelity, bits, target, native, dry_run),
             Filters(*map(_several, (backend, device, dtype))).checked(lab.catalog),
             logits=_several(logits),

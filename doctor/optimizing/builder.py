@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -27,7 +27,8 @@ from probes.backends import BACKENDS
 from probes.models import calls
 from probes.outcome import UNAVAILABLE, UNSUPPORTED
 
-_TORCH_FORMS = {"trace": "", "program": "saved with torch.export", "code": "saved as its own code and weights"}
+AS_CODE = "saved as its own code and weights"
+_TORCH_FORMS = {"trace": "", "program": "saved with torch.export", "code": AS_CODE}
 #: A repair evaluates the model node by node, so it gets only so many calls.
 _REPAIR_CALLS = 8
 
@@ -101,10 +102,13 @@ class Builder:
             file = (own_copy(self._lab, model) if model is self._job.model else model).source["path"]
         return replace(self.at(path, file), steps=list(filter(None, [form.route])))
 
-    def routes(self, path: Path) -> Iterator[Candidate]:
-        """The model as it is, by each route to that backend in turn. Each is made only when it is asked for."""
-        eager = path.backend == "torch"
-        for form in _TORCH_FORMS if eager else self._forms.of(Target(*path[:3])):
+    def routes(self, path: Path, like: Sequence[str] | None = None) -> Iterator[Candidate]:
+        """The model as it is, by each route to that backend in turn. Each is made only when it is asked for.
+
+        ``like`` has the steps of a model in torch's own format, and keeps to the form that they name.
+        """
+        own = [form for form, step in _TORCH_FORMS.items() if like is None or step == "".join(like)]
+        for form in own if path.backend == "torch" else self._forms.of(Target(*path[:3])):
             try:
                 yield self._in_torch(path, form) if isinstance(form, str) else self._in_form(path, form)
             except Failed as failure:

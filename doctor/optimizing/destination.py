@@ -29,7 +29,9 @@ class Destination:
 
     def check(self) -> None:
         """Say now, and not after the work, that the result cannot go there."""
-        if not self._output or (os.path.lexists(self._place) and not os.path.isdir(self._place)):
+        if not self._output:
+            raise UsageError("the folder for the result has no name.")
+        if os.path.lexists(self._place) and not os.path.isdir(self._place):
             raise self._refusal("it is a file, and the result is a folder")
         if clash := next((path for path in self._inputs if _within(path, self._place)), None):
             raise self._refusal(f"that would overwrite the input {clash}")
@@ -69,6 +71,10 @@ class Destination:
                 raise self._refusal(f"its file {name} is not from optdoctor, and would be overwritten")
             os.makedirs(os.path.dirname(new), exist_ok=True)
             shutil.copy2(old, new, follow_symlinks=False)
+        for root, folders, names in os.walk(self._place):
+            if not folders and not names:
+                os.makedirs(os.path.join(self.draft, os.path.relpath(root, self._place)), exist_ok=True)
+        shutil.copymode(self._place, self.draft)
 
     def commit(self) -> None:
         self.check()

@@ -12,9 +12,11 @@ from typing import Any
 from doctor import __version__, files
 from doctor.optimizing import manifest
 from doctor.optimizing.job import Job
+from doctor.optimizing.samples import is_calibrated
 from doctor.optimizing.track import Entrant
 from doctor.privacy import scrubbed
 from doctor.report import Path
+from probes.models import calls
 
 SCRIPT = "run.py"
 _FUTURE = "from __future__ import annotations\n"
@@ -61,7 +63,7 @@ def _write(folder: str, fields: dict[str, Any]) -> None:
 
 def describe(job: Job, entrant: Entrant, path: Path) -> None:
     """Write the manifest. It lists every file that the folder has by now."""
-    environment = job.lab.environment.to_json()
+    environment, tried = job.lab.environment.to_json(), calls.load(job.samples.usual)
     inputs = [
         {
             "name": port.name,
@@ -70,13 +72,14 @@ def describe(job: Job, entrant: Entrant, path: Path) -> None:
             "optional": port.optional,
         }
         for port in job.model.inputs
+        if not port.optional or port.name in tried  # a conversion may have made a constant of it
     ]
     measured = {"milliseconds": path.milliseconds, "snr_db": path.snr_db, **(path.measured or {})}
     told = {
         "source": job.model.name,
         "path": {"id": path.id, **{name: getattr(path, name) for name in ("backend", "device", "dtype", "status")}},
         "goal": job.goal.to_json(),
-        "measurements": {**measured, "inputs": job.samples.note},
+        "measurements": {**measured, "inputs": job.samples.note(is_calibrated(path.backend))},
         "versions": {"python": environment["python"], **environment["packages"]},
         "machine": {name: environment[name] for name in ("system", "cpu", "gpus")},
     }

@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from doctor.optimizing import manifest
+from doctor.wording import gist
 from matrix.errors import UsageError
 from probes import guest
 from probes.backends import BACKENDS, loading
 from probes.models.folder import open_folder
+from probes.stages import message_of
 
 
 def load(folder: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
@@ -30,4 +32,7 @@ def load(folder: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
             open_runner = spec.part("standalone").open_runner
     except ModuleNotFoundError as error:
         raise UsageError(f"{path} runs on {spec.title}: {error}. Install {spec.distributions[0]}.") from error
-    return open_folder(path, open_runner)
+    try:
+        return open_folder(path, open_runner)
+    except Exception as error:  # each runtime has kinds of its own
+        raise UsageError(f"{path} does not load on {spec.title}: {gist(message_of(error), 400)}") from error

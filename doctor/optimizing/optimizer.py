@@ -5,25 +5,19 @@ from __future__ import annotations
 import os
 from collections.abc import Sequence
 
-import numpy as np
-
 from doctor import paths
 from doctor.checking import faults
-from doctor.checking.bench import Bench
-from doctor.checking.reference import home_of, reference
-from doctor.checking.survey import Surveyor
-from doctor.models.inputs import Calls
 from doctor.optimizing import folder
-from doctor.optimizing.builder import Builder
+from doctor.optimizing.builder import AS_CODE, Builder
 from doctor.optimizing.candidate import Candidate
 from doctor.optimizing.job import Job, Result
+from doctor.optimizing.original import Unverifiable, track_for
 from doctor.optimizing.plan import Plan, Planned
 from doctor.optimizing.search import Search
-from doctor.optimizing.track import Failed, Track
+from doctor.optimizing.track import Failed
 from doctor.report import ERROR, WARNING, Finding, Path
 from doctor.wording import count, gist, size
-from matrix.errors import UsageError, suggestion
-from matrix.selection import Filters
+from matrix.errors import UsageError
 from probes.models import PERFECT, calls
 from probes.outcome import SKIPPED, WRONG
 
@@ -33,46 +27,6 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 5, 15
 #: Paths that are this close are as good as each other, and the more faithful one wins.
 _TIE = 0.02
 _NOISY = 0.15
-
-
-class Unverifiable(Exception):
-    """The original gives nothing to compare with."""
-
-    def __init__(self, why: str, findings: Sequence[Finding] = ()) -> None:
-        super().__init__(why)
-        self.findings = findings
-
-
-def _why_it_does_not_run(job: Job, given: Calls) -> list[Finding]:
-    home = home_of(job.model)
-    survey = Surveyor(job.lab, job.model, given, Filters(*([part] for part in home)), job.logits).run()
-    met = ((fault, verdict.path.id) for verdict in survey.verdicts for fault in (*verdict.faults, *verdict.warnings))
-    return faults.fold(met, ERROR, "", given.made_up, job.lab.environment)
-
-
-def track_for(job: Job) -> tuple[Track, list[str]]:
-    """Runs the original on every call. Gives the track that judges against it, and its outputs' names."""
-    model, samples = job.model, job.samples
-    if model.graph and model.graph.is_random:
-        raise Unverifiable("it draws random numbers, so no result could be verified")
-    given = Calls([*samples.verification, *samples.odd], samples.made_up, len(samples.odd), "")
-    true = reference(Bench(job.lab, given, job.logits), model, as_meant=True)
-    if not true.outputs and model.graph:  # it may be only the odd calls that it does not take
-        given = given._replace(paths=samples.verification, resized=0)
-        true = reference(Bench(job.lab, given, job.logits), model, as_meant=True)
-    track = Track(job, true.outputs)
-    for call, expected in track.verification:
-        one = given._replace(paths=[call], resized=0)
-        if not true.outputs or not os.path.exists(expected):
-            raise Unverifiable("the original does not run", _why_it_does_not_run(job, one))
-        outputs = calls.load(expected)
-        if any(np.isnan(values).any() for values in outputs.values() if values.dtype.kind == "f"):
-            raise Unverifiable("the original gives NaN", _why_it_does_not_run(job, one))
-    names = [value.name for value in model.graph.proto.graph.output] if model.graph else list(outputs)
-    if unknown := [name for name in job.logits if name not in names]:
-        hint = suggestion(unknown[0], names, f"It has: {', '.join(names)}.")
-        raise UsageError(f"--logits: the model has no output '{unknown[0]}'. {hint}")
-    return track, names
 
 
 def planned(job: Job, plan: Plan, entries: Sequence[Planned]) -> Result:
@@ -149,9 +103,10 @@ class Optimizer:
     def _proven(self, candidate: Candidate) -> bool:
         job = self._job
         job.say(f"loading {candidate.path.id} from its folder in a fresh process")
+        script, pairs = os.path.join(job.folder, folder.SCRIPT), self._track.pairs_for(candidate.path.backend)
         folder.fill(job, candidate.entrant, candidate.reported())
         try:
-            found, odd = self._track.judge_script(candidate.entrant["runtime"], os.path.join(job.folder, folder.SCRIPT))
+            found, odd = self._track.judge_script(candidate.entrant["runtime"], script, pairs)
         except Failed as failure:
             candidate.fail(failure.status, f"its folder does not run: {gist(str(failure), 160)}")
             return False
@@ -178,7 +133,7 @@ class Optimizer:
         if self._search.is_original(winner):
             beaten = "is smaller" if by_size else "beats it by more than the noise"
             return f"is kept{' as repaired' if winner.repairs else ' as it is'}: no path that passes {beaten}"
-        fidelity = "with the same results" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
+        fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
         gain = f"takes {size(winner.size)}" if by_size else f"runs {winner.speedup:.2f}x as fast"
         return f"{gain} with {paths.describe(path)}, {fidelity}"
 
@@ -187,6 +142,10 @@ class Optimizer:
         if winner is None:
             return faults.fold(met, ERROR, "", self._job.samples.made_up, self._job.lab.environment)
         assert winner.pace
+        if AS_CODE in winner.steps:
+            cause = "No export was right, so the folder runs your function again and gives it the measured weights."
+            fix = "Keep the packages and data files that the function reads within its reach."
+            return [Finding("needs-its-code", WARNING, "The result builds the model with your own code", cause, fix)]
         if winner.pace.spread > _NOISY:
             title = f"The timings varied by {winner.pace.spread:.0%} from round to round"
             cause = "Other programs were probably using the machine. That harms some runtimes far more than others."

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import blake2b
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from doctor.models.opened import Opened, workspace
 from doctor.report import WARNING, Finding
 from doctor.wording import count
 from matrix.lab import Lab
+from probes.backends import BACKENDS
 from probes.models import calls
 
 #: Of inputs: the most that are read, the fewest that are split, and the fewest to verify on without a warning.
@@ -22,6 +23,7 @@ MOST, _FEWEST_TO_SPLIT, _ENOUGH = 128, 8, 16
 TEXTS_IN_A_CALL = 4
 _MOST_CALIBRATION_CALLS = 32
 _MADE_UP_CALLS = 8
+_MANY_ROWS, _SMALL_ROW = 67, 4096
 
 
 class Samples(NamedTuple):
@@ -34,15 +36,30 @@ class Samples(NamedTuple):
     odd: list[str]
     #: The call that is timed.
     usual: str
-    #: The number of inputs that the verification has: texts, prompts or calls.
-    verified_on: int
-    note: str
+    #: The numbers of inputs to verify and to calibrate on, and what one is: a text, a prompt or a call.
+    counts: tuple[int, int]
+    noun: str
+    #: Where they came from.
+    origin: str
+    given: bool
     made_up: bool
+    #: What to call each file in a message.
+    names: Mapping[str, str]
 
-    def findings(self, given: bool) -> list[Finding]:
-        if given and self.verified_on >= _ENOUGH:
+    def _verified_on(self, calibrated: bool) -> int:
+        """What was not calibrated is verified on every input."""
+        return self.counts[0] if calibrated else sum(self.counts)
+
+    def note(self, calibrated: bool) -> str:
+        what = f"{count(self._verified_on(calibrated), self.noun)} from {self.origin}" if self.given else self.origin
+        others = f", and calibrated on {self.counts[1]} others" * bool(calibrated and self.calibration)
+        return f"Verified on {what}{others}."
+
+    def findings(self, calibrated: bool) -> list[Finding]:
+        given, verified_on = self.given, self._verified_on(calibrated)
+        if given and verified_on >= _ENOUGH:
             return []
-        what = f"only {count(self.verified_on, 'input')}" if given else "no real inputs but its example"
+        what = f"only {count(verified_on, 'input')}" if given else "its example alone"
         return [
             Finding(
                 "few-inputs",
@@ -78,11 +95,22 @@ def _left_padded(call: dict[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]
         yield {**call, "attention_mask": padded}
 
 
-def _alone(call: dict[str, np.ndarray], model: Opened) -> Iterator[dict[str, np.ndarray]]:
-    """Its first row. An export may have taken it for granted that there are several."""
+def _other_batches(call: dict[str, np.ndarray], model: Opened) -> Iterator[dict[str, np.ndarray]]:
+    """An export may have taken it for granted that there are several rows, or unrolled a loop over a few."""
     rows = {port.name for port in model.inputs if 0 in port.dynamic_axes and port.name in call}
     if any(len(call[name]) > 1 for name in rows):
         yield {name: values[:1] if name in rows else values for name, values in call.items()}
+    # An id may stand for a whole vocabulary of logits.
+    weight = sum(call[name][:1].size * (1 if call[name].dtype.kind == "f" else 100) for name in rows)
+    if model.source.get("kind") == "factory" and 0 < weight <= _SMALL_ROW:
+        yield {
+            name: np.resize(one, (_MANY_ROWS, *one.shape[1:])) if name in rows else one for name, one in call.items()
+        }
+
+
+def is_calibrated(backend: str) -> bool:
+    """Whether its results may have been fitted to the calibration's calls."""
+    return BACKENDS[backend].only_quantized
 
 
 def divide(lab: Lab, model: Opened, given: Calls, source: str | None) -> Samples:
@@ -108,10 +136,13 @@ def divide(lab: Lab, model: Opened, given: Calls, source: str | None) -> Samples
     spare = groups[1::2][:_MOST_CALIBRATION_CALLS] if splits else []
     checked = [group for group in groups if group not in spare]
     verification = [path for group in checked for path in group]
-    odd = [*given.paths[len(given.paths) - given.resized :], *map(kept, (*_left_padded(first), *_alone(first, model)))]
+    odd = [
+        *given.paths[len(given.paths) - given.resized :],
+        *map(kept, (*_left_padded(first), *_other_batches(first, model))),
+    ]
     noun = "text" if given.of_texts else "prompt" if given.groups else "call"
-    what = f"{count(inputs_in(checked), noun)} from {source}" if source else given.origin
-    note = f"Verified on {what}" + (f", and calibrated on {inputs_in(spare)} others." if spare else ".")
     usual = sorted(verification, key=os.path.getsize)[len(verification) // 2]
     calibration = [path for group in spare for path in group]
-    return Samples(calibration, verification, odd, usual, inputs_in(checked), note, given.made_up)
+    counts, names = (inputs_in(checked), inputs_in(spare)), dict(zip(own, given.names, strict=False))
+    origin = source or given.origin
+    return Samples(calibration, verification, odd, usual, counts, noun, origin, bool(source), given.made_up, names)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from doctor.checking.bench import Target
@@ -22,6 +23,7 @@ from probes.outcome import EMULATED, OK, SKIPPED, UNSUPPORTED, WRONG, works
 _DUEL_ROUNDS = 3
 #: So far under the gate after the first few calls, the others are spared.
 _HOPELESS_DB = 6
+_ODD_SLACK_DB = {"float16": 20, "bfloat16": 20}
 #: A path that is far too slow to win is verified only for this long.
 _LOSERS_MILLISECONDS = 3000
 
@@ -38,9 +40,10 @@ class Search:
 
     def miss(self, path: Path, found: Fidelity, odd: Fidelity) -> str:
         """Why it does not pass. A figure within its own error of the gate would miss it on other inputs."""
-        gate, rounds = self._job.goal.gate, path.dtype != self._job.model.dtype
-        # One odd call says little of a rounded model's fidelity, and enough of a conversion's.
-        if odd.fault or (not rounds and odd.snr_db < min(gate.snr_db, found.snr_db - _HOPELESS_DB)):
+        gate = self._job.goal.gate
+        # One odd call says enough of a conversion, and little of int8, whose float model has passed it.
+        slack_db = _HOPELESS_DB if path.dtype == self._job.model.dtype else _ODD_SLACK_DB.get(path.dtype, math.inf)
+        if odd.fault or odd.snr_db < min(gate.snr_db, found.snr_db - slack_db):
             return gate.miss(found) or f"at another size or padding, {odd.describe()}"
         close = found.snr_db - found.error_db < gate.snr_db
         return gate.miss(found) or f"within its error (±{found.error_db:.1f}) of {gate.snr_db:g} dB" * close
@@ -62,7 +65,7 @@ class Search:
             candidate.path = path._replace(status=EMULATED, runs_as=runs_as) if runs_as else path
         candidate.pace = track.race([self.original, entrant] if self.original else [entrant], _DUEL_ROUNDS)[-1]
         few = max(int(_LOSERS_MILLISECONDS / candidate.pace.milliseconds), 1)
-        pairs = track.verification if self._could_win(candidate, by=0.8) else track.verification[:few]
+        pairs = track.pairs_for(path.backend)[: None if self._could_win(candidate, by=0.8) else few]
         candidate.fidelity = found = track.judge(entrant, pairs, self._job.goal.gate.snr_db - _HOPELESS_DB)
         try:
             odd = found if self._job.goal.gate.miss(found) else track.judge(entrant, track.odd)
@@ -88,11 +91,11 @@ class Search:
         self._job.say(f"{shown.id}: {'; '.join(filter(None, (figures, shown.reason)))}")
         return candidate
 
-    def _by_any_route(self, path: Path) -> Candidate:
+    def _by_any_route(self, path: Path, like: Sequence[str] | None = None) -> Candidate:
         """Where a backend has a converter of its own, the first two routes give other graphs, so both are timed."""
         compares = self._job.goal.aim == "speed" and "convert" in BACKENDS[path.backend].offers
         tried: list[Candidate] = []
-        for candidate in self._builder.routes(path):
+        for candidate in self._builder.routes(path, like):
             tried.append(self._tried(candidate))
             if any(one.passes for one in tried) and len(tried) > compares:
                 break
@@ -161,6 +164,13 @@ class Search:
         way, path = planned
         if way.dtype == "float32":
             return self.base(path.backend, path.device)
+        if way.direct and way.backend == "torch":  # a form that is wrong in float32 is no better in fewer bits
+            full = self.base("torch", "cpu")
+            return (
+                self._by_any_route(path, full.steps)
+                if full.passes
+                else Candidate(path).fail(SKIPPED, "it fails in float32")
+            )
         if way.direct:
             return self._by_any_route(path)
         # An NPU has no float32, so its models come from the CPU's.

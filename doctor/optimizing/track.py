@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from doctor.models.opened import workspace
 from doctor.optimizing.job import Job
+from doctor.optimizing.samples import is_calibrated
 from matrix.jobs import Reply, Request
 from probes.models import PERFECT
 from probes.models.fidelity import Fidelity
@@ -61,13 +62,17 @@ def pace_of(times: Sequence[float], original: Sequence[float]) -> Pace:
 
 class Track:
     def __init__(self, job: Job, reference: str) -> None:
-        """``reference`` is the prefix of the original's outputs for the verification's calls and then the odd ones."""
-        self._job = job
-        inputs = [*job.samples.verification, *job.samples.odd]
+        """``reference`` is the prefix of the original's outputs: for the verification, the calibration and the odd."""
+        self._job, samples = job, job.samples
+        inputs = [*samples.verification, *samples.calibration, *samples.odd]
         pairs = [(call, f"{reference}.{number}.npz") for number, call in enumerate(inputs)]
-        self.verification = pairs[: len(job.samples.verification)]
+        self.verification = pairs[: len(samples.verification)]
+        self.everything = pairs[: len(inputs) - len(samples.odd)]
         #: Only those that the original takes.
-        self.odd = [pair for pair in pairs[len(self.verification) :] if os.path.exists(pair[1])]
+        self.odd = [pair for pair in pairs[len(self.everything) :] if os.path.exists(pair[1])]
+
+    def pairs_for(self, backend: str) -> list[Pair]:
+        return self.verification if is_calibrated(backend) else self.everything
 
     def _ask(self, entrant: Entrant, name: str, label: str, **arguments: Any) -> Any:
         request = Request(entrant["runtime"], f"probes.models.race:{name}", arguments)
@@ -88,9 +93,9 @@ class Track:
         request = Request(entrant["runtime"], "probes.models.trial:run", arguments)
         return value_of(self._job.lab.submit([request], "Verifying")[0]).get("runs_as")
 
-    def judge_script(self, runtime: str, script: str) -> list[Fidelity]:
+    def judge_script(self, runtime: str, script: str, pairs: Sequence[Pair] = ()) -> list[Fidelity]:
         """In a fresh process: on the verification's calls, and on the odd ones."""
-        arguments = {"script": script, "groups": [self.verification, self.odd], "logits": self._job.logits}
+        arguments = {"script": script, "groups": [pairs or self.verification, self.odd], "logits": self._job.logits}
         request = Request(runtime, "probes.models.race:judge_folder", arguments, fresh=True)
         return [Fidelity(*found) for found in value_of(self._job.lab.submit([request], "Verifying")[0])]
 

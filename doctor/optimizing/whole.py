@@ -93,9 +93,8 @@ def _with_fewer_axes(job: Job, order: Order, result: Result) -> Result:
             job.say("no export keeps every axis dynamic: trying with only the batch")
             odd = inputs.gather(job.lab, model, job.samples.usual).paths[1:]
             result = optimizer.optimize(job._replace(model=model, samples=job.samples._replace(odd=odd)))
-            return result._replace(
-                notes=[*result.notes, "Only the batch is dynamic: no export kept the other axes so."]
-            )
+            note = "Only the batch is dynamic: no export kept the other axes so."
+            return result._replace(notes=[*result.notes, *[note] * bool(result.chosen)])
     return result
 
 
@@ -130,9 +129,11 @@ def _results(lab: Lab, order: Order, draft: str, say: Say) -> Iterator[tuple[str
             os.makedirs(place, exist_ok=True)
         told = (lambda line, name=name: say(f"{name}: {line}")) if name else say
         result = _optimize(Job(lab, model, divided, order.goal, order.filters, order.logits, place, told), order)
-        done = bool(result.chosen)
-        findings = [*result.findings, *checked[name], *(divided.findings(bool(order.inputs)) if done else ())]
-        yield name, result._replace(findings=findings, notes=[*[divided.note] * done, *result.notes])
+        findings, notes = [*result.findings, *checked[name]], list(result.notes)
+        if result.chosen:
+            calibrated = samples.is_calibrated(result.chosen.backend)
+            findings, notes = findings + divided.findings(calibrated), [divided.note(calibrated), *notes]
+        yield name, result._replace(findings=findings, notes=notes)
 
 
 def _placed(path: Path, result: Result, name: str, output: str) -> Path:

@@ -10,7 +10,7 @@ from doctor.checking.faults import Fault
 from doctor.models import inputs
 from doctor.models.opened import workspace
 from doctor.optimizing.job import Job
-from doctor.optimizing.optimizer import track_for
+from doctor.optimizing.original import track_for
 from doctor.optimizing.track import Failed, Track
 from doctor.palettizing.package import Package, ask
 from doctor.wording import gist, listed

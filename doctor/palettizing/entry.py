@@ -5,7 +5,7 @@ from __future__ import annotations
 from doctor.checking import faults
 from doctor.optimizing.goal import Goal
 from doctor.optimizing.job import Job, Result
-from doctor.optimizing.optimizer import Unverifiable
+from doctor.optimizing.original import Unverifiable
 from doctor.optimizing.track import Failed
 from doctor.palettizing import target as targets
 from doctor.palettizing.conversion import Converter, NotConverted

@@ -141,7 +141,7 @@ class Repairer:
         return draft
 
     def _verified(self, model: Opened, converted: bool) -> tuple[Fidelity, str]:
-        true, method, _ = reference(self._bench, self._original, as_meant=True)
+        true, method = reference(self._bench, self._original, as_meant=True)
         if not true:
             raise Refused("nothing here can compute the original's results, so a repair could not be verified", [])
         results = [self._bench.trial(model, self._target._replace(dtype=model.dtype)).outputs]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -57,6 +58,13 @@ def _preprocessor(kind: str, place: str, trust: bool, subfolder: str = "") -> An
         raise Stopped(UNSUPPORTED, "build", f"the model's {kind[4:]} does not load: {message_of(error)}") from error
 
 
+def _positions(place: str, trust: bool) -> int:
+    """Some tokenizers do not know their model's limit. RoBERTa keeps two positions for itself."""
+    with suppress(Stopped, AttributeError, TypeError):
+        return int(_preprocessor("AutoConfig", place, trust).max_position_embeddings) - 2
+    return _MOST_TOKENS
+
+
 def from_texts(
     texts: Sequence[str],
     place: str,
@@ -70,7 +78,7 @@ def from_texts(
     """``length`` is the number of tokens, if the model takes only one."""
     tokenizer = _preprocessor("AutoTokenizer", place, trust, subfolder)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    limit = length or min(tokenizer.model_max_length, _MOST_TOKENS)
+    limit = length or min(tokenizer.model_max_length, _MOST_TOKENS, _positions(place, trust))
 
     def call(group: Sequence[str]) -> dict[str, np.ndarray]:
         encoded = dict(

@@ -18,6 +18,8 @@ def _as_taken(inputs: dict[str, Any], ports: list[dict[str, Any]]) -> dict[str, 
     given = {port["name"]: port for port in ports if port["name"] in inputs}
     arrays = {name: np.asarray(inputs[name], port["dtype"]) for name, port in given.items()}
     for name, port in given.items():
+        if arrays[name].dtype.kind in "iub" and not np.array_equal(arrays[name], inputs[name]):
+            raise TypeError(f"the model takes {name} as {port['dtype']}, which does not hold these values")
         if port["dims"] == ["batch"] and arrays[name].size == 1:
             rows = [len(arrays[key]) for key in given if arrays[key].ndim > 1 and "batch" in (given[key]["dims"] or ())]
             arrays[name] = np.full(max(rows, default=1), arrays[name].item(), port["dtype"])

@@ -52,7 +52,9 @@ def test_the_smallest_result_is_what_it_claims_to_be(run, mlp, data, out, normal
     outputs = library.load(out)(x=x)
     assert list(outputs) == ["y", "a"]
     assert min(map(snr, truth(mlp, x=x), outputs.values())) == pytest.approx(chosen["snr_db"], abs=1)
-    assert said["notes"][0].startswith("Verified on 20 calls") and "20 others" in said["notes"][0]
+    verified = {path["id"]: path["verified_calls"] for path in said["paths"] if path["status"] == "ok"}
+    assert (verified["nncf/cpu/int8"], verified["openvino/cpu/int8#weights"]) == (20, 40)
+    assert f"Verified on {verified[chosen['id']]} calls" in said["notes"][0]
     assert "few-inputs" not in said.blamed
     assert all(path["reason"] for path in said["paths"] if path["id"] != chosen["id"])
 
@@ -195,8 +197,25 @@ def test_a_bad_input_is_named_before_the_work(refused, mlp, data, out, bad, word
     assert words in message
 
 
+def test_an_input_on_which_the_model_fails_is_named(refused, model, data, normal, out):
+    path = model("m (float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
+    np.savez(data(9, lambda: {"a": normal(4), "b": normal(4)}) / "03.npz", a=normal(4), b=normal(5))
+    assert "03.npz" in refused("optimize", path, "-o", out, "--inputs", out.parent / "data", *ORT)
+
+
+def test_an_input_that_became_a_constant_is_not_taken(run, model, normal, out):
+    text = "m (float[4] x, float[4] b, int64[4] k) => (float[4] y) { f = Cast<to=1>(k) y = Sum(x, b, f) }"
+    run("optimize", model(text, b=normal(4)), "-o", out, "--backend", "openvino", "--dtype", "fp32")
+    with pytest.raises(TypeError, match="takes x, k"):
+        library.load(out)(x=normal(4), k=[1] * 4, b=normal(4))
+    with pytest.raises(TypeError, match="does not hold"):
+        library.load(out)(x=normal(4), k=[1.5] * 4)
+
+
 def test_flags_that_make_no_sense(refused, mlp, out):
     assert "strict" in refused("optimize", mlp, "-o", out, "--fidelity", "high")
+    out.mkdir()
+    assert "belongs to the result" in refused("optimize", mlp, "-o", out, "--report", out / "manifest.json")
     assert "coreml" in refused("optimize", mlp, "-o", out, "--bits", 4, *ORT)
     assert "no output 'z'" in refused("optimize", mlp, "-o", out, "--logits", "z", *ORT)
 

@@ -1,5 +1,6 @@
 """`doctor optimize` and `doctor.optimize` on torch models, hub folders and pipelines."""
 
+import dataclasses
 import itertools
 import json
 import runpy
@@ -60,7 +61,7 @@ def test_a_cell_rules_out_a_dtype(run, factory, tmp_path):
 def test_a_model_that_branches_on_its_data_is_kept_as_code(run, factory, tmp_path, normal, snr):
     name, net = factory("self.linear(x) if x.sum() > 0 else -x")
     (tmp_path / "data").mkdir()
-    for number in range(4):
+    for number in range(10):  # one branch's inputs all fall in the half that is kept for calibration
         np.savez(tmp_path / "data" / f"{number}.npz", x=normal(2, 5, 16) + (-1) ** number)
     said = run("optimize", name, "-o", tmp_path / "out", "--inputs", tmp_path / "data", "--dtype", "fp32")
     assert said["chosen"]["id"] == "torch/cpu/float32"
@@ -68,6 +69,38 @@ def test_a_model_that_branches_on_its_data_is_kept_as_code(run, factory, tmp_pat
     (tmp_path / "net.py").unlink()
     for x in (normal(2, 5, 16) + 1, normal(2, 5, 16) - 1):
         assert snr(net(torch.tensor(x)), library.load(tmp_path / "out")(x=x)["output"]) > 100
+
+
+def test_a_trace_that_is_wrong_at_other_sizes_is_not_used_in_fewer_bits(run, factory, tmp_path, normal, snr):
+    name, net = factory("self.linear(x).sum(1) / float(x.shape[1]) ** 0.5")
+    run("optimize", name, "-o", tmp_path / "out", "--backend", "torch", "--dtype", "bf16")
+    x = normal(2, 40, 16)
+    assert snr(net(torch.tensor(x)), library.load(tmp_path / "out")(x=x)["output"]) > 30
+
+
+def test_an_unrolled_loop_over_the_batch_is_seen(run, factory, tmp_path):
+    name, _ = factory("torch.cat([self.linear(part) for part in x.split(16)])", "torch.randn(2, 16)")
+    assert run("optimize", name, "-o", tmp_path / "out", "--backend", "torch", "--dtype", "fp32").code == 0
+    assert len(library.load(tmp_path / "out")(x=np.ones((40, 16)))["output"]) == 40
+
+
+def test_a_live_module_with_a_dataclass_a_constant_weight_norm_and_work_in_place(tmp_path):
+    Pair = dataclasses.make_dataclass("Pair", ["low", "high"])
+
+    class Local(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear = torch.nn.utils.weight_norm(torch.nn.Linear(4, 4))
+
+        def forward(self, x, gain):
+            return Pair(self.linear(x.sub_(1)), gain * x) if gain else 0.5
+
+    items = [(torch.full((2, 4), float(number)), 2.0) for number in range(3)]
+    assert library.optimize(Local(), items, output=tmp_path / "out", backend="ort", dtype="fp32")
+    assert items[0][0].sum() == 0
+    assert library.load(tmp_path / "out")(x=np.full((1, 4), 5))["high"].tolist() == [[8] * 4]
+    with pytest.raises(library.UsageError, match="no tensor"):
+        library.optimize(Local(), (torch.ones(2, 4), 0.0), output=tmp_path / "out", backend="ort", dtype="fp32")
 
 
 def test_a_live_module_is_optimized_and_left_as_it_was(tmp_path, snr):
@@ -108,7 +141,7 @@ def test_a_decoder_on_texts_takes_other_lengths_and_left_padding(run, tmp_path, 
     (tmp_path / "texts.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-16"))
     arguments = "--inputs", tmp_path / "texts.txt", "--backend", "openvino", "--dtype", "fp32"
     said = run("optimize", tmp_path / "gpt", "-o", tmp_path / "out", *arguments)
-    assert "20 texts" in said["notes"][0]
+    assert "40 texts" in said["notes"][0]
     feeds = {"input_ids": np.arange(27).reshape(3, 9) % 10, "attention_mask": np.triu(np.ones((3, 9), "int64"))}
     true = model(**{name: torch.tensor(values) for name, values in feeds.items()}).logits.detach().numpy()
     real = feeds["attention_mask"] > 0

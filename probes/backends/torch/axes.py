@@ -13,7 +13,7 @@ _PICTURE = {(4, 2): "height", (4, 3): "width"}
 
 def _results(subject: Subject, places: Sequence[tuple[int, int]]) -> list[torch.Tensor] | None:
     """With each place, an input's position and an axis, at twice its size. None if the model fails."""
-    tensors = [tensor.detach().cpu() for tensor in subject.example]
+    tensors = [tensor.detach().cpu().clone() for tensor in subject.example]
     tensors = [tensor.float() if tensor.is_floating_point() else tensor for tensor in tensors]
     for position, axis in places:
         tensors[position] = torch.cat([tensors[position]] * 2, axis)
@@ -48,7 +48,7 @@ def with_dynamic(subject: Subject, every: bool) -> Subject:
             if twice and all(two.shape[:1] == (2 * len(one),) for one, two in zip(once, twice) if one.ndim):
                 _open(subject, places, "batch")
                 continue
-        if every and size > 1 and _results(subject, places) is not None:
+        if every and (size > 1 or axis < 2) and _results(subject, places) is not None:
             first = subject.inputs[places[0][0]]
             _open(subject, places, _PICTURE.get((len(first.dims or ()), axis), f"size_{number}"))
     return subject

@@ -60,10 +60,14 @@ def _transformers_ports(model: Any) -> list[Port]:
     return ports
 
 
-def _transformers_subject(model: Any) -> Subject:
+def _transformers_subject(model: Any, component: str | None) -> Subject:
     parameters = inspect.signature(model.forward).parameters
     fixed = {"use_cache": False} if "use_cache" in parameters else {}
-    return Subject(model, _transformers_ports(model), lambda module, tensors: module(**tensors, **fixed))
+    ports = _transformers_ports(model)
+    if component == "decoder" and "encoder_hidden_states" in parameters:  # without them it would skip its attention
+        width = getattr(model.config, "cross_attention_hidden_size", None) or model.config.hidden_size
+        ports.append(Port("encoder_hidden_states", "float32", ["batch", "encoder_sequence", width]))
+    return Subject(model, ports, lambda module, tensors: module(**tensors, **fixed))
 
 
 def _unet_subject(model: Any) -> Subject:
@@ -103,4 +107,6 @@ def _diffusers_subject(model: Any) -> Subject:
 
 def load(source: dict[str, Any]) -> Subject:
     model = network(source)
-    return _diffusers_subject(model) if type(model).__module__.startswith("diffusers") else _transformers_subject(model)
+    if type(model).__module__.startswith("diffusers"):
+        return _diffusers_subject(model)
+    return _transformers_subject(model, source["component"])

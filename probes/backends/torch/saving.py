@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -20,8 +23,15 @@ def _as_code(source: dict[str, Any], folder: str) -> str:
     file = source["target"].rpartition(":")[0]
     if source["kind"] != "factory" or not os.path.isfile(file):
         raise Stopped(UNSUPPORTED, "convert", "the model was not given as a file of code")
-    torch.save(sources.load(source).module.model.state_dict(), os.path.join(folder, "model.pt"))
-    return shutil.copyfile(file, os.path.join(folder, "model.py"))
+    torch.save(sources.load(source).module.model.state_dict(), os.path.join(folder, "rebuilt_model.pt"))
+    home = Path(file).resolve().parent
+    for name, module in list(sys.modules.items()):  # the neighbours that it imported
+        path = Path(str(vars(module).get("__file__") if isinstance(module, ModuleType) else None))
+        top = home / name.partition(".")[0]
+        if path.suffix == ".py" and (path == top.with_suffix(".py") or top in path.parents):
+            os.makedirs(Path(folder, path.relative_to(home)).parent, exist_ok=True)
+            shutil.copyfile(path, Path(folder, path.relative_to(home)))
+    return shutil.copyfile(file, os.path.join(folder, "rebuilt_model.py"))
 
 
 def save(

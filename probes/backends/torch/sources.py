@@ -47,7 +47,7 @@ def _from_program(source: dict[str, Any]) -> Subject:
         program = torch.export.load(file)
     with suppress(ImportError):  # before 2.5 it stays where it was exported
         program = import_module("torch.export.passes").move_to_device_pass(program, source.get("device", "cpu"))
-    subject = from_example(program.module(), *program.example_inputs)
+    subject = from_example(program.module().float(), *program.example_inputs)
     user_inputs = program.graph_signature.user_inputs
     values = [
         node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import runpy
+import sys
 from typing import Any, Callable
 
 import torch
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 def _rebuilt(path: str, settings: dict[str, Any]) -> Callable[..., Any]:
     """A model that cannot be exported is built by its own code again, and gets the weights that were measured."""
+    sys.path.append(os.path.dirname(os.path.abspath(path)))
     model, example = runpy.run_path(path)[settings["function"]]()
     model.float().load_state_dict(torch.load(f"{path[:-3]}.pt", weights_only=True))
     model.eval().to(settings["device"], getattr(torch, settings["dtype"]))

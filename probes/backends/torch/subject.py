@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Callable
@@ -24,6 +25,10 @@ def named_tensors(result: Any, name: str = "output") -> Iterator[tuple[str, torc
     elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
         for key, part in (result if isinstance(result, Mapping) else result._asdict()).items():
             yield from named_tensors(part, str(key) if name == "output" else f"{name}_{key}")
+    elif dataclasses.is_dataclass(result):
+        yield from named_tensors(
+            {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}, name
+        )
     elif isinstance(result, (list, tuple)):
         for position, part in enumerate(result):
             yield from named_tensors(part, f"{name}_{position}" if len(result) > 1 else name)
