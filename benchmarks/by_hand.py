@@ -100,12 +100,16 @@ class ByHand:
         shapes = {"input": [list(self.example[0].shape)]} if self.case.pictures else {}
         return openvino.convert_model(self.module, example_input=self.example, **shapes)
 
+    def _feeds(self, call):
+        """An ONNX file has its own order of inputs, and a converted module has no names."""
+        return call if self.case.onnx else [call[name] for name in self.names]
+
     def _on_openvino(self, model):
         import openvino
 
         openvino.save_model(model, self.folder / "by_hand.xml", compress_to_fp16=False)
         request = openvino.Core().compile_model(model, "CPU").create_infer_request()
-        return lambda call: list(request.infer([call[name] for name in self.names]).values())
+        return lambda call: list(request.infer(self._feeds(call)).values())
 
     def _on_onnxruntime(self, path):
         import onnxruntime
@@ -151,7 +155,7 @@ class ByHand:
 
         model = self._graph()
         first = [op.get_friendly_name() for op in model.get_ordered_ops() if op.get_type_name() == "Convolution"]
-        data = nncf.Dataset(self.calibration, lambda call: [call[name] for name in self.names])
+        data = nncf.Dataset(self.calibration, self._feeds)
         kind = None if len(first) > 5 else nncf.ModelType.TRANSFORMER
         ignored = nncf.IgnoredScope(names=first[:floats])
         return self._on_openvino(nncf.quantize(model, data, model_type=kind, ignored_scope=ignored))

@@ -145,6 +145,7 @@ class Plan:
 
     def make(self) -> list[Planned]:
         """In the order in which to build them."""
-        backends = [name for name in BACKENDS if self._job.filters.admit(name)]
+        filters, own = self._job.filters, self._model.source["format"]
+        backends = [name for name in BACKENDS if filters.admit(name) and (takes(name, own) or name in filters.backends)]
         planned = [entry for backend in backends for entry in self._of_backend(backend)]
         return sorted(planned, key=lambda entry: (entry.target != home_of(self._model), WAYS.index(entry.way)))

@@ -21,7 +21,9 @@ class Step(NamedTuple):
 def _keeping_more(layers: Layers) -> Iterator[Step]:
     convolutions, keep = layers["convolutions"], [*layers["tables"], *layers["heads"]]
     names = [name for name, group in (("the embeddings", "tables"), ("the head", "heads")) if layers[group]]
-    kept = [([], []), *[(names, keep)] * (len(convolutions) < 2)]
+    # Beside many convolutions or feed-forward blocks, a small head is not worth a try of its own.
+    alone = layers["vocabularies"] or (len(convolutions) < 2 and not layers["narrowing"])
+    kept = [([], []), *[(names, keep)] * bool(alone)]
     for number in sorted({-(-len(convolutions) // part) for part in (12, 5, 2)} - {0}):
         kept.append(([*names, f"the first {count(number, 'convolution')}"], [*keep, *convolutions[:number]]))
     if layers["narrowing"]:

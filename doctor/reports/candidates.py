@@ -33,7 +33,7 @@ def table(document: Document) -> tuple[list[str], list[list[str]]]:
             path["status"],
             summary.duration(path["milliseconds"]) if path["milliseconds"] else "",
             *(_figures(path) if measured else ()),
-            ", ".join(filter(None, ("chosen" * (path["id"] in chosen), path["reason"]))),
+            "; ".join(filter(None, ("chosen" * (path["id"] in chosen), path["reason"]))),
         ]
         for path in document["paths"]
     ]
@@ -57,7 +57,7 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         mark, style = ("•", "green") if path.get("planned") else summary.MARKS[path["status"]]
         won = path["id"] in chosen
         lead = [(f"{mark} ", style), (padded(row), "bold" if won else "")]
-        reason = ", ".join(filter(None, ("chosen" * won, path["reason"])))
+        reason = "; ".join(filter(None, ("chosen" * won, path["reason"])))
         room = columns - 2 - len(lead[1][0])
         if len(reason) > room and room < len(reason) / 2:
             yield lead

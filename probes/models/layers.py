@@ -30,6 +30,9 @@ def groups(nodes: Sequence[Node]) -> dict[str, list[str]]:
         "all": [node.name for node in weighted],
         "tables": [node.name for node in weighted if node.role == TABLE],
         "heads": [node.name for node in weighted if node.name in names and feeding.isdisjoint(node.gives)],
+        "vocabularies": [
+            node.name for node in weighted if node.role == PRODUCT and node.shape[-1] > 8 * node.shape[-2]
+        ],
         "products": [node.name for node in weighted if node.role == PRODUCT],
         "convolutions": [node.name for node in weighted if node.role == CONVOLUTION],
         # What follows a feed-forward block's activation has the largest outliers.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import json
-import statistics
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,8 @@ from probes.stages import stage
 
 _open: dict[str, Any] = {}
 _warm: set[str] = set()
-_TURN_SECONDS, _MOST_RUNS = 0.04, 50
+#: In seconds: a turn has four runs unless that is longer than the one, and more while it is shorter than the other.
+_LONG_TURN, _SHORT_TURN, _MOST_RUNS = 0.2, 0.04, 50
 #: torch's and TensorRT's compilers settle only after a few runs.
 _WARM_UP_RUNS = 3
 
@@ -55,13 +55,13 @@ def _go_quiet() -> None:
     """A runtime's idle threads spin for a while after a run, and would slow whoever is timed next."""
     for _ in range(50):
         before = time.process_time()
-        time.sleep(0.02 if sys.platform == "win32" else 0.005)  # its clock ticks every 16 ms
+        time.sleep(0.02 if sys.platform == "win32" else 0.011)  # longer than a tick of the clock
         if time.process_time() - before < 0.001:
             return
 
 
 def turn(model: dict[str, Any], call: str) -> float:
-    """The median milliseconds of a few runs. The first, which finds the caches cold, counts only if it is long."""
+    """The milliseconds of the best of a few runs, which other programs and cold caches disturbed least."""
     run, feeds, key = _opened(model), calls.load(call), json.dumps(model)
 
     def seconds() -> float:
@@ -75,10 +75,10 @@ def turn(model: dict[str, Any], call: str) -> float:
             for _ in range(_WARM_UP_RUNS - 1 if seconds() < 1 else 0):
                 seconds()
         times = [seconds()]
-        while times[0] < 2 * _TURN_SECONDS and sum(times[1:]) < _TURN_SECONDS and len(times) < _MOST_RUNS:
+        while len(times) < _MOST_RUNS and sum(times) < (_SHORT_TURN if len(times) >= 4 else _LONG_TURN):
             times.append(seconds())
     _go_quiet()
-    return 1000 * statistics.median(times[1:] or times)
+    return 1000 * min(times)
 
 
 def _measured(run: Any, pairs: Sequence[Sequence[str]], logits: Sequence[str], hopeless_db: float) -> fidelity.Fidelity:
