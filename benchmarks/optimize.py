@@ -7,6 +7,7 @@ import statistics
 import sys
 import tempfile
 import time
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +115,7 @@ def compare(name, folder):
 if __name__ == "__main__":
     rows = []
     for wanted in sys.argv[1:] or CASES:
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):  # NNCF prints tables
             rows.append(compare(wanted, Path(scratch)))
             print(rows[-1], file=sys.stderr)
     head = ("Model", "Chosen", "Best by hand", "Ratio (quartiles)", "dB claimed", "dB unseen", "Command", "Memory")

@@ -43,21 +43,21 @@ def value_of(reply: Reply, entrant: Entrant | None = None) -> Any:
 class Pace(NamedTuple):
     milliseconds: float
     speedup: float = 1.0
-    #: How far a round's speed-up usually lies from the median, as a fraction of it.
+    #: How far a round's own speed-up usually lies from the rounds' median, as a fraction of it.
     spread: float = 0.0
-    #: Its best turn, which other programs disturbed least.
+    #: Its best turn.
     best: float = 0.0
-
-    @property
-    def beats_original(self) -> bool:
-        return self.speedup > 1 + max(2 * self.spread, _LEAST_GAIN)
+    beats_original: bool = False
 
 
 def pace_of(times: Sequence[float], original: Sequence[float]) -> Pace:
-    ratios = [theirs / ours for ours, theirs in zip(times, original, strict=True)]
-    speedup = statistics.median(ratios)
-    spread = statistics.median_high(abs(ratio / speedup - 1) for ratio in ratios)
-    return Pace(statistics.median(times), speedup, spread, min(times))
+    """By the lower quartiles, since other programs only ever add time. A gain must also show in the usual round."""
+    ours, theirs = (sorted(turns)[len(turns) // 4] for turns in (times, original))
+    ratios = [other / own for own, other in zip(times, original, strict=True)]
+    usual = statistics.median(ratios)
+    spread = statistics.median_high(abs(ratio / usual - 1) for ratio in ratios)
+    beats = min(usual, theirs / ours) > 1 + max(2 * spread, _LEAST_GAIN)
+    return Pace(ours, theirs / ours, spread, min(times), beats)
 
 
 class Track:

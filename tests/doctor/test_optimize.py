@@ -10,7 +10,7 @@ import pytest
 
 import doctor as library
 from doctor.optimizing.goal import gate_of
-from doctor.optimizing.track import Pace, pace_of
+from doctor.optimizing.track import pace_of
 from probes.models.fidelity import Fidelity
 
 ORT = ("--backend", "onnxruntime")
@@ -271,4 +271,4 @@ def test_the_gates():
 def test_a_gain_within_the_noise_is_none():
     assert pace_of([8, 8.1, 7.9, 8, 8], [10] * 5).beats_original
     assert not pace_of([8, 11, 6, 12, 5], [10] * 5).beats_original
-    assert not Pace(1, 1.03, 0).beats_original
+    assert not pace_of([9.7] * 5, [10] * 5).beats_original
