@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from functools import partial
 from importlib import import_module
 from typing import Any, TextIO
 
 from doctor import gates
 from doctor.findings import diagnose
-from doctor.models import inputs, opened, recorded
+from doctor.models import inputs, made_up, opened, recorded
 from doctor.models.given import is_text
 from doctor.models.inputs import Calls
 from doctor.models.opened import Opened
@@ -78,24 +78,26 @@ def _is_grave(path: str, model: Opened) -> bool:
     return any(finding.severity == ERROR for finding in findings_of_calls([calls.load(path)], model.inputs))
 
 
+def _fits(path: str, model: Opened) -> bool:
+    call = calls.load(path)
+    return all(made_up.fits(call[port.name].shape, port) for port in model.inputs)
+
+
 def _with_fewer_axes(job: Job, order: Order, result: Result) -> Result:
     """Eager torch takes more sizes than an export does. If none kept them all, only the batch stays dynamic."""
     exported = [path for path in result.paths if path.backend != "torch" and path.status not in (SKIPPED, UNAVAILABLE)]
     if job.goal.dry_run or not exported or any(path.status in (OK, EMULATED, UNVERIFIED) for path in exported):
         return result
-    with suppress(UsageError):
-        source = {**job.model.source, "every_axis": False}
-        model = opened.open_model(job.lab, order.name, source)
-        if model.inputs != job.model.inputs and all(
-            inputs.fitted(calls.load(path), model.inputs, "")
-            for path in (*job.samples.verification, *job.samples.calibration)
-        ):
-            job.say("no export keeps every axis dynamic: trying with only the batch")
-            odd = inputs.gather(job.lab, model, job.samples.usual).paths[1:]
-            result = optimizer.optimize(job._replace(model=model, samples=job.samples._replace(odd=odd)))
-            note = "Only the batch is dynamic: no export kept the other axes so."
-            return result._replace(notes=[*result.notes, *[note] * bool(result.chosen)])
-    return result
+    model = opened.open_model(job.lab, order.name, {**job.model.source, "every_axis": False})
+    own = [*job.samples.verification, *job.samples.calibration]
+    if model.inputs == job.model.inputs or not all(_fits(path, model) for path in own):
+        return result
+    job.say("no export keeps every axis dynamic: trying with only the batch")
+    odd = inputs.gather(job.lab, model, job.samples.usual).paths[1:]
+    odd += [path for path in job.samples.odd if _fits(path, model)]
+    result = optimizer.optimize(job._replace(model=model, samples=job.samples._replace(odd=odd)))
+    note = "Only the batch is dynamic: no export kept the other axes so."
+    return result._replace(notes=[*result.notes, *[note] * bool(result.chosen)])
 
 
 def _for_coreml(order: Order) -> Order:

@@ -79,9 +79,9 @@ def test_a_trace_that_is_wrong_at_other_sizes_is_not_used_in_fewer_bits(run, fac
 
 
 def test_an_unrolled_loop_over_the_batch_is_seen(run, factory, tmp_path):
-    name, _ = factory("torch.cat([self.linear(part) for part in x.split(16)])", "torch.randn(2, 16)")
-    assert run("optimize", name, "-o", tmp_path / "out", "--backend", "torch", "--dtype", "fp32").code == 0
-    assert len(library.load(tmp_path / "out")(x=np.ones((40, 16)))["output"]) == 40
+    name, _ = factory("torch.cat([self.linear(part) for part in x.split(16)])")
+    assert run("optimize", name, "-o", tmp_path / "out", "--backend", "torch,ort", "--dtype", "fp32").code == 0
+    assert len(library.load(tmp_path / "out")(x=np.ones((40, 5, 16)))["output"]) == 40
 
 
 def test_a_live_module_with_a_dataclass_a_constant_weight_norm_and_work_in_place(tmp_path):
