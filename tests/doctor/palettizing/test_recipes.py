@@ -66,7 +66,7 @@ def test_the_report_says_what_was_not_measured_and_has_both_curves(four_bits):
     assert [one["bits"] for one in even] == [2, 3, 4, 6, 8]
     assert all(one["snr_db"] >= other["snr_db"] for one, other in zip(mixed, even, strict=True))
     assert mixed[2]["size_bytes"] == pytest.approx(chosen["size_bytes"], rel=0.02)
-    with pytest.raises(RuntimeError, match="only on macOS"):
+    with pytest.raises(library.UsageError, match="only on macOS"):
         library.load(out)
 
 
