@@ -112,14 +112,15 @@ def test_a_transformers_folder_on_texts_saved_by_windows(run, tmp_path):
     assert said["chosen"]["snr_db"] > 80
 
 
-def test_an_image_model_on_a_folder_of_mixed_images(run, tmp_path):
+@pytest.mark.parametrize(("family", "trained_at"), [("ViT", 32), ("Dinov2", 64)])
+def test_an_image_model_on_a_folder_of_mixed_images(run, tmp_path, family, trained_at):
     import transformers
     from PIL import Image
 
-    config = transformers.ViTConfig(
-        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=32
+    config = getattr(transformers, f"{family}Config")(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, image_size=trained_at
     )
-    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "vit")
+    getattr(transformers, f"{family}ForImageClassification")(config).save_pretrained(tmp_path / "vit")
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 32, "width": 32}}
     (tmp_path / "vit" / "preprocessor_config.json").write_text(json.dumps(processor))
     (tmp_path / "images").mkdir()

@@ -46,7 +46,7 @@ def _is_out_of_reach(hub: Any, target: str, name: str) -> bool:
     return True
 
 
-def _json(target: str, *parts: str) -> dict[str, Any] | None:
+def read_json(target: str, *parts: str) -> dict[str, Any] | None:
     path = os.path.join(target, *parts)
     if not os.path.isdir(target):
         hub = import_module("huggingface_hub")
@@ -71,7 +71,7 @@ def _json(target: str, *parts: str) -> dict[str, Any] | None:
 
 def _pipeline(target: str) -> dict[str, list[str]]:
     """The library and class of each network in a diffusers pipeline. Empty for any other model."""
-    index = (None if _json(target, "config.json") else _json(target, "model_index.json")) or {}
+    index = (None if read_json(target, "config.json") else read_json(target, "model_index.json")) or {}
     parts = {
         name: entry
         for name, entry in index.items()
@@ -130,7 +130,7 @@ def network(source: dict[str, Any]) -> Any:
     if pipeline and component not in pipeline:
         raise refusal(f"it has no component '{component}'. It has: {', '.join(pipeline)}")
     subfolder = component if pipeline else ""
-    config = _json(target, *filter(None, (subfolder, "config.json")))
+    config = read_json(target, *filter(None, (subfolder, "config.json")))
     if config is None:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from probes.backends.torch.hub import network, refusal
+from probes.backends.torch.hub import network, read_json, refusal
 from probes.backends.torch.subject import Subject
 from probes.models.signature import Port
 
@@ -60,11 +60,25 @@ def _transformers_ports(model: Any) -> list[Port]:
     return ports
 
 
-def _transformers_subject(model: Any, component: str | None) -> Subject:
+def _as_processed(port: Port, target: str) -> Port:
+    """A model that interpolates its positions may have been trained at another size than its processor gives."""
+    dims = list(port.dims or ())
+    if port.name != "pixel_values" or isinstance(dims[-1], str):
+        return port
+    processor = read_json(target, "preprocessor_config.json") or {}
+    size = processor.get("crop_size" if processor.get("do_center_crop") else "size")
+    if isinstance(size, dict) and {"height", "width"} <= set(size):
+        return port._replace(dims=[*dims[:2], size["height"], size["width"]])
+    return port
+
+
+def _transformers_subject(model: Any, source: dict[str, Any]) -> Subject:
     parameters = inspect.signature(model.forward).parameters
     fixed = {"use_cache": False} if "use_cache" in parameters else {}
-    ports = _transformers_ports(model)
-    if component == "decoder" and "encoder_hidden_states" in parameters:  # without them it would skip its attention
+    ports = [_as_processed(port, source["target"]) for port in _transformers_ports(model)]
+    if (
+        source["component"] == "decoder" and "encoder_hidden_states" in parameters
+    ):  # without them it would skip its attention
         width = getattr(model.config, "cross_attention_hidden_size", None) or model.config.hidden_size
         ports.append(Port("encoder_hidden_states", "float32", ["batch", "encoder_sequence", width]))
     return Subject(model, ports, lambda module, tensors: module(**tensors, **fixed))
@@ -109,4 +123,4 @@ def load(source: dict[str, Any]) -> Subject:
     model = network(source)
     if type(model).__module__.startswith("diffusers"):
         return _diffusers_subject(model)
-    return _transformers_subject(model, source["component"])
+    return _transformers_subject(model, source)
