@@ -18,6 +18,7 @@ from doctor.optimizing import samples
 from doctor.optimizing.goal import Goal, gate_of
 from doctor.optimizing.order import Order
 from doctor.optimizing.whole import fulfil
+from doctor.preflighting import live
 from doctor.preflighting.shown import Result
 from matrix.errors import UsageError
 from matrix.lab import Settings
@@ -135,7 +136,7 @@ def optimize(
     by_path = isinstance(inputs, str | os.PathLike)
     items = [] if by_path or inputs is None else _items(inputs)
     with LiveLab(Settings(timeout=timeout)) as lab:
-        named, is_module = isinstance(model, str | os.PathLike), _is_a(model, "torch.nn", "Module")
+        named, is_module = isinstance(model, str | os.PathLike), live.is_module(model)
         if is_module:
             source = _of_module(lab, model, items)
         else:
