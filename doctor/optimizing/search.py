@@ -82,8 +82,7 @@ class Search:
             except Failed as failure:
                 candidate.fail(failure.status, gist(str(failure), 160))
             self._track.close(candidate.entrant)
-            refused = candidate.path.status == UNSUPPORTED and not candidate.pace
-            if refused and candidate.entrant["settings"].get("usual_shapes"):  # fixing its size may be the cause
+            if candidate.path.status in (UNSUPPORTED, WRONG) and candidate.entrant["settings"].get("usual_shapes"):  # fixing its size may be the cause
                 candidate.entrant["settings"]["usual_shapes"] = None
                 return self._tried(candidate.fail(planned, ""))
         shown = candidate.reported()
