@@ -16,18 +16,21 @@ import numpy as np
 import samples
 from timing import table
 
-from doctor.models import inputs, opened
-from doctor.models.source import resolve
-from doctor.optimizing.candidate import size_of
-from doctor.optimizing.goal import Goal
-from doctor.optimizing.job import Job
-from doctor.optimizing.original import track_for
-from doctor.optimizing.samples import MOST, TEXTS_IN_A_CALL, divide
-from doctor.palettizing import proof
-from doctor.palettizing.conversion import Converter
-from doctor.palettizing.search import Search
-from matrix.lab import Lab, Settings
+from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
+from doctor.evaluation.evaluator import Evaluator
+from doctor.models.dataset import load_dataset
+from doctor.models.model import open_model
+from doctor.models.readers import Inputs
+from doctor.models.spec import resolve
+from doctor.strategies import axes
+from doctor.strategies.goal import Goal, Problem
+from doctor.strategies.palettes.search import PaletteSearch
 from matrix.selection import Filters
+from matrix.session import Session, Settings
+from probes.api.models import ModelFile, Target
+from probes.backends.coreml import PACKAGE
+from probes.backends.coreml.recipes import Convert, PaletteProbe, Palettize
 
 MINILM, BUDGETS, TARGET = "sentence-transformers/all-MiniLM-L6-v2", (3, 4, 6), 18
 
@@ -66,12 +69,23 @@ def unet(folder: Path, unseen: bool) -> tuple[str, Path]:
     return str(folder / "unet"), folder
 
 
-def job_for(lab: Lab, case, unseen: bool = False) -> Job:
-    name, source = case(Path(opened.workspace(lab)), unseen)
-    model = opened.open_model(lab, name, resolve(name))
-    given = inputs.gather(lab, model, str(source), (), MOST, TEXTS_IN_A_CALL)
-    divided = divide(lab, model, given, None if unseen else str(source))
-    return Job(lab, model, divided, Goal(), Filters(), (), "", lambda line: print(line, file=sys.stderr))
+def evaluator_for(session: Session, case, unseen: bool = False) -> Evaluator:
+    """With the original's outputs."""
+    name, source = case(Path(session.workspace()), unseen)
+    model = open_model(session, name, resolve(name))
+    dataset = load_dataset(session, model, Inputs(str(source)), most=128, batch=4)
+    evaluator = Evaluator(session, model, dataset if unseen else dataset.split(model), Criteria())
+    assert evaluator.reference
+    return evaluator
+
+
+def search_on(session: Session, case) -> tuple[Evaluator, Evaluation, PaletteSearch]:
+    evaluator = evaluator_for(session, case)
+    candidate = Candidate(Target("coreml", "cpu", "float16"), (Convert(oldest_os=TARGET),))
+    converted = axes.with_most_axes(evaluator, candidate, Criteria())[-1]
+    evaluator = evaluator.narrowed(converted.model.inputs)
+    problem = Problem(evaluator, Goal(), Filters(), "", lambda line: print(line, file=sys.stderr))
+    return evaluator, converted, PaletteSearch(problem, converted, TARGET)
 
 
 def uniform(package: str, bits: int, folder: str) -> str:
@@ -84,16 +98,21 @@ def uniform(package: str, bits: int, folder: str) -> str:
 
 
 def rows(case):
-    with Lab(Settings(timeout=3600)) as lab, tempfile.TemporaryDirectory() as folder:
-        pairs = track_for(job_for(lab, case, unseen=True))[0].verification
-        converted = Converter(job_for(lab, case), "float16", TARGET).run()
-        search = Search(converted, TARGET)
-        points = [search.within(bits) for bits in BUDGETS]
-        packages = [proof.palettized(converted, search.ledger, point.recipe)[0] for point in points]
-        for bits, point, mixed in zip(BUDGETS, points, packages, strict=True):
-            even = mixed._replace(path=uniform(converted.package.path, bits, folder))
-            ours, theirs = (package.replayed(lab, pairs, ()).snr_db for package in (mixed, even))
-            sizes = [f"{size_of(package.path) / 1e6:.2f}" for package in (mixed, even)]
+    with Session(Settings(timeout=3600)) as session, tempfile.TemporaryDirectory() as folder:
+        unseen = evaluator_for(session, case, unseen=True).dataset.samples
+        evaluator, converted, search = search_on(session, case)
+
+        def replayed(package: str) -> float:
+            probe = PaletteProbe(converted.run.config._replace(model=ModelFile(package, PACKAGE)), ())
+            return session.executor("coreml").run(probe.fidelity, unseen, {}).snr_db
+
+        for bits in BUDGETS:
+            point = search.within(bits)
+            palettize = Palettize(tuple(zip(search.allocator.layers, point.allocation, strict=True)))
+            mixed = evaluator.builder.build(Candidate(converted.target, (*converted.candidate.recipes, palettize)))
+            packages = mixed.spec.path, uniform(converted.model.spec.path, bits, folder)
+            ours, theirs = map(replayed, packages)
+            sizes = [f"{size_of(package) / 1e6:.2f}" for package in packages]
             figures = [f"{value:.1f}" for value in (point.fidelity.snr_db, ours, theirs)]
             yield [case.__name__, str(bits), *sizes, *figures, f"{ours - theirs:+.1f}"]
 

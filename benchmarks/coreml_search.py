@@ -6,14 +6,12 @@ import tempfile
 from pathlib import Path
 
 import psutil
-from coreml_recipes import TARGET, job_for, minilm
+from coreml_recipes import minilm, search_on
 from timing import DOCTOR, python, report, seconds, table
 
-from doctor.palettizing.conversion import Converter
-from doctor.palettizing.search import Search
-from matrix.lab import Lab, Settings
+from matrix.session import Session, Settings
 
-#: At one size, and with only the two mends without which BERT does not convert.
+#: At one size, and with only the two workarounds without which BERT does not convert.
 BY_HAND = """
 import coremltools as ct, numpy as np, torch, transformers
 from coremltools.converters.mil import Builder as mb, register_torch_op
@@ -48,12 +46,13 @@ RECIPES = (5, 15, 30)
 
 
 def memory() -> None:
-    with Lab(Settings(timeout=3600)) as lab:
-        search, sizes = Search(Converter(job_for(lab, minilm), "float16", TARGET).run(), TARGET), []
+    with Session(Settings(timeout=3600)) as session:
+        search, sizes = search_on(session, minilm)[-1], []
         for tried in range(1, RECIPES[-1] + 1):
-            search.measured(search.ledger.mixed(search.noises, 2 + tried / 5))
+            search.measured(search.allocator.mixed(search.noises, 2 + tried / 5))
             processes = [psutil.Process(), *psutil.Process().children()]
-            sizes += [f"{sum(one.memory_info().rss for one in processes) / 1e6:.0f} MB"] * (tried in RECIPES)
+            if tried in RECIPES:
+                sizes.append(f"{sum(one.memory_info().rss for one in processes) / 1e6:.0f} MB")
     table(["Memory of all processes", *(f"After {number} recipes" for number in RECIPES)], ["", *sizes])
 
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 import psutil
 from timing import DOCTOR, table
 
-from matrix.jobs import Request
-from matrix.lab import Lab, Settings
+from matrix.jobs import Call, Job
 from matrix.selection import Filters, Selection
+from matrix.session import Session, Settings
 from probes.backends import BACKENDS
+from probes.runtime.cells import run_cell
 
 MB = 1e6
 ROUNDS = 4
@@ -28,11 +29,11 @@ def peak(*arguments: str) -> str:
 
 
 def worker_row(backend: str) -> list[str]:
-    with Lab(Settings(use_cache=False, jobs=1)) as lab:
-        cells = lab.cells_of(Selection(lab.catalog, Filters(backends=[backend])), backend)
+    with Session(Settings(use_cache=False, jobs=1)) as session:
+        cells = session.cells_of(Selection(session.catalog, Filters(backends=[backend])), backend)
         sizes = []
         for _ in range(ROUNDS):
-            lab.submit([Request(backend, "probes.cell:job", {"cell": cell}) for cell in cells])
+            session.submit([Job(backend, Call(run_cell, cell)) for cell in cells])
             sizes.append(sum(child.memory_info().rss for child in psutil.Process().children()))
     growth = (sizes[-1] - sizes[1]) / (len(cells) * (ROUNDS - 2))
     return [backend, f"{len(cells):,}", *(f"{size / MB:.0f} MB" for size in sizes), f"{growth / 1e3:.1f} kB"]

@@ -15,13 +15,16 @@ import onnx
 import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
-from doctor.checking.survey import Surveyor
-from doctor.models import inputs, opened
+from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.evaluation import Candidate
+from doctor.evaluation.evaluator import Evaluator
+from doctor.models.dataset import load_dataset
+from doctor.models.model import open_onnx
+from doctor.models.readers import Inputs
 from matrix.errors import UsageError
-from matrix.lab import Lab
-from matrix.selection import Filters
-from probes.models import calls
+from matrix.session import Session
 from probes.onnx_graph.types import NUMPY, code_of
+from probes.runtime import npz
 
 
 def array_of(value):
@@ -61,18 +64,18 @@ def runs_directly(path, feeds):
     return True, ""
 
 
-def checked(lab, path, given):
-    model = opened.open_onnx(path)
-    filters = Filters(["onnxruntime"], ["cpu"], [model.dtype])
-    (verdict,) = Surveyor(lab, model, inputs.gather(lab, model, given), filters).run().verdicts
-    return not verdict.faults, [fault.kind for fault in verdict.faults], any(fault.node for fault in verdict.faults)
+def checked(session, path, given):
+    model = open_onnx(path)
+    evaluator = Evaluator(session, model, load_dataset(session, model, Inputs(given)), Criteria())
+    faults = evaluator.explain(evaluator.evaluate(Candidate(evaluator.home))).faults
+    return not faults, [fault.kind for fault in faults], any(fault.node for fault in faults)
 
 
 def main():
     warnings.simplefilter("ignore")
     onnxruntime.set_default_logger_severity(4)
     tally, kinds = Counter(), Counter()
-    with tempfile.TemporaryDirectory() as folder, Lab() as lab:
+    with tempfile.TemporaryDirectory() as folder, Session() as session:
         path, given = str(Path(folder, "model.onnx")), str(Path(folder, "inputs.npz"))
         for case in collect_testcases():
             if sys.argv[1:] and not any(word in case.name for word in sys.argv[1:]):
@@ -82,7 +85,7 @@ def main():
                 tally["left out: no .npz holds the inputs"] += 1
                 continue
             onnx.save(case.model, path)
-            calls.save(
+            npz.save(
                 given,
                 {
                     name: value.astype(np.float32) if value.dtype.name == "bfloat16" else value
@@ -91,7 +94,7 @@ def main():
             )
             runs, message = runs_directly(path, feeds)
             try:
-                passes, found, named = checked(lab, path, given)
+                passes, found, named = checked(session, path, given)
             except UsageError as error:
                 passes, found, named = None, [str(error)], False
             tally[

@@ -17,7 +17,7 @@ import psutil
 import doctor
 import matrix
 import probes
-from probes.backends.loading import switch_off_telemetry
+from probes.runtime.loading import switch_off_telemetry
 
 DOCTOR = [sys.executable, "-m", "doctor"]
 

@@ -8,49 +8,36 @@ __version__ = "0.1.0"
 TYPE_CHECKING = False  # importing typing would cost more than all of this file
 
 if TYPE_CHECKING:
-    from doctor.optimizing.api import optimize
-    from doctor.optimizing.loading import load
-    from doctor.preflighting.calibration import check_calibration
-    from doctor.preflighting.cells import require, supports
-    from doctor.preflighting.choice import best_dtype
-    from doctor.preflighting.model import preflight
-    from doctor.preflighting.shown import Incompatible, Result
-    from doctor.preflighting.widening import fallbacks
-    from doctor.report import Finding
-    from matrix.errors import UsageError
-    from probes.outcome import Outcome
-
-__all__ = [
-    "Finding",
-    "Incompatible",
-    "Outcome",
-    "Result",
-    "UsageError",
-    "best_dtype",
-    "check_calibration",
-    "fallbacks",
-    "load",
-    "optimize",
-    "preflight",
-    "require",
-    "supports",
-]
+    from doctor.report import Finding as Finding
+    from doctor.reports.result import Incompatible as Incompatible
+    from doctor.reports.result import Result as Result
+    from doctor.workflows.load import load as load
+    from doctor.workflows.optimize.api import optimize as optimize
+    from doctor.workflows.preflight.calibration import check_calibration as check_calibration
+    from doctor.workflows.preflight.cells import require as require
+    from doctor.workflows.preflight.cells import supports as supports
+    from doctor.workflows.preflight.dtype_choice import best_dtype as best_dtype
+    from doctor.workflows.preflight.fallback_mode import fallbacks as fallbacks
+    from doctor.workflows.preflight.model import preflight as preflight
+    from matrix.errors import UsageError as UsageError
+    from probes.api.outcome import Outcome as Outcome
 
 _HOMES = {
     "Finding": "doctor.report",
-    "Incompatible": "doctor.preflighting.shown",
-    "Outcome": "probes.outcome",
-    "Result": "doctor.preflighting.shown",
+    "Incompatible": "doctor.reports.result",
+    "Outcome": "probes.api.outcome",
+    "Result": "doctor.reports.result",
     "UsageError": "matrix.errors",
-    "best_dtype": "doctor.preflighting.choice",
-    "check_calibration": "doctor.preflighting.calibration",
-    "fallbacks": "doctor.preflighting.widening",
-    "load": "doctor.optimizing.loading",
-    "optimize": "doctor.optimizing.api",
-    "preflight": "doctor.preflighting.model",
-    "require": "doctor.preflighting.cells",
-    "supports": "doctor.preflighting.cells",
+    "best_dtype": "doctor.workflows.preflight.dtype_choice",
+    "check_calibration": "doctor.workflows.preflight.calibration",
+    "fallbacks": "doctor.workflows.preflight.fallback_mode",
+    "load": "doctor.workflows.load",
+    "optimize": "doctor.workflows.optimize.api",
+    "preflight": "doctor.workflows.preflight.model",
+    "require": "doctor.workflows.preflight.cells",
+    "supports": "doctor.workflows.preflight.cells",
 }
+__all__ = list(_HOMES)
 
 
 def __dir__() -> list[str]:

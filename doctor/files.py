@@ -1,34 +1,21 @@
 """Read text however it was saved, and write files whole or not at all."""
 
-from __future__ import annotations
-
 import codecs
+import json
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from matrix.errors import UsageError
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-
-
-def encoding_of(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in data[:4]:
-        encoding = "utf-16-le" if data.index(b"\0") % 2 else "utf-16-be"
-    return encoding
-
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 or UTF-32, with or without a mark; failing those, Windows' Western code page."""
-    try:
-        return data.decode(encoding_of(data))
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+    """UTF-8, UTF-16 or UTF-32, with or without a mark, or else Windows' Western code page."""
+    from bs4.dammit import UnicodeDammit
+
+    if not data.strip(codecs.BOM_UTF8 + codecs.BOM_UTF16):  # for empty text, it would log that decoding failed
+        return ""
+    return UnicodeDammit(data, [json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup or ""
 
 
 def unreadable(path: str, error: OSError) -> UsageError:
@@ -53,9 +40,15 @@ def same_file(one: str, other: str) -> bool:
     return os.path.realpath(one) == os.path.realpath(other)
 
 
-def _partial(path: str) -> str:
-    folder, name = os.path.split(os.path.realpath(path))
-    return os.path.join(folder, f".{name[:100]}.{os.getpid()}.partial")
+@contextmanager
+def writing(path: str) -> Iterator[None]:
+    """A full disk, or a place that may not be written, is for the user to put right."""
+    try:
+        yield
+    except InterruptedError:
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror or error}.") from None
 
 
 def ensure_writable(path: str, inputs: tuple[str, ...] = ()) -> None:
@@ -66,20 +59,14 @@ def ensure_writable(path: str, inputs: tuple[str, ...] = ()) -> None:
         raise UsageError(f"cannot write {path}: it is a folder")
     if not os.path.exists(os.path.dirname(path) or "."):
         raise UsageError(f"cannot write {path}: the folder {os.path.dirname(path)} does not exist")
-    try:
-        open(_partial(path), "wb").close()
-        os.unlink(_partial(path))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+    from matrix.atomic import Draft
+
+    with writing(path):
+        Draft(os.path.realpath(path)).close()
 
 
 def write_text(path: str, text: str) -> None:
-    try:
-        with open(_partial(path), "w", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
-            file.write(text)
-        os.replace(_partial(path), os.path.realpath(path))
-    except OSError as error:
-        raise UsageError(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            os.unlink(_partial(path))
+    from matrix import atomic
+
+    with writing(path):
+        atomic.write_bytes(path, text.encode(errors="backslashreplace"))

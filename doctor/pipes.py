@@ -1,7 +1,5 @@
 """Go on when the reader of a pipe has seen enough, as ``head`` does."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Reports get pasted into public trackers: no home folder, and no tokens."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable
@@ -17,11 +15,8 @@ def scrubber() -> Callable[[str], str]:
     # On Windows it is also spelled with slashes, and with doubled backslashes in what Python prints.
     spellings = {home, os.path.realpath(home), home.replace("\\", "/"), home.replace("\\", "\\\\")}
     homes = sorted(spellings, key=len, reverse=True) if len(home) > 2 else []
-    secrets = [
-        value
-        for name, value in os.environ.items()
-        if name.upper().endswith(_SECRET_NAMES) and len(value) >= _SHORTEST_SECRET
-    ]
+    suspects = [value for name, value in os.environ.items() if name.upper().endswith(_SECRET_NAMES)]
+    secrets = [value for value in suspects if len(value) >= _SHORTEST_SECRET]
 
     def scrub(text: str) -> str:
         for folder in homes:
@@ -42,6 +37,7 @@ def scrubbed(value: Any) -> Any:
 
     def visit(item: Any) -> Any:
         if isinstance(item, str):
+            item = str(item)  # a status or a severity becomes a plain string
             return seen.get(item) or seen.setdefault(item, scrub(item))
         if isinstance(item, dict):
             return {key: visit(part) for key, part in item.items()}

@@ -1,7 +1,5 @@
 """The one result model that every command returns and every format shows."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,17 +7,24 @@ from typing import Any, NamedTuple
 from doctor import __version__
 from doctor.privacy import scrubbed
 from matrix.environment import Environment
-from probes.outcome import Outcome
+from probes.api.outcome import Outcome, Status, Word
 
 SCHEMA = 1
-ERROR, WARNING, INFO = "error", "warning", "info"
+
+
+class Severity(Word):
+    """How much a finding matters, the gravest first."""
+
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
 
 
 class Finding(NamedTuple):
     """A problem in a person's words. ``command`` is the part of the fix that is typed, if any."""
 
     id: str
-    severity: str
+    severity: Severity
     title: str
     cause: str
     fix: str
@@ -49,7 +54,7 @@ class Path(NamedTuple):
     backend: str
     device: str
     dtype: str
-    status: str
+    status: Status
     reason: str = ""
     runs_as: str | None = None
     milliseconds: float | None = None
@@ -75,6 +80,8 @@ class Path(NamedTuple):
 
 @dataclass
 class Report:
+    """All that a command has to say."""
+
     command: str
     #: What was asked for works. It decides between exit status 0 and 1.
     ok: bool
@@ -89,7 +96,7 @@ class Report:
 
     def document(self) -> dict[str, Any]:
         """The JSON form, fit to be posted in public. Every other format is drawn from it."""
-        by_severity = sorted(self.findings, key=lambda finding: (ERROR, WARNING, INFO).index(finding.severity))
+        by_severity = sorted(self.findings, key=lambda finding: list(Severity).index(finding.severity))
         document: dict[str, Any] = scrubbed(
             {
                 "schema": SCHEMA,

@@ -1,14 +1,12 @@
 """``matrix`` and ``probes`` are common names, and a user's own file can hide ours."""
 
-from __future__ import annotations
-
 import os
 import sys
 
 
 def complaint() -> str:
     """One line that names the file in the way, or nothing."""
-    for package, witness in (("matrix", "lab.py"), ("probes", "launch.py")):
+    for package, witness in (("matrix", "session.py"), ("probes", "launch.py")):
         specs = (finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
         spec = getattr(sys.modules.get(package), "__spec__", None) or next(filter(None, specs), None)
         origin = spec and spec.origin

@@ -1,12 +1,17 @@
 """Small pieces of language that findings and reports share."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable
+
+from matrix.environment import Environment
+from probes import dtypes
+from probes.api.models import Target
+from probes.backends import BACKENDS
+
+SHORT = dict(zip(dtypes.ALL, ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool"), strict=True))
 
 
 def count(number: int, noun: str) -> str:
@@ -54,3 +59,24 @@ def size(number: float) -> str:
     """Of a file, in powers of 1000."""
     unit, scale = next(pair for pair in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3), ("B", 0)) if number >= 0.9995 * pair[1])
     return f"{number / (scale or 1):.3g} {unit}"
+
+
+def title_of(target: Target) -> str:
+    backend = BACKENDS[target.backend]
+    return backend.title if len(backend.devices) == 1 else f"{backend.title} on {place(target.device)}"
+
+
+def literal(path: str) -> tuple[str, str]:
+    """A path in Python code: the import that it needs, and the expression. Reports show the home folder as ``~``."""
+    home = os.path.expanduser("~").rstrip("/\\")
+    if home and path.startswith(home + os.sep):
+        return "import os\n", f"os.path.expanduser({'~' + path[len(home) :]!r})"
+    return "", repr(path)
+
+
+def pip(environment: Environment, arguments: str) -> str:
+    """A pip command for the interpreter under test. Environments that uv made have no pip."""
+    python = typed(environment.stack.executable)
+    if "pip" in environment.stack.packages:
+        return f"{python} -m pip {arguments}"
+    return f"uv pip {arguments.replace('uninstall -y', 'uninstall')} --python {python}"

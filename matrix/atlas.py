@@ -3,37 +3,38 @@
 It is advice: it holds only for the releases that it lists, and never decides a status here.
 """
 
-from __future__ import annotations
-
 import json
 import os
-import re
 from functools import cache
 from typing import Any, NamedTuple
 
-from probes.outcome import CRASHED, EMULATED, OK, UNSUPPORTED, WRONG, Cell
+from packaging.version import Version
+
+from probes.api.outcome import Cell, Status
 
 PATH = os.path.join(os.path.dirname(os.path.abspath(__file__)), "atlas.json")
 DEVICE = "cpu"
 #: A history is a letter for each release. Other statuses say nothing about a release, and are left out.
-LETTERS = {OK: "+", EMULATED: "~", WRONG: "W", UNSUPPORTED: "x", CRASHED: "C"}
+LETTERS = {Status.OK: "+", Status.EMULATED: "~", Status.WRONG: "W", Status.UNSUPPORTED: "x", Status.CRASHED: "C"}
 UNKNOWN = "."
 _STATUSES = {letter: status for status, letter in LETTERS.items()}
 
 
 def order(version: str) -> tuple[int, ...]:
-    """For comparing: ``2.1`` equals ``2.1.0+cpu``."""
-    numbers = re.match(r"\d{1,9}(\.\d{1,9}){0,2}", version)
-    return (*map(int, numbers[0].split(".") if numbers else ()), 0, 0, 0)[:3]
+    """For comparing: ``2.1`` equals ``2.1.0+cpu``. What is no version comes first."""
+    try:
+        return (*Version(version).release, 0, 0)[:3]
+    except ValueError:
+        return 0, 0, 0
 
 
 class History(NamedTuple):
     """The status of one cell in each release that gave one, oldest first."""
 
-    statuses: dict[str, str]
+    statuses: dict[str, Status]
 
     def works_in(self, release: str) -> bool:
-        return self.statuses[release] in (OK, EMULATED)
+        return self.statuses[release] in (Status.OK, Status.EMULATED)
 
     @property
     def working(self) -> list[str]:
@@ -75,7 +76,7 @@ class Atlas:
 
 
 def read(path: str) -> Atlas:
-    with open(path, encoding="utf-8") as file:
+    with open(path, "rb") as file:
         return Atlas(json.load(file))
 
 

@@ -1,11 +1,9 @@
 """Remember results under a key made of all that can change them.
 
-A shelf is one file that is replaced whole, so a reader never sees half of one. Two runs that
+A file is replaced whole, so a reader never sees half of one. Two runs that
 write at once can lose each other's additions, which costs only time. A file that fails its
 checksum, or a folder that cannot be written, is as good as an empty cache.
 """
-
-from __future__ import annotations
 
 import json
 import os
@@ -51,7 +49,7 @@ def code_key() -> str:
 
 
 def stack_key(stack: Stack, machine: Machine) -> str:
-    prefixes = (*_COMMON_VARIABLES, *(prefix for spec in BACKENDS.values() for prefix in spec.variables))
+    prefixes = (*_COMMON_VARIABLES, *(prefix for backend in BACKENDS.values() for prefix in backend.variables))
     variables = sorted(item for item in os.environ.items() if item[0].startswith(prefixes))
     return _digest(json.dumps([code_key(), stack, machine, variables]).encode())
 
@@ -64,7 +62,7 @@ def folder() -> str:
     return user_cache_dir("optdoctor", appauthor=False)
 
 
-class Shelf:
+class CacheFile:
     """A dictionary of JSON values that outlives the run. Without a name it lives in memory only."""
 
     def __init__(self, name: str | None) -> None:
@@ -86,24 +84,12 @@ class Shelf:
     def save(self) -> None:
         if not self._path or not self.added:
             return
+        from matrix import atomic
+
         body = json.dumps({**self._read(), **self.added}, separators=(",", ":")).encode()
-        partial = f"{self._path}.{os.urandom(4).hex()}.partial"
-        try:
-            os.makedirs(os.path.dirname(self._path), exist_ok=True)
-            with open(partial, "wb") as file:
-                file.write(_digest(body).encode() + b"\n" + body)
-            os.replace(partial, self._path)
-            _prune(os.path.dirname(self._path))
-        except OSError:
-            with suppress(OSError):
-                os.unlink(partial)
-
-
-def _prune(path: str) -> None:
-    """Drop shelves that nobody wrote for a month, and what a killed run left half written."""
-    ages = {".shelf": _KEPT_SECONDS, ".partial": 60}
-    for entry in os.scandir(path):
-        if ".shelf" in entry.name and time.time() - entry.stat().st_mtime > ages.get(
-            os.path.splitext(entry.name)[1], float("inf")
-        ):
-            os.unlink(entry.path)
+        with suppress(OSError):
+            os.makedirs(folder(), exist_ok=True)
+            atomic.write_bytes(self._path, _digest(body).encode() + b"\n" + body)
+            for entry in os.scandir(folder()):
+                if entry.name.endswith(".shelf") and time.time() - entry.stat().st_mtime > _KEPT_SECONDS:
+                    os.unlink(entry.path)

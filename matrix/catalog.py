@@ -1,26 +1,24 @@
 """The ops that optdoctor knows. Reading the records needs numpy, so their summary is remembered."""
 
-from __future__ import annotations
-
 from typing import Any
 
-from matrix.cache import Shelf, code_key
-from probes.outcome import Cell
+from matrix.cache import CacheFile, code_key
+from probes.api.outcome import Cell
 
 
 class Catalog:
     def __init__(self, use_cache: bool = True) -> None:
         """The summary holds no verdict, so it is read even when nothing may be stored."""
-        shelf = Shelf(f"catalog-{code_key()}")
-        if not shelf.stored:
+        remembered = CacheFile(f"catalog-{code_key()}")
+        if not remembered.stored:
             from probes.catalog import describe
 
-            shelf.added = describe()
+            remembered.added = describe()
             if use_cache:
-                shelf.save()
-        self.ops: dict[str, dict[str, Any]] = shelf.get("ops")
-        self.core: list[str] = shelf.get("core")
-        self.essential: list[str] = shelf.get("essential")
+                remembered.save()
+        self.ops: dict[str, dict[str, Any]] = remembered.get("ops")
+        self.core: list[str] = remembered.get("core")
+        self.essential: list[str] = remembered.get("essential")
 
     def support(self, op: str, backend: str) -> dict[str, Any]:
         """The op's ``dtypes`` and ``variants`` on a backend; both empty if it has no form there."""

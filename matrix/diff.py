@@ -1,13 +1,11 @@
 """What changed between the cells and versions of two reports."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
-from probes.outcome import EMULATED, OK, UNVERIFIED, works
+from probes.api.outcome import Status, works
 
 WORSE, BETTER, CHANGED, MISSING, NEW = "worse", "better", "changed", "missing", "new"
-_RANK = {OK: 4, EMULATED: 3, UNVERIFIED: 1}
+_RANK = {Status.OK: 4, Status.EMULATED: 3, Status.UNVERIFIED: 1}
 
 
 class Change(NamedTuple):
@@ -22,7 +20,7 @@ class Change(NamedTuple):
 
 def _rank(cell: dict[str, Any]) -> int:
     """Emulation on the CPU does not count as working, so it is below emulation in another dtype."""
-    on_cpu = cell["status"] == EMULATED and not works(cell["status"], cell.get("runs_as"))
+    on_cpu = cell["status"] == Status.EMULATED and not works(cell["status"], cell.get("runs_as"))
     return _RANK.get(cell["status"], 0) - on_cpu
 
 
@@ -63,8 +61,5 @@ def _versions(report: dict[str, Any]) -> dict[str, str]:
 
 def version_changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, dict[str, str | None]]:
     before, after = _versions(old), _versions(new)
-    return {
-        name: {"old": before.get(name), "new": after.get(name)}
-        for name in {**before, **after}
-        if before.get(name) != after.get(name)
-    }
+    changed = [name for name in {**before, **after} if before.get(name) != after.get(name)]
+    return {name: {"old": before.get(name), "new": after.get(name)} for name in changed}

@@ -1,13 +1,11 @@
 """What a report says of the machine, the stack and each backend."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 from matrix.machine import Machine
 from matrix.stack import Stack
+from probes.api.backend import Device
 from probes.backends import BACKENDS
-from probes.backends.spec import Device
 
 #: Beside the backends, these decide what runs.
 _OTHER_PACKAGES = ("numpy", "onnx", "onnxscript", "protobuf", "torchvision", "openvino-dev")
@@ -20,7 +18,9 @@ class BackendInfo(NamedTuple):
     version: str = ""
     problem: str = ""
     devices: tuple[Device, ...] = ()
-    build: dict[str, Any] | None = None
+    build: dict[str, str | None] | None = None
+    #: Another backend that it needs, if the problem is that one's.
+    lacks: str = ""
 
     def device(self, name: str) -> Device | None:
         return next((device for device in self.devices if device.name == name), None)
@@ -40,7 +40,7 @@ class Environment(NamedTuple):
     backends: dict[str, BackendInfo]
 
     def to_json(self) -> dict[str, Any]:
-        shown = [*(name for spec in BACKENDS.values() for name in spec.distributions), *_OTHER_PACKAGES]
+        shown = [*(name for backend in BACKENDS.values() for name in backend.distributions), *_OTHER_PACKAGES]
         return {
             "python": self.stack.python,
             "executable": self.stack.executable,

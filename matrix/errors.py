@@ -1,7 +1,5 @@
 """The error for what the user can put right."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 

@@ -1,28 +1,36 @@
-"""What goes to a worker, and what comes back."""
+"""What is sent to a worker."""
 
-from __future__ import annotations
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any, Generic, ParamSpec, TypeVar
 
-from typing import Any, NamedTuple
+from probes.api import wire
+
+T = TypeVar("T")
+P = ParamSpec("P")
 
 
-class Request(NamedTuple):
-    """A call of ``job``, a ``module:function`` in ``probes``, once ``backend`` has been imported."""
+class Call(Generic[T]):
+    """A function of ``probes``, or a method of one of its objects, with arguments that mypy has checked."""
+
+    def __init__(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._function: Callable[..., T] = function
+        self._args, self._kwargs = args, kwargs
+
+    def encoded(self) -> Any:
+        function = self._function
+        owner = function.__self__ if isinstance(function, MethodType) else function.__module__
+        return wire.encode([owner, function.__name__, list(self._args), self._kwargs])
+
+
+@dataclass(frozen=True)
+class Job(Generic[T]):
+    """A call in a worker that has imported ``backend``."""
 
     backend: str
-    job: str
-    arguments: dict[str, Any]
+    call: Call[T]
     #: Run in a new process that ends with the job, as a large model should.
     fresh: bool = False
     #: A rough guess, used only to schedule.
     seconds: float = 0.0
-
-
-class Reply(NamedTuple):
-    """``value`` if the job returned. Otherwise ``status`` says how it ended."""
-
-    value: Any = None
-    status: str | None = None
-    stage: str | None = None
-    message: str = ""
-    transient: bool = False
-    spoils_process: bool = False

@@ -1,7 +1,5 @@
 """The hardware and drivers, as the operating system shows them."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 import sys

@@ -4,18 +4,20 @@ A backend is imported once, the slowest first. It gets a further worker only whe
 work waits to pay for another import.
 """
 
-from __future__ import annotations
-
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
-from matrix.jobs import Reply, Request
+from matrix.jobs import Call, Job
 from matrix.process import Process
+from probes.api.errors import BackendError
+from probes.api.jobs import Reply
+from probes.api.outcome import Status
 from probes.backends import BACKENDS
-from probes.outcome import CRASHED, ERROR, UNAVAILABLE
+from probes.runtime import loading
 
 #: Jobs travel in batches of about this long, so that none waits for the pool in between.
 _BATCH_SECONDS = 0.1
@@ -24,8 +26,8 @@ _LEAST_IMPORT_SECONDS = 30
 
 @dataclass
 class _Task:
-    request: Request
-    done: Callable[[Reply], None]
+    job: Job[Any]
+    done: Callable[[Reply[Any]], None]
     crashed_before: bool = False
 
 
@@ -49,34 +51,34 @@ class Pool:
         self._changed = threading.Condition()
         self._waiting: dict[str, deque[_Task]] = {name: deque() for name in BACKENDS}
         self._workers: list[_Worker] = []
-        self._broken: dict[str, Reply] = {}
+        self._broken: dict[str, str] = {}
         self._closed = False
         # Linux ends a worker with the thread that started it, so these last as long as the pool.
         for _ in range(jobs):
             threading.Thread(target=self._serve, daemon=True).start()
 
-    def map(self, requests: Sequence[Request], progress: Callable[[], None] = lambda: None) -> list[Reply]:
-        """Run the requests and wait for them. Several threads may call this at once."""
-        replies: dict[int, Reply] = {}
+    def map(self, jobs: Sequence[Job[Any]], progress: Callable[[], None] = lambda: None) -> list[Reply[Any]]:
+        """Run the jobs and wait for them. Several threads may call this at once."""
+        replies: dict[int, Reply[Any]] = {}
         finished = threading.Event()
 
         def task(position: int) -> _Task:
-            def done(reply: Reply) -> None:
+            def done(reply: Reply[Any]) -> None:
                 replies[position] = reply
                 progress()
-                if len(replies) == len(requests):
+                if len(replies) == len(jobs):
                     finished.set()
 
-            return _Task(requests[position], done)
+            return _Task(jobs[position], done)
 
         with self._changed:
-            for position, request in enumerate(requests):
-                self._waiting[request.backend].append(task(position))
+            for position, job in enumerate(jobs):
+                self._waiting[job.backend].append(task(position))
             self._changed.notify_all()
-        while requests and not finished.wait(0.2):  # in steps, because on Windows Ctrl-C cannot end a wait
+        while jobs and not finished.wait(0.2):  # in steps, because on Windows Ctrl-C cannot end a wait
             if self._closed:
                 raise InterruptedError("the pool was closed")
-        return [replies[position] for position in range(len(requests))]
+        return [replies[position] for position in range(len(jobs))]
 
     def close(self) -> None:
         with self._changed:
@@ -94,10 +96,12 @@ class Pool:
                     return
                 batch = self._take_batch(backend)
                 try:
-                    worker = self._claim(backend, batch[0].request.fresh)
+                    worker = self._claim(backend, batch[0].job.fresh)
                 except OSError as error:
                     for task in batch:
-                        task.done(Reply(status=ERROR, message=f"cannot start a worker: {error}", transient=True))
+                        task.done(
+                            Reply(error=BackendError(Status.ERROR, None, f"cannot start a worker: {error}", (), True))
+                        )
                     continue
                 self._changed.notify_all()
             left = self._work(worker, backend, batch)
@@ -109,7 +113,7 @@ class Pool:
                 self._changed.notify_all()
 
     def _backlog(self, backend: str) -> float:
-        return sum(task.request.seconds for task in self._waiting[backend])
+        return sum(task.job.seconds for task in self._waiting[backend])
 
     def _idle_worker(self, backend: str) -> _Worker | None:
         idle = [worker for worker in self._workers if not worker.busy and worker.kind == BACKENDS[backend].process]
@@ -117,7 +121,7 @@ class Pool:
 
     def _is_ready(self, backend: str) -> bool:
         spec = BACKENDS[backend]
-        if self._waiting[backend][0].request.fresh or self._idle_worker(backend):
+        if self._waiting[backend][0].job.fresh or self._idle_worker(backend):
             return True
         workers = sum(worker.kind == spec.process for worker in self._workers)
         return not workers or self._backlog(backend) > 1.5 * workers * sum(spec.import_seconds.values())
@@ -130,10 +134,10 @@ class Pool:
     def _take_batch(self, backend: str) -> list[_Task]:
         waiting = self._waiting[backend]
         batch = [waiting.popleft()]
-        seconds = _BATCH_SECONDS if batch[0].request.fresh else batch[0].request.seconds
-        while waiting and seconds < _BATCH_SECONDS and not waiting[0].request.fresh:
+        seconds = _BATCH_SECONDS if batch[0].job.fresh else batch[0].job.seconds
+        while waiting and seconds < _BATCH_SECONDS and not waiting[0].job.fresh:
             batch.append(waiting.popleft())
-            seconds += batch[-1].request.seconds
+            seconds += batch[-1].job.seconds
         return batch
 
     def _claim(self, backend: str, fresh: bool) -> _Worker:
@@ -144,33 +148,34 @@ class Pool:
         worker.busy = True
         return worker
 
-    def _load(self, worker: _Worker, backend: str) -> Reply | None:
-        """Import a backend in a worker. Gives the reply for all its jobs if that fails."""
+    def _load(self, worker: _Worker, backend: str) -> str:
+        """Import a backend in a worker. Gives the reason if that fails."""
         spec = BACKENDS[backend]
         for needed in spec.needs:
-            if failure := self._load(worker, needed):
-                return failure._replace(message=f"needs {BACKENDS[needed].title}, which does not import")
+            if self._load(worker, needed):
+                return f"needs {BACKENDS[needed].title}, which does not import"
         if backend not in self._broken and backend not in worker.backends:
             patience = max(_LEAST_IMPORT_SECONDS, 2 * self._timeout)
-            (reply,) = worker.process.run([("probes.backends.loading:load", {"backend": backend})], patience)
-            if reply.status:
-                self._broken[backend] = Reply(None, UNAVAILABLE, "load", f"import {spec.module}: {reply.message}", True)
+            (reply,) = worker.process.run([Call(loading.load, backend)], patience)
+            if reply.error:
+                self._broken[backend] = f"import {spec.module}: {reply.error.message}"
             worker.backends.add(backend)
-        return self._broken.get(backend)
+        return self._broken.get(backend, "")
 
     def _work(self, worker: _Worker, backend: str, batch: list[_Task]) -> list[_Task]:
         """Run a batch, and give back the tasks that must run elsewhere."""
-        if failure := self._load(worker, backend):
+        if problem := self._load(worker, backend):
             for task in batch:
-                task.done(failure)
+                task.done(Reply(error=BackendError(Status.UNAVAILABLE, "load", problem, transient=True)))
             return []
         left = deque(batch)
-        for reply in worker.process.run([(task.request.job, task.request.arguments) for task in batch], self._timeout):
-            if reply.status == CRASHED and worker.served and not left[0].crashed_before:
+        for reply in worker.process.run([task.job.call for task in batch], self._timeout):
+            crashed = reply.error and reply.error.status is Status.CRASHED
+            if crashed and worker.served and not left[0].crashed_before:
                 left[0].crashed_before = True  # an earlier job may have done the damage
                 break
             worker.served += 1
             left.popleft().done(reply)
-        if batch[0].request.fresh:
+        if batch[0].job.fresh:
             worker.process.stop()
         return list(left)

@@ -15,11 +15,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from matrix.jobs import Reply
+from matrix.jobs import Call
 from matrix.stack import launcher
-from probes.outcome import CRASHED, TIMEOUT
+from probes.api import wire
+from probes.api.errors import BackendError, plain
+from probes.api.jobs import Reply
+from probes.api.outcome import Status
 from probes.protocol import MARK
-from probes.stages import plain
 
 _LOG_TAIL = 4096
 
@@ -60,39 +62,41 @@ class Process:
                     self._answers.put(line[len(MARK) :])
         self._answers.put(None)
 
-    def run(self, jobs: Sequence[tuple[str, dict[str, Any]]], timeout: float) -> Iterator[Reply]:
+    def run(self, calls: Sequence[Call[Any]], timeout: float) -> Iterator[Reply[Any]]:
         """A reply for each job in turn. If the process ends, that job's reply is the last."""
         assert self._child.stdin
         with suppress(OSError, ValueError):  # a dead worker shows in the answers
-            self._child.stdin.write(json.dumps(jobs).encode() + b"\n")
+            self._child.stdin.write(json.dumps([call.encoded() for call in calls]).encode() + b"\n")
             self._child.stdin.flush()
-        for _ in jobs:
+        for _ in calls:
             reply = self._next_reply(timeout)
-            if reply.spoils_process:
+            if reply.error and reply.error.spoils_process:
                 self.stop()
             yield reply
             if not self.alive:
                 return
 
-    def _next_reply(self, timeout: float) -> Reply:
+    def _next_reply(self, timeout: float) -> Reply[Any]:
         try:
             answer = self._answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
         except queue.Empty:
             self.stop()
-            return Reply(status=TIMEOUT, message=f"no answer in {timeout:g} s", transient=True)
-        return Reply(**json.loads(answer)) if answer and answer.endswith(b"\n") else self._obituary()
+            return Reply(error=BackendError(Status.TIMEOUT, None, f"no answer in {timeout:g} s", transient=True))
+        return wire.decode(json.loads(answer)) if answer and answer.endswith(b"\n") else self._crash_report()
 
-    def _obituary(self) -> Reply:
+    def _crash_report(self) -> Reply[Any]:
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(timeout=5)
-        last_words = self._last_words()
+        log_tail = self._log_tail()
         self.stop()
         code = self._child.returncode
         # SIGKILL and SIGTERM come from outside, and say nothing of the op.
-        why = f"{_how_it_ended(code)}{', as when memory runs out' * (code == -9)}"
-        return Reply(status=CRASHED, message=f"the process died ({why}){last_words}", transient=code in (-9, -15))
+        why = _how_it_ended(code) + (", as when memory runs out" if code == -9 else "")
+        return Reply(
+            error=BackendError(Status.CRASHED, None, f"the process died ({why}){log_tail}", (), code in (-9, -15))
+        )
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         with suppress(OSError, ValueError):
             self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL, 0))
             lines = plain(self._log.read().decode(errors="replace")).splitlines()

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from matrix.catalog import Catalog
 from matrix.errors import UsageError, suggestion
 from probes import dtypes
+from probes.api.outcome import Cell
 from probes.backends import BACKENDS
-from probes.outcome import Cell
 
 KINDS = ("backend", "device", "dtype", "op")
 CORE_DTYPES = ("float32", "float16", "bfloat16")
-DEVICES = tuple(dict.fromkeys(device for spec in BACKENDS.values() for device in spec.devices))
+DEVICES = tuple(dict.fromkeys(device for backend in BACKENDS.values() for device in backend.devices))
 _BACKEND_ALIASES = {"pytorch": "torch", "ort": "onnxruntime", "ov": "openvino", "coremltools": "coreml"}
 
 
@@ -117,7 +117,7 @@ class Selection:
         self._core = core
         self.required = [_checked_requirement(glob, catalog) for glob in required]
         self._scopes = {glob: self._scope(glob, given) for glob, given in zip(self.required, required, strict=True)}
-        self.backends = [name for name, spec in BACKENDS.items() if next(self._cells(name, spec.devices), None)]
+        self.backends = [name for name, backend in BACKENDS.items() if next(self._cells(name, backend.devices), None)]
         if not self.backends:
             raise UsageError(self._why_empty())
 
@@ -143,7 +143,7 @@ class Selection:
         device = glob.split("/")[1:2] if glob.count("/") == len(KINDS) - 1 else named
         own = [] if device == ["*"] else device
         for scope in (self.filters._replace(devices=self.filters.devices or own), Filters(devices=own)):
-            cells = (cell for name, spec in BACKENDS.items() for cell in self._within(scope, name, spec.devices))
+            cells = (cell for name, backend in BACKENDS.items() for cell in self._within(scope, name, backend.devices))
             if any(fnmatchcase(cell.id, glob) for cell in cells):
                 return scope
         raise UsageError(
@@ -157,12 +157,8 @@ class Selection:
             return False
         else:
             has_core_dtype = True
-        return (
-            bool(self.filters.dtypes)
-            or cell.dtype in CORE_DTYPES
-            or self.catalog.is_quantized(cell)
-            or not has_core_dtype
-        )
+        is_core = cell.dtype in CORE_DTYPES or self.catalog.is_quantized(cell)
+        return is_core or bool(self.filters.dtypes) or not has_core_dtype
 
     def _required(self, backend: str, listed: Sequence[str]) -> Iterator[Cell]:
         for glob, scope in self._scopes.items():

@@ -1,7 +1,5 @@
 """The interpreter under test, examined without importing any backend."""
 
-from __future__ import annotations
-
 import ast
 import os
 import subprocess
@@ -54,7 +52,7 @@ def _not_python(python: str, why: str) -> UsageError:
 
 def examine(python: str | None = None) -> Stack:
     command = _command_for(python) if python else sys.executable
-    arguments = [*launcher(command, "inventory"), *(spec.module for spec in BACKENDS.values())]
+    arguments = [*launcher(command, "inventory"), *(backend.module for backend in BACKENDS.values())]
     try:
         done = subprocess.run(
             arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=_START_SECONDS, check=False

@@ -1,63 +1,60 @@
 """A temporary folder that the next run clears if this one is killed."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys
 import tempfile
 from contextlib import suppress
-from typing import IO
+from typing import TypeVar
 
-_PREFIX = "optdoctor-run-"
-_LOCK = "in-use"
+from filelock import BaseFileLock, FileLock
+
+_Self = TypeVar("_Self")
+#: The owner makes this file once it holds the lock. A folder without it is still being set up.
+_LOCKED = "locked"
 
 
-def _hold(path: str) -> IO[bytes]:
-    """Take the lock, which the system releases when the process ends. Raises if it is held."""
-    file = open(path, "ab")  # noqa: SIM115
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError:
-        file.close()
-        raise
-    return file
+def _lock_of(folder: str) -> BaseFileLock:
+    """The system releases it when its process ends."""
+    return FileLock(os.path.join(folder, "in-use"), timeout=0, thread_local=False)
 
 
 def _clear_abandoned(parent: str, prefix: str) -> None:
     with suppress(OSError):
         for entry in os.scandir(parent):
-            lock = os.path.join(entry.path, _LOCK)
-            with suppress(OSError):
-                # The owner writes to the lock once it holds it, so an empty one is being set up.
-                if entry.name.startswith(prefix) and not entry.is_symlink() and os.path.getsize(lock):
-                    _hold(lock).close()
+            is_ours = entry.name.startswith(prefix) and not entry.is_symlink()
+            if is_ours and os.path.exists(os.path.join(entry, _LOCKED)):
+                with suppress(OSError, NotImplementedError):
+                    with _lock_of(entry.path):
+                        os.unlink(os.path.join(entry, _LOCKED))
                     shutil.rmtree(entry.path, ignore_errors=True)
 
 
 class TempDir:
-    def __init__(self, parent: str | None = None, prefix: str = _PREFIX) -> None:
-        # On Windows, a file that is moved out of mkdtemp's folder stays closed to other users.
-        shared = parent and sys.platform == "win32"
+    def __init__(self, parent: str | None = None, prefix: str = "optdoctor-run-") -> None:
+        # On Windows, a file that is moved out of a private folder stays closed to other users.
+        mode = 0o777 if parent and sys.platform == "win32" else 0o700
         parent = parent or tempfile.gettempdir()
         _clear_abandoned(parent, prefix)
         self.path = os.path.join(parent, prefix + os.urandom(6).hex())
-        os.mkdir(self.path, 0o777 if shared else 0o700)
-        self._lock: IO[bytes] | None = None
-        with suppress(OSError):  # on a file system without locks, it is only removed by its owner
-            self._lock = _hold(os.path.join(self.path, _LOCK))
-            self._lock.write(b"1")
-            self._lock.flush()
+        os.mkdir(self.path, mode)
+        self._lock = _lock_of(self.path)
+        with suppress(OSError, NotImplementedError):  # on a file system without locks, only its owner removes it
+            self._lock.acquire()
+            open(os.path.join(self.path, _LOCKED), "wb").close()
+
+    def subfolder(self) -> str:
+        """A new, empty one."""
+        path = os.path.join(self.path, os.urandom(6).hex())
+        os.mkdir(path)
+        return path
 
     def close(self) -> None:
-        if self._lock:
-            with suppress(OSError):
-                self._lock.close()
+        self._lock.release()
         shutil.rmtree(self.path, ignore_errors=True)
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

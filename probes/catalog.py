@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from probes import dtypes
+from probes.api.backend import Backend
 from probes.backends import BACKENDS
-from probes.backends.spec import Spec
 from probes.case import REWRITE
 from probes.onnx_graph.expression import op_types
 from probes.ops import CORE, ESSENTIAL, FAMILIES
@@ -14,27 +14,27 @@ from probes.ops.record import Op
 from probes.scenarios import SCENARIOS, Scenario
 
 
-def _dtypes(op: Op, spec: Spec, route: str) -> list[str]:
-    plain = [dtype for dtype in op.dtypes if dtype != "int8" or not spec.only_quantized]
+def _dtypes(op: Op, backend: Backend, route: str) -> list[str]:
+    plain = [dtype for dtype in op.dtypes if dtype != "int8" or not backend.only_quantized]
     # From the torch form only ops with weights are quantized, and those have a call for it.
     quantizes = op.quantize and (route != "torch" or op.torch_int8)
     return [
-        dtype for dtype in dtypes.ALL if dtype in spec.dtypes and (dtype in plain or (dtype == "int8" and quantizes))
+        dtype for dtype in dtypes.ALL if dtype in backend.dtypes and (dtype in plain or (dtype == "int8" and quantizes))
     ]
 
 
-def _support(op: Op, spec: Spec) -> dict[str, Any] | None:
-    routes = [route for route in spec.routes if getattr(op, route)]
+def _support(op: Op, backend: Backend) -> dict[str, Any] | None:
+    routes = [route for route in backend.op_forms if getattr(op, route)]
     if not routes:
         return None
     variants = {REWRITE: f"use {op.rewrite.summary}"} if op.rewrite and getattr(op.rewrite, routes[0]) else {}
     variants.update({route: f"convert from {route}, not through {routes[0].upper()}" for route in routes[1:]})
-    found = _dtypes(op, spec, routes[0])
+    found = _dtypes(op, backend, routes[0])
     return {"dtypes": found, "variants": variants} if found else None
 
 
 def _op_entry(op: Op, family: str) -> dict[str, Any]:
-    support = {name: _support(op, spec) for name, spec in BACKENDS.items()}
+    support = {name: _support(op, backend) for name, backend in BACKENDS.items()}
     return {
         "family": family,
         "backends": {name: found for name, found in support.items() if found},

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from probes import dtypes
+from probes.api.backend import Execution
+from probes.api.outcome import Cell, Outcome, Status
 from probes.backends import BACKENDS
-from probes.backends.spec import Execution
 from probes.case import Case
 from probes.compare import Difference, difference
 from probes.ops import OPS
-from probes.outcome import EMULATED, OK, WRONG, Cell, Outcome
 from probes.scenarios import SCENARIOS
 
 
@@ -33,28 +31,22 @@ def judge(cell: Cell, found: Difference, execution: Execution, tolerance: float)
         ran_in = hidden
     tolerance = max(tolerance, dtypes.TOLERANCE.get(ran_in or "", 0.0))
     if not found.within(tolerance):
-        return Outcome(cell, WRONG, "compare", found.describe(tolerance), error=found.error)
+        return Outcome(cell, Status.WRONG, "compare", found.describe(tolerance), error=found.error)
     if execution.on_cpu:
-        return Outcome(cell, EMULATED, None, f"ran on the CPU, not on {cell.device}", "cpu", found.error)
+        return Outcome(cell, Status.EMULATED, None, f"ran on the CPU, not on {cell.device}", "cpu", found.error)
     if execution.on_cuda:
-        return Outcome(cell, EMULATED, None, f"ran on cuda, not on {cell.device}", "cuda", found.error)
+        return Outcome(cell, Status.EMULATED, None, f"ran on cuda, not on {cell.device}", "cuda", found.error)
     if ran_in:
         how = "ran in" if execution.dtype else "is only as precise as"
-        return Outcome(cell, EMULATED, None, f"{how} {ran_in}, not {cell.dtype}", ran_in, found.error)
-    return Outcome(cell, OK, error=found.error)
+        return Outcome(cell, Status.EMULATED, None, f"{how} {ran_in}, not {cell.dtype}", ran_in, found.error)
+    return Outcome(cell, Status.OK, error=found.error)
 
 
 def run(cell: Cell) -> Outcome:
-    """Raises ``Stopped`` where the backend gives no result to compare."""
+    """Raises ``BackendError`` where the backend gives no result to compare."""
     if cell.op in SCENARIOS:
         return SCENARIOS[cell.op].run(cell)
     case = case_of(cell)
-    runner = BACKENDS[cell.backend].part("ops").prepare(case, cell.device)
+    runner = BACKENDS[cell.backend].library().prepare(case, cell.device)
     found = difference(runner.run(), case.expected, case.op.steps)
     return judge(cell, found, runner.executed(), case.tolerance)
-
-
-def job(cell: list[str]) -> list[Any]:
-    """The fields of the outcome that follow its cell."""
-    outcome = run(Cell(*cell))
-    return [outcome.status, outcome.stage, outcome.message, outcome.runs_as, outcome.error]

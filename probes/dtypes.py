@@ -1,7 +1,5 @@
 """Dtype names, and what belongs to each: its tolerance and the dtypes that hold all its values."""
 
-from __future__ import annotations
-
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
 WIDE_INTS = ("int64", "int32")

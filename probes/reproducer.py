@@ -3,11 +3,9 @@
 The script prints the cell's status on its last line. A refusal ends in the library's traceback.
 """
 
-from __future__ import annotations
-
+from probes.api.outcome import Cell
 from probes.backends import BACKENDS
 from probes.cell import case_of
-from probes.outcome import Cell
 from probes.scenarios import SCENARIOS, scripts
 
 
@@ -15,5 +13,5 @@ def script(cell: Cell) -> str:
     if cell.op in SCENARIOS:
         text = getattr(scripts, cell.op)(cell)
     else:
-        text = BACKENDS[cell.backend].part("script").script(case_of(cell), cell.device)
+        text = BACKENDS[cell.backend].reproducer(case_of(cell), cell.device)
     return f'"""Reproduces {cell.id}."""\n\n{text}'

@@ -8,16 +8,15 @@ import os
 import queue
 import sys
 import threading
-import traceback
 import warnings
 from contextlib import suppress
 from importlib import import_module
 from typing import IO, Any
 
-from probes.backends import loading
-from probes.outcome import ERROR
+from probes.api import wire
+from probes.api.jobs import answer
 from probes.protocol import MARK
-from probes.stages import Stopped
+from probes.runtime import loading
 
 
 def _private_channel() -> tuple[IO[bytes], IO[bytes]]:
@@ -55,15 +54,14 @@ def _import_numpy() -> None:
                 del os.environ["OPENBLAS_NUM_THREADS"]
 
 
-def answer(job: str, arguments: dict[str, Any]) -> dict[str, Any]:
-    module, _, function = job.partition(":")
-    try:
-        return {"value": getattr(import_module(module), function)(**arguments)}
-    except Stopped as stop:
-        fields = ("status", "stage", "message", "transient", "spoils_process")
-        return {name: getattr(stop, name) for name in fields}
-    except Exception:
-        return {"status": ERROR, "message": traceback.format_exc(), "transient": True}
+def _reply_to(call: list[Any]) -> bytes:
+    def run() -> Any:
+        owner, function, args, kwargs = wire.decode(call)
+        return getattr(import_module(owner) if isinstance(owner, str) else owner, function)(*args, **kwargs)
+
+    reply = answer(run)
+    encoded = answer(lambda: wire.encode(reply))  # a result that cannot travel is a bug to report too
+    return json.dumps(wire.encode(encoded) if encoded.error else encoded.value).encode()
 
 
 def main() -> None:
@@ -77,6 +75,6 @@ def main() -> None:
     batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, batches), daemon=True).start()
     while True:
-        for job, arguments in json.loads(batches.get()):
-            answers.write(b"\n" + MARK + json.dumps(answer(job, arguments)).encode() + b"\n")
+        for call in json.loads(batches.get()):
+            answers.write(b"\n" + MARK + _reply_to(call) + b"\n")
             answers.flush()

@@ -5,25 +5,20 @@ Every backend gets one CPU thread. On so small a model more threads mostly measu
 
 from __future__ import annotations
 
-import statistics
-import time
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
+from probes.api.errors import BackendError
+from probes.api.outcome import Status
 from probes.backends import BACKENDS
 from probes.case import Case
 from probes.compare import difference
 from probes.dtypes import QUANTIZED_TOLERANCE, TOLERANCE
 from probes.ops.record import Op, data, weight
-from probes.outcome import WRONG
 from probes.reference import layers
 from probes.reference.windows import conv
-from probes.stages import Stopped
-
-_SECONDS = 0.025
-_LEAST_RUNS = 3
+from probes.runtime import timer
 
 
 def _reference(x: np.ndarray, w: np.ndarray, projection: np.ndarray) -> np.ndarray:
@@ -47,19 +42,14 @@ WORKLOAD = Op(
 )
 
 
-def measure(backend: str, device: str, dtype: str, rows: int = 1) -> dict[str, Any]:
-    """Check the result, then give the median time of a run in milliseconds."""
+def measure(backend: str, device: str, dtype: str, rows: int = 1) -> float:
+    """Check the result, then give the time of a run in milliseconds."""
     op = replace(WORKLOAD, inputs={**WORKLOAD.inputs, "x": data(rows, 32, 16, 16)})
     case = Case(op, dtype, quantized=dtype == "int8")
-    runner = BACKENDS[backend].part("ops").prepare(case, device, timed=True)
+    runner = BACKENDS[backend].library().prepare(case, device, timed=True)
     found = difference(runner.run(), case.expected)
     # Errors add up over the layers, and a GPU may multiply in TensorFloat-32.
     tolerance = 2 * (QUANTIZED_TOLERANCE if case.quantized else max(TOLERANCE[dtype], TOLERANCE["tfloat32"]))
     if not found.within(tolerance):
-        raise Stopped(WRONG, "compare", found.describe(tolerance))
-    times: list[float] = []
-    while len(times) < _LEAST_RUNS or sum(times) < _SECONDS:
-        start = time.perf_counter()
-        runner.run()
-        times.append(time.perf_counter() - start)
-    return {"milliseconds": 1000 * statistics.median(times)}
+        raise BackendError(Status.WRONG, "compare", found.describe(tolerance))
+    return timer.turn(runner.run)

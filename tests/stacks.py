@@ -27,7 +27,7 @@ STACKS = {
     "py38": ("3.8", "onnxruntime==1.14.1"),
     "ortgpu": ("3.11", "onnxruntime-gpu"),
     "floors": ("3.10", *floors(), *floors("test")),
-    "floors-repair": ("3.10", *floors("repair"), "onnxruntime", "platformdirs", "rich"),
+    "floors-repair": ("3.10", *floors("repair"), "onnxruntime", *[line.split("==")[0] for line in floors()]),
 }
 
 

@@ -1,7 +1,5 @@
 """The ``doctor`` command: parse, run, show, and turn the result into an exit status."""
 
-from __future__ import annotations
-
 import signal
 import sys
 from collections.abc import Sequence
@@ -33,7 +31,7 @@ def _run(arguments: Sequence[str]) -> int:
     inputs = tuple(filter(None, (getattr(options, name, None) for name in _INPUTS)))
     for path in options.report:
         reports.ensure_savable(path, inputs)
-    result: Report | str = import_module(f"doctor.commands.{options.command}").run(options)
+    result: Report | str = import_module(f"doctor.cli.commands.{options.command}").run(options)
     document = result.document() if isinstance(result, Report) else {"ok": True}
     try:
         with unread(sys.stdout):

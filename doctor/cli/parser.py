@@ -1,6 +1,4 @@
-"""The commands and their flags. A command is a module in ``doctor.commands`` with ``run(options)``."""
-
-from __future__ import annotations
+"""The commands and their flags. A command is a module in ``doctor.cli.commands`` with ``run(options)``."""
 
 import argparse
 from collections.abc import Callable, Sequence
@@ -8,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from doctor import __version__
 from matrix.errors import UsageError, suggestion
+from probes.backends import BACKENDS
 
 
 def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
@@ -23,7 +22,7 @@ def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def _fidelity(text: str) -> str:
-    from doctor.optimizing.goal import gate_of
+    from doctor.evaluation.criteria import gate_of
 
     try:
         gate_of(text)
@@ -32,8 +31,12 @@ def _fidelity(text: str) -> str:
     return text
 
 
+def _value(metavar: str, text: str, **options: Any) -> dict[str, Any]:
+    return {"metavar": metavar, "help": text, **options}
+
+
 def _many(metavar: str, text: str) -> dict[str, Any]:
-    return {"action": "append", "default": [], "metavar": metavar, "help": text}
+    return _value(metavar, text, action="append", default=[])
 
 
 def _switch(text: str) -> dict[str, Any]:
@@ -41,52 +44,34 @@ def _switch(text: str) -> dict[str, Any]:
 
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
-    "model": {
-        "metavar": "MODEL",
-        "help": "an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder",
-    },
-    "old": {"metavar": "OLD", "help": "the baseline, a JSON report"},
-    "new": {"metavar": "NEW", "help": "the JSON report to compare with it"},
-    "cell": {"metavar": "CELL", "help": "a cell's id, such as torch/cpu/float16/conv2d"},
-    "log": {"metavar": "FILE", "help": "a log, a traceback or a whole thread; - for standard input"},
+    "model": _value("MODEL", "an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder"),
+    "old": _value("OLD", "the baseline, a JSON report"),
+    "new": _value("NEW", "the JSON report to compare with it"),
+    "cell": _value("CELL", "a cell's id, such as torch/cpu/float16/conv2d"),
+    "log": _value("FILE", "a log, a traceback or a whole thread; - for standard input"),
     "--no-run": _switch("run none of the cells that the log names"),
-    "--output": {"metavar": "PATH", "required": True, "help": "where the result goes"},
-    "--goal": {"choices": ("speed", "size"), "default": "speed", "metavar": "GOAL", "help": "speed (default) or size"},
-    "--fidelity": {
-        "type": _fidelity,
-        "metavar": "LEVEL",
-        "help": "strict (30 dB), default (20), loose (15), or a number of dB",
-    },
-    "--bits": {"type": _above_zero(float), "metavar": "N", "help": "Core ML: the average bits for a weight"},
-    "--target": {"metavar": "OS", "help": "Core ML: the oldest system to run on, such as iOS17 or macOS14"},
+    "--output": _value("PATH", "where the result goes", required=True),
+    "--goal": _value("GOAL", "speed (default) or size", choices=("speed", "size"), default="speed"),
+    "--fidelity": _value("LEVEL", "strict (30 dB), default (20), loose (15), or a number of dB", type=_fidelity),
+    "--bits": _value("N", "Core ML: the average bits for a weight", type=_above_zero(float)),
+    "--target": _value("OS", "Core ML: the oldest system to run on, such as iOS17 or macOS14"),
     "--dry-run": _switch("show which paths would be built, and build none"),
-    "--backend": _many("NAME", "torch, onnxruntime, openvino, nncf or coreml"),
+    "--backend": _many("NAME", ", ".join(BACKENDS)),
     "--device": _many("NAME", "cpu, cuda, mps, tensorrt, gpu, npu, ..."),
     "--dtype": _many("NAME", "float32, float16, bfloat16, int8, ..."),
     "--op": _many("NAME", "conv2d, 'conv*', ...; `doctor list` shows them"),
     "--require": _many("GLOB", "exit 1 unless the cells with these ids work"),
     "--native": _switch("an emulated dtype does not count as working"),
-    "--inputs": {
-        "metavar": "SOURCE",
-        "help": "an .npz or a folder of them, a text file, a folder of images, or file.py:function",
-    },
+    "--inputs": _value("SOURCE", "an .npz or a folder of them, a text file, a folder of images, or file.py:function"),
     "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
-    "--task": {"metavar": "TASK", "help": "a hub model's task, such as feature-extraction"},
-    "--component": {"metavar": "NAME", "help": "one part of the model, such as encoder or unet"},
+    "--task": _value("TASK", "a hub model's task, such as feature-extraction"),
+    "--component": _value("NAME", "one part of the model, such as encoder or unet"),
     "--logits": _many("NAME", "an output that holds logits"),
     "--trust": _switch("load pickles (.pt2) and a hub model's own code"),
-    "--python": {"metavar": "EXE", "help": "examine this interpreter; nothing is installed in it"},
+    "--python": _value("EXE", "examine this interpreter; nothing is installed in it"),
     "--no-cache": _switch("neither use nor store remembered results"),
-    "--jobs": {
-        "type": _above_zero(int),
-        "metavar": "N",
-        "help": "workers that run at once (default: the cores, up to 8)",
-    },
-    "--timeout": {
-        "type": _above_zero(float),
-        "metavar": "SECONDS",
-        "help": "for each cell (default 60) or model job (default 600)",
-    },
+    "--jobs": _value("N", "workers that run at once (default: the cores, up to 8)", type=_above_zero(int)),
+    "--timeout": _value("SECONDS", "for each cell (default 60) or model job (default 600)", type=_above_zero(float)),
     "--verbose": _switch("give the cause and fix of every finding"),
     "--json": _switch("print one JSON document and nothing else"),
     "--report": _many("FILE", "also write a .json, .md, .html or JUnit .xml report"),
@@ -161,11 +146,9 @@ def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
         if not takes_value and not word.startswith("-"):
             if word not in COMMANDS:
                 meant = next((name for name, ends in _TAKES.items() if word.lower().endswith(ends)), None)
-                hint = (
-                    f"Did you mean `doctor {meant} {word}`?"
-                    if meant
-                    else suggestion(word, COMMANDS, "See `doctor --help`.")
-                )
+                hint = suggestion(word, COMMANDS, "See `doctor --help`.")
+                if meant:
+                    hint = f"Did you mean `doctor {meant} {word}`?"
                 raise UsageError(f"unknown command '{word}'. {hint}")
             return word, [*arguments[:position], *arguments[position + 1 :]]
         takes_value = not takes_value and (word == "-o" or "metavar" in ARGUMENTS.get(word, {}))

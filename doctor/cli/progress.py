@@ -1,7 +1,5 @@
 """Bars on standard error, while workers are busy and a person is watching."""
 
-from __future__ import annotations
-
 import threading
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""The MODEL and --inputs that the user names, whatever their kind."""
+"""The model and the inputs that the user names, whatever their kind."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import pytest
 
 _FILTERS = ("backend", "device", "dtype", "op")
@@ -11,34 +13,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("doctor", "optdoctor").addoption
     add("--doctor-matrix", action="store_true", help="run the chosen cells as the tests")
     add("--doctor-core", action="store_true", help="choose only the core ops and dtypes")
+    add_repeated = partial(add, action="append", default=[])
     for name in _FILTERS:
-        add(
-            f"--doctor-{name}",
-            action="append",
-            default=[],
-            metavar="NAME",
-            help=f"choose cells by {name}; takes a glob",
-        )
-    add(
-        "--doctor-require",
-        action="append",
-        default=[],
-        metavar="GLOB",
-        help="fail the cells with these ids unless they work",
-    )
+        add_repeated(f"--doctor-{name}", metavar="NAME", help=f"choose cells by {name}; takes a glob")
+    add_repeated("--doctor-require", metavar="GLOB", help="fail the cells with these ids unless they work")
     add("--doctor-native", action="store_true", help="an emulated dtype does not count as working")
-    add(
-        "--doctor-report",
-        action="append",
-        default=[],
-        metavar="FILE",
-        help="write a .json, .md, .html or .xml report of the cells",
-    )
-    add(
-        "--doctor-python",
-        metavar="EXE",
-        help="examine this interpreter (default: DOCTOR_PYTHON, or the one running the tests)",
-    )
+    add_repeated("--doctor-report", metavar="FILE", help="write a .json, .md, .html or .xml report of the cells")
+    python_help = "examine this interpreter (default: DOCTOR_PYTHON, or the one running the tests)"
+    add("--doctor-python", metavar="EXE", help=python_help)
     add("--doctor-no-cache", action="store_true", help="neither use nor store remembered results")
 
 

@@ -14,7 +14,7 @@ from doctor.reports.summary import counts
 from doctor.wording import count
 from matrix.environment import Environment
 from matrix.selection import Selection
-from probes.outcome import Outcome
+from probes.api.outcome import Outcome
 
 _PROPERTY = "optdoctor"
 
@@ -52,11 +52,9 @@ class Gatherer:
         cells = sorted(self._cells, key=self._position)
         on = f" on {count(len(self._environments), 'stack')}" if self._each else ""
         verdict = f"{count(len(cells), 'cell')}{on}: {counts(cell['status'] for cell in cells)}"
-        where = (
-            {"stacks": dict(sorted(self._environments.items()))}
-            if self._each
-            else {"environment": self._environments.get("")}
-        )
+        where = {"environment": self._environments.get("")}
+        if self._each:
+            where = {"stacks": dict(sorted(self._environments.items()))}
         return Report("matrix", ok, verdict, details={"cells": cells, **where, **self._details}).document()
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -10,14 +10,14 @@ from typing import Any
 
 import pytest
 
-from doctor import gates
+from doctor.diagnosis import gates
 from doctor.pytest_plugin import gathering
 from doctor.pytest_plugin.gateways import Gateways
 from doctor.pytest_plugin.marker import reason
-from doctor.pytest_plugin.session import lab_of
+from doctor.pytest_plugin.session import session_of
 from matrix.errors import UsageError
 from matrix.selection import KINDS, Filters, Selection
-from probes.outcome import ERROR, UNAVAILABLE, UNVERIFIED, Cell, Outcome
+from probes.api.outcome import Cell, Outcome, Status
 
 
 class _Item(pytest.Item):
@@ -32,17 +32,17 @@ class CellItem(_Item):
         self._suite = suite
 
     def runtest(self) -> None:
-        lab = lab_of(self.config)
-        (outcome,) = lab.outcomes([self._cell])
-        gathering.attach(self, outcome, None if self._suite.has_run else lab.environment)
+        doctor_session = session_of(self.config)
+        (outcome,) = doctor_session.outcomes([self._cell])
+        gathering.attach(self, outcome, None if self._suite.has_run else doctor_session.environment)
         self._suite.has_run = True
         if not outcome.works(self.config.getoption("doctor_native")):
             self._conclude(outcome)
 
     def _conclude(self, outcome: Outcome) -> None:
-        if outcome.status == ERROR or self._suite.selection.is_required(outcome.cell):
+        if outcome.status == Status.ERROR or self._suite.selection.is_required(outcome.cell):
             pytest.fail(reason(outcome), pytrace=False)
-        if outcome.status in (UNAVAILABLE, UNVERIFIED):
+        if outcome.status in (Status.UNAVAILABLE, Status.UNVERIFIED):
             raise pytest.skip.Exception(reason(outcome), _use_item_location=True)
         pytest.xfail(reason(outcome))
 
@@ -63,13 +63,17 @@ class _Suite:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
-        lab = lab_of(session.config)
-        cells = [cell for backend in self.selection.backends for cell in lab.cells_of(self.selection, backend)]
+        doctor_session = session_of(session.config)
+        cells = [
+            cell for backend in self.selection.backends for cell in doctor_session.cells_of(self.selection, backend)
+        ]
         items[:] = [
             CellItem.from_parent(session, name=cell.id, nodeid=f"matrix::{cell.id}", cell=cell, suite=self)
             for cell in cells
         ]
-        if why := gates.unmatched(self.selection, cells) or gates.absent(self.selection.filters, lab.environment):
+        if why := gates.unmatched(self.selection, cells) or gates.absent(
+            self.selection.filters, doctor_session.environment
+        ):
             items.append(AbsentItem.from_parent(session, name="asked_for", nodeid="matrix::asked_for", why=why))
         for item in items:
             session.ihook.pytest_itemcollected(item=item)
@@ -79,7 +83,7 @@ def configure(config: pytest.Config) -> None:
     filters = Filters(*(config.getoption(f"doctor_{kind}") for kind in KINDS))
     try:
         selection = Selection(
-            lab_of(config).catalog, filters, config.getoption("doctor_core"), config.getoption("doctor_require")
+            session_of(config).catalog, filters, config.getoption("doctor_core"), config.getoption("doctor_require")
         )
         if not hasattr(config, "workerinput"):
             config.pluginmanager.register(gathering.Gatherer(config, selection))

@@ -5,25 +5,30 @@ from __future__ import annotations
 import pytest
 
 from doctor.privacy import scrubber
-from doctor.pytest_plugin.session import lab_of
+from doctor.pytest_plugin.session import session_of
 from doctor.wording import gist
 from matrix.errors import UsageError
-from matrix.lab import Lab
 from matrix.selection import named_cell
-from probes.outcome import ERROR, Outcome
+from matrix.session import Session
+from probes.api.outcome import Outcome, Status
 
 
 def reason(outcome: Outcome) -> str:
-    way = f" Fallback: {outcome.fallback.summary}." if outcome.fallback and outcome.fallback.verified else ""
-    return scrubber()(f"{outcome.cell.id} is {outcome.status}: {gist(outcome.message).rstrip('.')}.{way}")
+    fallback = f" Fallback: {outcome.fallback.summary}." if outcome.fallback and outcome.fallback.verified else ""
+    return scrubber()(f"{outcome.cell.id} is {outcome.status}: {gist(outcome.message).rstrip('.')}.{fallback}")
 
 
 def _unmet(
-    lab: Lab, *ops: str, dtype: object = "float32", backend: str = "torch", device: object = "cpu", native: bool = False
+    doctor_session: Session,
+    *ops: str,
+    dtype: object = "float32",
+    backend: str = "torch",
+    device: object = "cpu",
+    native: bool = False,
 ) -> list[Outcome]:
     if not ops:
         raise UsageError("name at least one op")
-    outcomes = lab.outcomes([named_cell(lab.catalog, backend, device, dtype, op) for op in ops])
+    outcomes = doctor_session.outcomes([named_cell(doctor_session.catalog, backend, device, dtype, op) for op in ops])
     return [outcome for outcome in outcomes if not outcome.works(native)]
 
 
@@ -31,10 +36,10 @@ def enforce(item: pytest.Item, marker: pytest.Mark) -> None:
     """A misspelt name fails the test: skipped for ever, it would never be noticed."""
     arguments = {"native": item.config.getoption("doctor_native"), **marker.kwargs}
     try:
-        unmet = _unmet(lab_of(item.config), *marker.args, **arguments)
+        unmet = _unmet(session_of(item.config), *marker.args, **arguments)
     except (UsageError, TypeError) as error:
         raise pytest.fail.Exception(f"requires_ops: {str(error).removeprefix('_unmet() ')}", pytrace=False) from None
-    if bugs := [outcome for outcome in unmet if outcome.status == ERROR]:
+    if bugs := [outcome for outcome in unmet if outcome.status == Status.ERROR]:
         pytest.fail(f"requires_ops: a bug in optdoctor: {bugs[0].message}", pytrace=False)
     if unmet:
         # As a mark, the skip is reported at the test and not at this line.

@@ -1,4 +1,4 @@
-"""The one lab of a pytest process."""
+"""The one doctor session of a pytest process."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import os
 
 import pytest
 
-from matrix.lab import Lab, Settings
+from matrix.session import Session, Settings
 
-_LAB = pytest.StashKey[Lab]()
+_SESSION = pytest.StashKey[Session]()
 
 
-def lab_of(config: pytest.Config) -> Lab:
-    if _LAB not in config.stash:
+def session_of(config: pytest.Config) -> Session:
+    if _SESSION not in config.stash:
         python = config.getoption("doctor_python") or os.environ.get("DOCTOR_PYTHON")
-        config.stash[_LAB] = Lab(Settings(python, use_cache=not config.getoption("doctor_no_cache"), jobs=1))
-        config.add_cleanup(config.stash[_LAB].close)
-    return config.stash[_LAB]
+        config.stash[_SESSION] = Session(Settings(python, use_cache=not config.getoption("doctor_no_cache"), jobs=1))
+        config.add_cleanup(config.stash[_SESSION].close)
+    return config.stash[_SESSION]

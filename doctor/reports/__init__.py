@@ -1,7 +1,5 @@
 """Show a report's document. A format is a module here with ``render(document) -> str``."""
 
-from __future__ import annotations
-
 import os
 import sys
 from importlib import import_module

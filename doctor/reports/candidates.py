@@ -1,14 +1,12 @@
 """The paths as a table, with what ``optimize`` measured for each."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 from doctor.reports import Document, summary
 from doctor.reports.text import Line, paragraph
 from doctor.wording import size
-from probes.models import PERFECT
+from probes.api.trials import PERFECT
 
 
 def chosen_ids(document: Document) -> set[str]:
@@ -24,19 +22,16 @@ def _figures(path: dict[str, Any]) -> list[str]:
     ]
 
 
+def _reason(path: dict[str, Any], chosen: set[str]) -> str:
+    return "; ".join(filter(None, ("chosen" if path["id"] in chosen else "", path["reason"])))
+
+
 def table(document: Document) -> tuple[list[str], list[list[str]]]:
     """The head and the rows."""
-    chosen, measured = chosen_ids(document), document["command"] == "optimize"
-    rows = [
-        [
-            path["id"],
-            path["status"],
-            summary.duration(path["milliseconds"]) if path["milliseconds"] else "",
-            *(_figures(path) if measured else ()),
-            "; ".join(filter(None, ("chosen" * (path["id"] in chosen), path["reason"]))),
-        ]
-        for path in document["paths"]
-    ]
+    chosen, measured, rows = chosen_ids(document), document["command"] == "optimize", []
+    for path in document["paths"]:
+        time, figures = summary.duration(path["milliseconds"]), _figures(path) if measured else []
+        rows.append([path["id"], path["status"], time, *figures, _reason(path, chosen)])
     return ["path", "status", "time", *(("speed-up", "size", "dB") if measured else ()), "reason"], rows
 
 
@@ -48,8 +43,8 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
 
     def padded(row: list[str]) -> str:
-        shown = [text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True)] * any(row[1:])
-        return "  ".join([row[0].ljust(widths[0]), *shown, ""])
+        shown = [text.rjust(width) for text, width in zip(row[1:], widths[1:], strict=True)]
+        return "  ".join([row[0].ljust(widths[0]), *(shown if any(row[1:]) else ()), ""])
 
     if any(any(row[1:]) for row in rows):
         yield [(f"  {padded(head)}", "dim")]
@@ -57,7 +52,7 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         mark, style = ("•", "green") if path.get("planned") else summary.MARKS[path["status"]]
         won = path["id"] in chosen
         lead = [(f"{mark} ", style), (padded(row), "bold" if won else "")]
-        reason = "; ".join(filter(None, ("chosen" * won, path["reason"])))
+        reason = _reason(path, chosen)
         room = columns - 2 - len(lead[1][0])
         if len(reason) > room and room < len(reason) / 2:
             yield lead

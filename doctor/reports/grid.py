@@ -1,14 +1,12 @@
 """The matrix as a grid of marks in a terminal."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 
 from doctor.reports import Document, summary
-from doctor.reports.summary import MARKS, SHORT, Block
+from doctor.reports.summary import MARKS, Block
 from doctor.reports.text import Line, paragraph
-from doctor.wording import gist
-from probes.outcome import FAILURES, UNAVAILABLE
+from doctor.wording import SHORT, gist
+from probes.api.outcome import FAILURES, Status
 
 _COLUMN = 5
 _MOST_DETAILS = 20
@@ -32,10 +30,12 @@ def _side_by_side(blocks: list[Block], room: int) -> Iterator[list[Block]]:
 def _marks(block: Block, op: str) -> Line:
     cells = [block.cells.get((op, dtype)) for dtype in block.dtypes]
     marks = [MARKS[cell["status"]] if cell else ("", "") for cell in cells]
-    return [
-        *((f" {mark}".ljust(_COLUMN), style) for mark, style in marks),
-        (" " * (_span(block) - _COLUMN * len(marks)), ""),
-    ]
+    padding = " " * (_span(block) - _COLUMN * len(marks))
+    return [*((f" {mark}".ljust(_COLUMN), style) for mark, style in marks), (padding, "")]
+
+
+def _statuses(blocks: list[Block]) -> set[str]:
+    return {cell["status"] for block in blocks for cell in block.cells.values()}
 
 
 def _details(document: Document, columns: int) -> Iterator[Line]:
@@ -46,20 +46,12 @@ def _details(document: Document, columns: int) -> Iterator[Line]:
         yield from paragraph([("  ", "")], gist(cell["message"], 300), columns)
         yield from paragraph([("  Fallback: ", "green")], summary.fallback_text(cell) or "none found", columns)
     if len(failed) > _MOST_DETAILS:
-        yield from paragraph(
-            [],
-            "For each cell's message and fallback, narrow this with --op, or add --report matrix.html.",
-            columns,
-            "dim",
-        )
+        hint = "For each cell's message and fallback, narrow this with --op, or add --report matrix.html."
+        yield from paragraph([], hint, columns, "dim")
 
 
 def lines(document: Document, columns: int) -> Iterator[Line]:
-    blocks = [
-        block
-        for block in summary.blocks(document)
-        if any(cell["status"] != UNAVAILABLE for cell in block.cells.values())
-    ]
+    blocks = [block for block in summary.blocks(document) if _statuses([block]) != {Status.UNAVAILABLE}]
     margin = max(map(len, summary.ops_of(blocks)), default=0) + 2
     for row in _side_by_side(blocks, columns - margin):
         yield [(" " * margin, ""), *((block.title.ljust(_span(block)), "bold") for block in row)]
@@ -68,12 +60,7 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         for op in summary.ops_of(row):
             yield [(op.ljust(margin), ""), *(piece for block in row for piece in _marks(block, op))]
         yield []
-    seen = {cell["status"] for block in blocks for cell in block.cells.values()}
-    if seen:
-        yield [
-            piece
-            for status, (mark, style) in MARKS.items()
-            if status in seen
-            for piece in ((mark, style), (f" {status}  ", "dim"))
-        ]
+    if seen := _statuses(blocks):
+        legend = [((mark, style), (f" {status}  ", "dim")) for status, (mark, style) in MARKS.items() if status in seen]
+        yield [piece for entry in legend for piece in entry]
     yield from _details(document, columns)

@@ -1,12 +1,11 @@
 """The report as one page that needs no network. Its script draws the document, as text only."""
 
-from __future__ import annotations
-
 import json
 from importlib.resources import files
 
 from doctor.reports import Document, candidates
-from doctor.reports.summary import MARKS, SHORT
+from doctor.reports.summary import MARKS
+from doctor.wording import SHORT
 
 _INERT = str.maketrans({"<": "\\u003c", ">": "\\u003e", "&": "\\u0026"})
 

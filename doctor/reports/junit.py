@@ -4,8 +4,6 @@ What works passes. What is wrong, crashes, hangs, got worse or is required and d
 fails. A refusal that nobody required, and all that was not tested, is skipped.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
@@ -13,7 +11,7 @@ from xml.etree import ElementTree
 
 from doctor.reports import Document, summary
 from doctor.reports.text import printable
-from probes.outcome import CRASHED, ERROR, TIMEOUT, WRONG, works
+from probes.api.outcome import Status, works
 
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -29,17 +27,17 @@ class _Case(NamedTuple):
 def _result(item: dict[str, Any], document: Document) -> str | None:
     if works(item["status"], item["runs_as"], document.get("native", False)):
         return None
-    if item["status"] == ERROR:
+    if item["status"] == Status.ERROR:
         return "error"
     required = any(fnmatchcase(item["id"], glob) for glob in document.get("required", ()))
-    return "failure" if required or item["status"] in (WRONG, CRASHED, TIMEOUT) else "skipped"
+    return "failure" if required or item["status"] in (Status.WRONG, Status.CRASHED, Status.TIMEOUT) else "skipped"
 
 
 def _cases(document: Document) -> Iterator[_Case]:
     for cell in document["cells"]:
         group = ".".join(filter(None, (cell.get("stack"), cell["backend"], cell["device"])))
-        way = f"\nFallback: {summary.fallback_text(cell)}" if cell["fallback"] else ""
-        yield _Case(group, cell["id"], _result(cell, document), f"{cell['status']}: {cell['message']}{way}")
+        fallback = f"\nFallback: {summary.fallback_text(cell)}" if cell["fallback"] else ""
+        yield _Case(group, cell["id"], _result(cell, document), f"{cell['status']}: {cell['message']}{fallback}")
     for path in document["paths"] if document["command"] != "doctor" else ():
         result = _result(path, document)
         lost = result == "failure" and document["command"] == "optimize" and document["ok"]  # as most candidates do

@@ -1,15 +1,14 @@
 """The report as Markdown, for an issue or a job summary."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from doctor.reports import Document, candidates, summary
-from doctor.reports.summary import MARKS, SHORT
+from doctor.reports.summary import MARKS
 from doctor.reports.text import printable
-from doctor.wording import gist, some
-from probes.outcome import FAILURES
+from doctor.wording import SHORT, gist, some
+from probes.api.outcome import FAILURES
 
 #: A GitHub issue holds 65,536 characters, so long tables are cut.
 _MOST_ROWS = 80
@@ -68,6 +67,15 @@ def _grid(document: Document) -> Iterator[str]:
         yield _text(", ".join([*(f"{mark} {status}" for status, (mark, _) in MARKS.items()), ". no such cell"]))
 
 
+def _change_row(change: dict[str, Any]) -> tuple[str, ...]:
+    return change["id"], change["kind"], change["old"] or "not run", change["new"] or "not run", gist(change["message"])
+
+
+def _failure_row(cell: dict[str, Any]) -> tuple[str, ...]:
+    name = f"{cell['id']} {cell.get('stack', '')}"
+    return name, cell["status"], gist(cell["message"], 160), summary.fallback_text(cell)
+
+
 def _parts(document: Document) -> Iterator[str]:
     yield f"## {'✓' if document['ok'] else '✗'} {_text(document['verdict'])}"
     yield from map(_text, filter(None, [*document.get("notes", ()), summary.cache_note(document)]))
@@ -76,14 +84,10 @@ def _parts(document: Document) -> Iterator[str]:
     for stack, environment in summary.environments(document).items():
         packages = ", ".join(f"{name} {version}" for name, version in environment["packages"].items())
         yield _text(f"{stack} {summary.machine_line(environment)}. {packages}")
-    yield from _table(
-        ("package", "old", "new"),
-        ((name, *(v or "absent" for v in pair.values())) for name, pair in document.get("versions", {}).items()),
-    )
-    changes = (
-        (change["id"], change["kind"], change["old"] or "not run", change["new"] or "not run", gist(change["message"]))
-        for change in document.get("changes", ())
-    )
+    versions = document.get("versions", {}).items()
+    rows = [(name, pair["old"] or "absent", pair["new"] or "absent") for name, pair in versions]
+    yield from _table(("package", "old", "new"), rows)
+    changes = map(_change_row, document.get("changes", ()))
     yield from _table(("cell", "change", "old", "new", "message"), changes)
     yield from _table(
         ("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ()))
@@ -92,17 +96,8 @@ def _parts(document: Document) -> Iterator[str]:
     yield from _findings(document)
     yield from _table(*candidates.table(document))
     yield from _folded("The matrix", _grid(document))
-    failed = (cell for cell in document["cells"] if cell["status"] in FAILURES)
-    rows = (
-        (
-            f"{cell['id']} {cell.get('stack', '')}",
-            cell["status"],
-            gist(cell["message"], 160),
-            summary.fallback_text(cell),
-        )
-        for cell in failed
-    )
-    yield from _folded("Cells that fail", _table(("cell", "status", "message", "fallback"), rows))
+    failed = [_failure_row(cell) for cell in document["cells"] if cell["status"] in FAILURES]
+    yield from _folded("Cells that fail", _table(("cell", "status", "message", "fallback"), failed))
 
 
 def render(document: Document) -> str:

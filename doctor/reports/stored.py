@@ -1,7 +1,5 @@
 """The JSON form: write it, and read it back."""
 
-from __future__ import annotations
-
 import json
 from typing import Any
 
@@ -9,7 +7,7 @@ from doctor import files
 from doctor.report import SCHEMA
 from doctor.reports import Document
 from matrix.errors import UsageError
-from probes.outcome import STATUSES
+from probes.api.outcome import STATUSES
 
 
 def render(document: Document) -> str:
@@ -24,12 +22,8 @@ def render(document: Document) -> str:
 
 def _is_cell(cell: Any) -> bool:
     texts = ("message", "runs_as", "stack")
-    return (
-        isinstance(cell, dict)
-        and isinstance(cell.get("id"), str)
-        and cell.get("status") in STATUSES
-        and all(isinstance(cell.get(name), str | None) for name in texts)
-    )
+    has_id = isinstance(cell, dict) and isinstance(cell.get("id"), str)
+    return has_id and cell.get("status") in STATUSES and all(isinstance(cell.get(name), str | None) for name in texts)
 
 
 def _is_environment(found: Any) -> bool:
@@ -56,12 +50,12 @@ def _fault(document: Any) -> str:
 
 
 def load(path: str) -> Document:
-    text = files.read_text(path)
+    data = files.read_bytes(path)
     try:
-        document: Document = json.loads(text)
+        document: Document = json.loads(data)
         fault = _fault(document)
     except (ValueError, RecursionError) as error:
-        fault = f"it is not JSON ({error})" if text.strip() else "it is empty"
+        fault = f"it is not JSON ({error})" if data.strip() else "it is empty"
     if fault:
         raise UsageError(f"{path} is not a report from `doctor --json` or `--report`: {fault}")
     return document

@@ -1,14 +1,12 @@
 """Ways to arrange a document's cells, shared by the formats."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from doctor.reports import Document
 from probes import dtypes
-from probes.outcome import STATUSES
+from probes.api.outcome import STATUSES
 
 #: For each status: its mark, and its colour in a terminal.
 MARKS = {
@@ -23,7 +21,6 @@ MARKS = {
     "skipped": ("/", "dim"),
     "error": ("E", "bold red"),
 }
-SHORT = dict(zip(dtypes.ALL, ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool"), strict=True))
 
 
 def counts(statuses: Iterable[str]) -> str:
@@ -64,13 +61,15 @@ def machine_line(environment: dict[str, Any]) -> str:
     return ", ".join(filter(None, [*parts, *(gpu["name"] for gpu in environment["gpus"])]))
 
 
-def duration(milliseconds: float) -> str:
+def duration(milliseconds: float | None) -> str:
+    if not milliseconds:
+        return ""
     return f"{milliseconds:.3g} ms" if milliseconds < 999 else f"{milliseconds / 1000:.1f} s"
 
 
 def fallback_text(cell: dict[str, Any]) -> str:
-    way = cell["fallback"]
-    return f"{way['summary']} ({'checked' if way['verified'] else 'converts; not run'})" if way else ""
+    fallback = cell["fallback"]
+    return f"{fallback['summary']} ({'checked' if fallback['verified'] else 'converts; not run'})" if fallback else ""
 
 
 def advice_of(finding: dict[str, Any]) -> str:

@@ -1,14 +1,13 @@
 """The report in a terminal: the verdict first, a line for what is fine, a paragraph for what is not."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
+from math import inf
 from typing import Any
 
 from doctor.reports import Document, candidates, grid, summary
-from doctor.reports.summary import MARKS, SHORT
+from doctor.reports.summary import MARKS
 from doctor.reports.text import Line, paragraph
-from doctor.wording import gist, some
+from doctor.wording import SHORT, gist, some
 
 _SEVERITIES = {"error": ("✗ ", "bold red"), "warning": ("! ", "bold yellow"), "info": ("• ", "cyan")}
 _MOST_CHANGES = 40
@@ -88,12 +87,10 @@ def _paths(document: Document, columns: int) -> Iterator[Line]:
     chosen = candidates.chosen_ids(document)
     order = list(MARKS)
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
-    for path in sorted(
-        document["paths"],
-        key=lambda path: (path["id"] not in chosen, path["milliseconds"] or float("inf"), order.index(path["status"])),
-    ):
+    by_speed = sorted(document["paths"], key=lambda path: (path["milliseconds"] or inf, order.index(path["status"])))
+    for path in sorted(by_speed, key=lambda path: path["id"] not in chosen):
         if path["status"] != "unavailable" or document["command"] != "doctor":
-            time = summary.duration(path["milliseconds"]) if path["milliseconds"] else ""
+            time = summary.duration(path["milliseconds"])
             reason = ", ".join(filter(None, (time, "chosen" if path["id"] in chosen else "", path["reason"])))
             groups.setdefault((path["status"], reason), []).append(path)
     for (status, reason), paths in groups.items():
@@ -107,10 +104,8 @@ def _changes(document: Document, columns: int) -> Iterator[Line]:
     changes = document.get("changes", [])
     for change in changes[:_MOST_CHANGES]:
         style = {"worse": "red", "missing": "yellow", "better": "green"}.get(change["kind"], "dim")
-        yield [
-            (change["kind"].ljust(8), style),
-            (f"{change['id']}: {change['old'] or 'not run'} -> {change['new'] or 'not run'}", ""),
-        ]
+        what = f"{change['id']}: {change['old'] or 'not run'} -> {change['new'] or 'not run'}"
+        yield [(change["kind"].ljust(8), style), (what, "")]
         if change["kind"] == "worse" and change["message"]:
             yield from paragraph([(" " * 8, "")], gist(change["message"]), columns, "dim")
     if changes[_MOST_CHANGES:]:
@@ -135,7 +130,8 @@ def _ops(document: Document, columns: int) -> Iterator[Line]:
 
 def _explained(document: Document, columns: int) -> Iterator[Line]:
     for number, finding in enumerate(document["findings"]):
-        yield from [[]] * bool(number)
+        if number:
+            yield []
         yield from _finding(finding, columns, brief=False)
 
 

@@ -1,7 +1,5 @@
 """Styled lines for a terminal, or plain ones for a pipe. Text never passes through a markup parser."""
 
-from __future__ import annotations
-
 import os
 import re
 import textwrap

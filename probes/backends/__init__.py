@@ -1,11 +1,18 @@
-"""The backends, in the order in which reports show them."""
+"""The backends, in the order in which reports show them. Each folder here is one."""
 
 from __future__ import annotations
 
+import os
 from importlib import import_module
 
-from probes.backends.spec import Spec
+from probes.api.backend import Backend
+from probes.api.models import Format
 
-BACKENDS: dict[str, Spec] = {
-    name: import_module(f"{__name__}.{name}").SPEC for name in ("torch", "onnxruntime", "openvino", "nncf", "coreml")
-}
+_FOLDERS = [entry.name for entry in os.scandir(__path__[0]) if os.path.isfile(os.path.join(entry, "__init__.py"))]
+_FOUND: list[Backend] = [import_module(f"{__name__}.{name}").BACKEND for name in sorted(_FOLDERS)]
+BACKENDS = {backend.name: backend for backend in sorted(_FOUND, key=lambda backend: backend.rank)}
+
+
+def home_of(model_format: Format) -> Backend:
+    """The backend on whose CPU a model in this format is taken to be itself."""
+    return next(backend for backend in BACKENDS.values() if model_format in backend.opens)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 LABEL_NAMES = re.compile(r"label|target|class|^(y|gt)$", re.IGNORECASE)
 
 
-class Misfit(NamedTuple):
+class ItemFault(NamedTuple):
     """How an item does not suit the model. ``code`` mends it."""
 
     kind: str
@@ -17,8 +17,8 @@ class Misfit(NamedTuple):
     code: str = ""
 
 
-class Fitted(NamedTuple):
+class CheckedItem(NamedTuple):
     """An item's inputs as numpy arrays by name, and what is wrong with them."""
 
     arrays: dict[str, Any]
-    misfits: list[Misfit]
+    item_faults: list[ItemFault]

@@ -38,39 +38,27 @@ def _channels_last(tensor: torch.Tensor) -> bool:
     return tensor.ndim > 2 and tensor.shape[-1] <= 4 and tensor.shape[-1] < tensor.shape[-2]
 
 
-_SHAPES = (
+def _permutation(what: str, order: tuple[int, ...]) -> Change:
+    apply = _each(lambda x: x.ndim == len(order), lambda x: x.permute(order))
+    return Change("data-layout", what, f"x = x.permute{order}", apply)
+
+
+def _cast(dtype: torch.dtype, applies: Callable[[Any], bool], code: str = "") -> Change:
+    name = dtypes.canonical(dtype)
+    return Change("data-dtype", name, code or f"x = x.to(torch.{name})", _each(applies, lambda x: x.to(dtype)))
+
+
+_from_picture = _each(lambda x: x.ndim == 3 and _channels_last(x), lambda x: x.permute(2, 0, 1)[None])
+_swapped = _each(lambda x: x.ndim == 3, lambda x: x.transpose(1, 2))
+_flattened = _each(lambda x: x.ndim > 2 and 1 in x.shape[:2], lambda x: x.flatten(0, 1))
+_SHAPES = [
     Change("data-batch-axis", "a batch axis", "x = x[None]", _each(lambda x: True, lambda x: x[None])),
-    Change(
-        "data-layout",
-        "NCHW for NHWC",
-        "x = x.permute(0, 3, 1, 2)",
-        _each(lambda x: x.ndim == 4, lambda x: x.permute(0, 3, 1, 2)),
-    ),
-    Change(
-        "data-layout",
-        "NHWC for NCHW",
-        "x = x.permute(0, 2, 3, 1)",
-        _each(lambda x: x.ndim == 4, lambda x: x.permute(0, 2, 3, 1)),
-    ),
-    Change(
-        "data-layout",
-        "NCHW for HWC, with a batch axis",
-        "x = x.permute(2, 0, 1)[None]",
-        _each(lambda x: x.ndim == 3 and _channels_last(x), lambda x: x.permute(2, 0, 1)[None]),
-    ),
-    Change(
-        "data-layout",
-        "its last two axes swapped",
-        "x = x.transpose(1, 2)",
-        _each(lambda x: x.ndim == 3, lambda x: x.transpose(1, 2)),
-    ),
-    Change(
-        "data-shape",
-        "one axis less",
-        "x = x.flatten(0, 1)",
-        _each(lambda x: x.ndim > 2 and 1 in x.shape[:2], lambda x: x.flatten(0, 1)),
-    ),
-)
+    _permutation("NCHW for NHWC", (0, 3, 1, 2)),
+    _permutation("NHWC for NCHW", (0, 2, 3, 1)),
+    Change("data-layout", "NCHW for HWC, with a batch axis", "x = x.permute(2, 0, 1)[None]", _from_picture),
+    Change("data-layout", "its last two axes swapped", "x = x.transpose(1, 2)", _swapped),
+    Change("data-shape", "one axis less", "x = x.flatten(0, 1)", _flattened),
+]
 
 
 def _keywords(call: dict[Any, Any], parameters: list[inspect.Parameter]) -> Iterator[Change]:
@@ -107,39 +95,17 @@ def _arguments(call: tuple[Any, ...]) -> Iterator[Change]:
 
 def _stages(call: Any, parameters: list[inspect.Parameter], dtype: torch.dtype, device: Any) -> list[list[Change]]:
     """At most one change of each stage is made."""
-    name = dtypes.canonical(dtype)
+    moved = _each(lambda x: device not in (None, x.device) and not x.is_meta, lambda x: x.to(device))
     return [
         list(_keywords(call, parameters) if isinstance(call, dict) else _arguments(call)),
         [Change("data-type", "tensors for numpy arrays", "x = torch.from_numpy(x)", _to_tensors)],
+        [Change("data-device", f"its tensors on {device}", f"x = x.to('{device}')", moved)],
         [
-            Change(
-                "data-device",
-                f"its tensors on {device}",
-                f"x = x.to('{device}')",
-                _each(lambda x: device not in (None, x.device) and not x.is_meta, lambda x: x.to(device)),
-            )
+            _cast(dtype, lambda x: x.is_floating_point() or x.dtype == torch.uint8),
+            _cast(dtype, lambda x: x.dtype != torch.bool),
+            _cast(torch.int64, lambda x: not x.is_meta and bool((x == x.long()).all()), "x = x.long()"),
         ],
-        [
-            Change(
-                "data-dtype",
-                name,
-                f"x = x.to(torch.{name})",
-                _each(lambda x: x.is_floating_point() or x.dtype == torch.uint8, lambda x: x.to(dtype)),
-            ),
-            Change(
-                "data-dtype",
-                name,
-                f"x = x.to(torch.{name})",
-                _each(lambda x: x.dtype != torch.bool, lambda x: x.to(dtype)),
-            ),
-            Change(
-                "data-dtype",
-                "int64",
-                "x = x.long()",
-                _each(lambda x: not x.is_meta and bool((x == x.long()).all()), lambda x: x.long()),
-            ),
-        ],
-        list(_SHAPES),
+        _SHAPES,
     ]
 
 

@@ -1,4 +1,4 @@
-"""Judge items for a torch module. It declares no shapes, so it is run: once for each form of item.
+"""Check items for a torch module. It declares no shapes, so it is run: once for each form of item.
 
 If it fails, the usual mistakes are undone in turn, and the first change with which it runs names the fault.
 """
@@ -17,13 +17,13 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_map
 
 from probes import dtypes
-from probes.backends.torch.borrowing import borrowed, held_in, unwrapped, weights_of, with_own_objects
+from probes.api.errors import message_of
+from probes.backends.torch.preserve_state import held_in, preserve_state, unwrapped, weights_of, with_own_objects
 from probes.backends.torch.retry import tensors_in
-from probes.calibration import Fitted, Misfit
+from probes.calibration import CheckedItem, ItemFault
 from probes.calibration.changes import Change, candidates
 from probes.calibration.overrides import removed, replaced
 from probes.calibration.reading import to_array
-from probes.stages import message_of
 
 _KINDS = (
     ("data-index", re.compile(r"index out of range|out of bounds")),
@@ -47,14 +47,20 @@ def _form(call: Any) -> str:
 
 def _describe(value: Any) -> str:
     if isinstance(value, (np.ndarray, torch.Tensor)):
-        return f"{'numpy ' * isinstance(value, np.ndarray)}{dtypes.canonical(value.dtype)} {list(value.shape)}"
+        return f"{'numpy ' if isinstance(value, np.ndarray) else ''}{dtypes.canonical(value.dtype)} {list(value.shape)}"
     if isinstance(value, (list, tuple)):
         return f"a {type(value).__name__} of {len(value)} ({', '.join(dict.fromkeys(map(_describe, value[:3])))})"
     return type(value).__name__
 
 
-class ModuleJudge:
-    """``model`` is borrowed. As in NNCF, a dict is keywords, a tuple is arguments, and anything else is one."""
+def _describe_call(call: Any) -> str:
+    if isinstance(call, dict):
+        return ", ".join(f"{key!r} {_describe(value)}" for key, value in call.items())
+    return _describe(call[0] if len(call) == 1 else call)
+
+
+class ModuleChecker:
+    """As in NNCF, a dict is keywords, a tuple is arguments, and anything else is one."""
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
@@ -66,7 +72,7 @@ class ModuleJudge:
             self._signature: inspect.Signature | None = inspect.signature(self._inner.forward)
         except ValueError:
             self._signature = None
-        self._verdicts: dict[str, tuple[list[Misfit], Callable[[Any], Any]]] = {}
+        self._verdicts: dict[str, tuple[list[ItemFault], Callable[[Any], Any]]] = {}
         self._layers = [
             one for one in model.modules() if not isinstance(one, torch.jit.ScriptModule) and one._parameters
         ]
@@ -125,7 +131,7 @@ class ModuleJudge:
                 self.rescaled.add(name)
         return None
 
-    def _cure(self, call: Any) -> list[Change] | None:
+    def _working_changes(self, call: Any) -> list[Change] | None:
         """The fewest changes with which the model runs."""
         tried = {_form(call)}
         for changes in candidates(call, self._parameters(), self._dtype, self._device):
@@ -138,64 +144,57 @@ class ModuleJudge:
                     return changes
         return None
 
-    def _unmended(self, error: Exception, given: str) -> Misfit:
+    def _unexplained(self, error: Exception, given: str) -> ItemFault:
         message = message_of(error)
         if isinstance(error, TypeError) and re.search(r"keyword argument|required .* argument", message):
-            return Misfit(
+            return ItemFault(
                 "data-input-name", f"{message}. It takes: {', '.join(one.name for one in self._parameters())}."
             )
         kind = next((kind for kind, pattern in _KINDS if pattern.search(message)), "data-rejected")
-        return Misfit(kind, f"it is {given}, and the model raises {message}")
+        return ItemFault(kind, f"it is {given}, and the model raises {message}")
 
-    def _verdict(self, call: Any) -> tuple[list[Misfit], Callable[[Any], Any]]:
+    def _verdict(self, call: Any) -> tuple[list[ItemFault], Callable[[Any], Any]]:
         """What is wrong, and what takes the label and the wrong names out."""
         error = self._error(call) if self._runs else None
         if error and replaced(self.model):
             with removed(self.model):  # then the override is to blame, which has a finding of its own
                 error = self._error(call) and error
-        changes = self._cure(call) if error and "index out of range:" not in str(error) else []
+        changes = self._working_changes(call) if error and "index out of range:" not in str(error) else []
         if isinstance(error, _Unbatched) and not changes:
             error = self._error(call, strict=False)
         if not error:
             return [], lambda given: given
-        given = (
-            ", ".join(f"{key!r} {_describe(value)}" for key, value in call.items())
-            if isinstance(call, dict)
-            else _describe(call[0] if len(call) == 1 else call)
-        )
+        given = _describe_call(call)
         if not changes:
-            return [self._unmended(error, given)], lambda given: given
-        misfits = [
-            Misfit(change.kind, f"it is {given}. The model runs with {change.what} (checked).", code=change.code)
+            return [self._unexplained(error, given)], lambda given: given
+        faults = [
+            ItemFault(change.kind, f"it is {given}. The model runs with {change.what} (checked).", code=change.code)
             for change in changes
         ]
         structural = changes[0].kind in ("data-label", "data-input-name")
-        return misfits, changes[0].apply if structural else lambda given: given
+        return faults, changes[0].apply if structural else lambda given: given
 
     def _has_new_indices(self, call: Any) -> tuple[int, int] | None:
         """The range of the integers so far, if this item widens it. One of them may lie outside a table."""
-        whole = [
-            one
-            for one in tensors_in(call)
-            if one.dtype in (torch.int32, torch.int64) and one.numel() and not one.is_meta
-        ]
+        readable = [one for one in tensors_in(call) if one.numel() and not one.is_meta]
+        whole = [one for one in readable if one.dtype in (torch.int32, torch.int64)]
         ends = [*self._indices, *(int(end) for one in whole for end in (one.min(), one.max()))]
         return None if (min(ends), max(ends)) == self._indices else (min(ends), max(ends))
 
-    def judge(self, value: Any) -> Fitted:
+    def check(self, value: Any) -> CheckedItem:
         call = dict(value) if isinstance(value, Mapping) else tuple(value) if isinstance(value, tuple) else (value,)
         form, wider = _form(call), self._has_new_indices(call)
         known = self._verdicts.get(form)
-        misfits, inputs_of = self._verdict(call) if not known or (wider and not known[0]) else known
-        if not any(misfit.kind in ("data-index", "data-rejected") for misfit in misfits):
-            self._verdicts.setdefault(form, (misfits, inputs_of))
-            self._indices = wider if wider and not misfits else self._indices
-        return Fitted(self._arrays(inputs_of(call)), misfits)
+        faults, inputs_of = self._verdict(call) if not known or (wider and not known[0]) else known
+        if not any(fault.kind in ("data-index", "data-rejected") for fault in faults):
+            self._verdicts.setdefault(form, (faults, inputs_of))
+            self._indices = wider if wider and not faults else self._indices
+        return CheckedItem(self._arrays(inputs_of(call)), faults)
 
 
 @contextmanager
-def judging(model: torch.nn.Module) -> Iterator[ModuleJudge]:
-    with borrowed(model) as lent:
+def checker_for(model: torch.nn.Module) -> Iterator[ModuleChecker]:
+    with preserve_state(model) as copy:
         with suppress(NotImplementedError):  # an exported program has no modes
-            lent.eval()
-        yield ModuleJudge(lent)
+            copy.eval()
+        yield ModuleChecker(copy)

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probes import scratch
-from probes.backends.torch.borrowing import randomness_kept
-from probes.guest import quietly
-from probes.stages import message_of
+from probes.api.errors import message_of
+from probes.backends.torch.preserve_state import randomness_kept
+from probes.runtime import scratch
+from probes.runtime.in_process import quietly
 
 
 class Comparison(NamedTuple):
@@ -70,7 +70,7 @@ def _ranges(model: torch.nn.Module, item: Any) -> list[torch.Tensor]:
 
 
 def compare(model: torch.nn.Module, item: Any) -> Comparison | None:
-    """``model`` is borrowed. None if NNCF does not quantize it even without the override."""
+    """``model`` may be changed. None if NNCF does not quantize it even without the override."""
     with quietly(), scratch.as_working_folder():  # NNCF 2 dumps its graphs there
         try:
             import_module("nncf.torch")

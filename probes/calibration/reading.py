@@ -156,10 +156,8 @@ def _save(value: Any, undo: ExitStack, seen: dict[int, Any]) -> None:
         if value.flags.writeable and value.dtype.kind in "fiub":
             undo.callback(_put_back, value, value.copy())
     elif is_tensor(value):
-        if (
-            to_array(value[:0] if value.ndim and not value.is_sparse else value) is not None
-            and not value.is_inference()
-        ):
+        is_readable = to_array(value[:0] if value.ndim and not value.is_sparse else value) is not None
+        if is_readable and not value.is_inference():
             undo.callback(_put_back, value, value.detach().clone())
     elif isinstance(value, (dict, list, tuple)) or (isinstance(value, MutableMapping) and hasattr(value, "data")):
         if not isinstance(value, tuple):

@@ -1,7 +1,7 @@
 """All the attributes that a transform needs and a wrapper lacks.
 
-Python names only the first. So each is lent to the wrapper from the model inside it, and the transform
-runs again. Its code is read too, for the branches that it did not take and for what nothing can lend.
+Python names only the first. So each is forwarded from the wrapper to the model inside it, and the transform
+runs again. Its code is read too, for the branches that it did not take and for what no inner object has.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _PLAIN = (type, ModuleType, FunctionType, MethodType, np.ndarray, np.generic)
 _ABSENT = object()
 
 
-class Lack(NamedTuple):
+class MissingAttribute(NamedTuple):
     wrapper: str
     #: What the transform calls the wrapper.
     variable: str
@@ -99,39 +99,39 @@ class _Anything:
         return self
 
 
-class _Loan:
+class _Forwarded:
     """On the class, since a wrapper may have slots or be made anew for each item."""
 
-    def __init__(self, lender: Lender, lack: Lack) -> None:
-        self._lender, self._lack = lender, lack
+    def __init__(self, forwarder: AttributeForwarder, lack: MissingAttribute) -> None:
+        self._forwarder, self._lack = forwarder, lack
 
     def __get__(self, wrapper: Any, _: Any = None) -> Any:
-        if wrapper is None or id(wrapper) in self._lender.owners:
+        if wrapper is None or id(wrapper) in self._forwarder.owners:
             raise AttributeError(self._lack.attribute)
         if self._lack.path:
             return reduce(getattr, (*self._lack.path, self._lack.attribute), wrapper)
-        self._lender.guessed = True
+        self._forwarder.guessed = True
         return _Anything()
 
 
-class Lender(ExitStack):
-    """The loans end with the block."""
+class AttributeForwarder(ExitStack):
+    """Gives wrappers the attributes that they lack, until the block ends."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.lacks: dict[tuple[type, str], Lack] = {}
-        #: The objects that lend, which may be of their wrapper's class.
+        self.lacks: dict[tuple[type, str], MissingAttribute] = {}
+        #: The objects that have the attributes, which may be of their wrapper's class.
         self.owners: dict[int, Any] = {}
         #: In the last run the transform met a stand-in, so its result says nothing.
         self.guessed = False
 
-    def _lend(self, wrapper: Any, variable: str, name: str) -> None:
+    def _forward(self, wrapper: Any, variable: str, name: str) -> None:
         path, owner = inside(wrapper, lambda member: _has(member, name)) or ((), None)
-        lack = Lack(type(wrapper).__name__, variable, name, path, type(owner).__name__ if path else "")
+        lack = MissingAttribute(type(wrapper).__name__, variable, name, path, type(owner).__name__ if path else "")
         self.lacks[type(wrapper), name] = lack
         self.owners[id(owner)] = owner
         with suppress(TypeError):  # a class that is written in C
-            setattr(type(wrapper), name, _Loan(self, lack))
+            setattr(type(wrapper), name, _Forwarded(self, lack))
             self.callback(delattr, type(wrapper), name)
 
     def _is_wrapper(self, value: Any, name: str, item: Any) -> bool:
@@ -141,7 +141,7 @@ class Lender(ExitStack):
         declared = any(name in vars(kind) for kind in type(value).__mro__)
         return _is_object(value) and not own and not declared and inside(value, lambda _: True) is not None
 
-    def _mend(self, error: AttributeError, item: Any) -> bool:
+    def _forward_missing(self, error: AttributeError, item: Any) -> bool:
         """Whether the error was of a wrapper, and a new one."""
         wrapper, name = getattr(error, "obj", None), getattr(error, "name", None)
         if not name or (type(wrapper), name) in self.lacks or not self._is_wrapper(wrapper, name, item):
@@ -151,7 +151,7 @@ class Lender(ExitStack):
         variable = next((spelled for spelled, _ in uses if spelled != "self"), "wrapper")
         for needed in dict.fromkeys((name, *(attribute for _, attribute in uses))):
             if needed == name or not _has(wrapper, needed):
-                self._lend(wrapper, variable, needed)
+                self._forward(wrapper, variable, needed)
         return True
 
     def run(self, transform: Callable[[Any], Any], item: Any, undo: Callable[[], None]) -> Any:
@@ -161,7 +161,7 @@ class Lender(ExitStack):
             try:
                 return transform(item)
             except AttributeError as error:
-                if not self._mend(error, item):
+                if not self._forward_missing(error, item):
                     self.guessed |= (type(getattr(error, "obj", None)), getattr(error, "name", "")) in self.lacks
                     raise
             undo()

@@ -81,13 +81,8 @@ def node(
 
 
 def graph(nodes: list[bytes], constants: list[bytes], inputs: list[bytes], outputs: list[bytes]) -> bytes:
-    return (
-        _repeated(1, nodes)
-        + _field(2, "probe")
-        + _repeated(5, constants)
-        + _repeated(11, inputs)
-        + _repeated(12, outputs)
-    )
+    values = _repeated(5, constants) + _repeated(11, inputs) + _repeated(12, outputs)
+    return _repeated(1, nodes) + _field(2, "probe") + values
 
 
 def lowest_ir_version(opset: int) -> int:

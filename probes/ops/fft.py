@@ -1,7 +1,5 @@
 """Fourier transforms. A complex number is a last axis of two reals, as in ONNX."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.ops.record import Form, Op, data, positive, weight

@@ -1,7 +1,5 @@
 """Reading and writing by index."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.dtypes import ALL, NUMBERS

@@ -1,7 +1,5 @@
 """Ops that move values and compute nothing."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.dtypes import ALL, NUMBERS

@@ -1,7 +1,5 @@
 """Matrix products, distances and decompositions."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.dtypes import ALL, FLOATS, WIDE_INTS

@@ -1,7 +1,5 @@
 """Comparisons, selection, and logical and bitwise ops."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.dtypes import ALL, INTS, NUMBERS

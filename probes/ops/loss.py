@@ -1,7 +1,5 @@
 """Loss functions."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.ops.record import Op, data, given, index

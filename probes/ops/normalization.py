@@ -1,7 +1,5 @@
 """Normalization layers, and softmax."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.ops.record import Form, Op, data, weight

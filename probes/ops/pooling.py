@@ -1,7 +1,5 @@
 """Pooling."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.dtypes import FLOATS

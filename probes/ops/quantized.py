@@ -1,7 +1,5 @@
 """The ops that quantized models are made of."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.ops.record import Op, data, given, weight

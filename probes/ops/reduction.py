@@ -1,7 +1,5 @@
 """Reductions, scans and sorting."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from probes.dtypes import FLOATS, INTS, NUMBERS, WIDE_INTS

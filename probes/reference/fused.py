@@ -32,11 +32,9 @@ def nhwc_conv(x: np.ndarray, w: np.ndarray, b: Maybe = None, **given: Any) -> tu
     x, w = np.moveaxis(x, -1, 1), np.moveaxis(w, -1, 1)
     strides, dilations = (given.get(name, [1] * (x.ndim - 2)) for name in ("strides", "dilations"))
     mode = given.get("auto_pad", b"NOTSET")
-    pads = (
-        _same_pads(x, w, strides, dilations, mode == b"SAME_UPPER")
-        if mode.startswith(b"SAME")
-        else given.get("pads", 0)
-    )
+    pads = given.get("pads", 0)
+    if mode.startswith(b"SAME"):
+        pads = _same_pads(x, w, strides, dilations, mode == b"SAME_UPPER")
     return (np.moveaxis(conv(x, w, b, given.get("group", 1), stride=strides, pad=pads, dilation=dilations), 1, -1),)
 
 
@@ -98,11 +96,8 @@ def multi_head_attention(*inputs: Maybe, **given: Any) -> tuple[np.ndarray, ...]
         None if mask is None else _padding_bias(mask, len(q), k.shape[2], given.get("mask_filter_value", -10000.0))
     )
     causal = layers.causal_bias(q.shape[2], k.shape[2]) if given.get("unidirectional") else None
-    return (
-        layers.merge_heads(layers.attention(q, k, v, _plus(np.zeros(()), padding, added, causal), given.get("scale"))),
-        k,
-        v,
-    )
+    mixed = layers.attention(q, k, v, _plus(np.zeros(()), padding, added, causal), given.get("scale"))
+    return layers.merge_heads(mixed), k, v
 
 
 FUSED: dict[str, Callable[..., tuple[np.ndarray, ...]]] = {

@@ -5,8 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import NamedTuple
 
+from probes.api.outcome import Cell, Outcome
 from probes.ops.record import Op, data, weight
-from probes.outcome import Cell, Outcome
 from probes.reference.layers import standardize
 
 

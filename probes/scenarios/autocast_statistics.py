@@ -11,11 +11,10 @@ from functools import lru_cache, wraps
 from importlib import import_module
 from typing import Any
 
-from probes import scratch
-from probes.backends import loading
+from probes.api.errors import stage
+from probes.api.outcome import Cell, Outcome, Status
 from probes.backends.nncf import UNUSED
-from probes.outcome import OK, WRONG, Cell, Outcome
-from probes.stages import stage
+from probes.runtime import loading, scratch
 
 loading.require("torch", "this scenario")
 
@@ -73,5 +72,5 @@ def run(cell: Cell) -> Outcome:
             del model.forward
         count = count_quantizers(model)
     if count == control > 0:
-        return Outcome(cell, OK, message=f"{count} quantizers, as in the control")
-    return Outcome(cell, WRONG, "compare", f"no error, and {count} of {control} quantizers")
+        return Outcome(cell, Status.OK, message=f"{count} quantizers, as in the control")
+    return Outcome(cell, Status.WRONG, "compare", f"no error, and {count} of {control} quantizers")

@@ -3,16 +3,14 @@
 An x86 CPU without VNNI adds pairs of products in 16 bits, and large values saturate there.
 """
 
-from __future__ import annotations
-
-from probes.backends.nncf.ops import quantize
-from probes.backends.openvino.ops import Runner
+from probes.api.outcome import Cell, Outcome
+from probes.backends.nncf.library import quantize
+from probes.backends.openvino.ops import CompiledOp
 from probes.cell import case_of, judge
 from probes.compare import difference
-from probes.outcome import Cell, Outcome
 
 
 def run(cell: Cell) -> Outcome:
     case = case_of(cell._replace(op="matmul", variant=""))
-    runner = Runner(quantize(case, overflow_fix=bool(cell.variant)), case, cell.device)
+    runner = CompiledOp(quantize(case, overflow_fix=bool(cell.variant)), case, cell.device)
     return judge(cell, difference(runner.run(), case.expected), runner.executed(), case.tolerance)

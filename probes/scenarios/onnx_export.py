@@ -11,15 +11,15 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
-from probes import scratch
-from probes.backends.spec import Execution
+from probes.api.backend import Execution
+from probes.api.errors import BackendError, stage
+from probes.api.outcome import Cell, Outcome, Status
 from probes.backends.torch.expression import OneOp, tensors_of
 from probes.case import Case
 from probes.cell import judge
 from probes.compare import difference
-from probes.outcome import UNAVAILABLE, UNVERIFIED, Cell, Outcome
+from probes.runtime import scratch
 from probes.scenarios import EXPORTED
-from probes.stages import Stopped, stage
 
 
 def _export(case: Case, device: str, dynamo: bool) -> str:
@@ -37,9 +37,9 @@ def _export(case: Case, device: str, dynamo: bool) -> str:
                 opset_version=18 if dynamo else 17,
                 **route,
             )
-    except Stopped as stop:
-        if not find_spec("onnx") and "onnx is not installed" in stop.message:
-            raise Stopped(UNAVAILABLE, "convert", stop.message) from stop
+    except BackendError as error:
+        if not find_spec("onnx") and "onnx is not installed" in error.message:
+            raise BackendError(Status.UNAVAILABLE, "convert", error.message) from error
         raise
     return path
 
@@ -56,7 +56,7 @@ def _run(path: str, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
             continue
         with stage("run"):
             return list(open_with(module).run(None, feeds))
-    raise Stopped(UNVERIFIED, None, "exported, and not run: neither onnxruntime nor onnx imports")
+    raise BackendError(Status.UNVERIFIED, None, "exported, and not run: neither onnxruntime nor onnx imports")
 
 
 def run(cell: Cell) -> Outcome:

@@ -1,12 +1,10 @@
 """Each scenario as a script. A function here has its scenario's name."""
 
-from __future__ import annotations
-
+from probes.api.outcome import Cell
 from probes.backends.nncf import script as nncf_script
 from probes.backends.torch.script import IMPORTS, tensor_lines
 from probes.case import Case
 from probes.cell import case_of
-from probes.outcome import Cell
 from probes.scenarios import EXPORTED
 from probes.script_parts import around
 

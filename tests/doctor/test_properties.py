@@ -12,7 +12,7 @@ from doctor import reports
 from doctor.cli import main
 from doctor.report import Finding, Path, Report
 from doctor.reports import stored
-from probes.outcome import STATUSES, Cell, Fallback, Outcome
+from probes.api.outcome import STATUSES, Cell, Fallback, Outcome
 
 #: How many times each property is tried. Raise it for a long hunt.
 TRIES = int(os.environ.get("DOCTOR_TEST_TRIES", "8"))

@@ -7,12 +7,13 @@ import subprocess
 import sys
 import sysconfig
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from matrix.jobs import Request
-from matrix.lab import Lab, Settings
+from matrix.jobs import Call, Job
+from matrix.session import Session, Settings
 
 CELLS = ("matrix", "--backend=onnxruntime", "--device=cpu", "--dtype=float32", "--op=matmul,softmax,add", "--json")
 
@@ -115,9 +116,10 @@ def test_the_hosts_packages_never_reach_another_interpreter(doctor, stack, on_so
 
 
 def test_workers_live_on_unless_a_fresh_one_is_asked_for():
-    with Lab(Settings(use_cache=False, jobs=1)) as lab:
-        shared = Request("onnxruntime", "os:getpid", {})
-        first, fresh, second = (lab.submit([job])[0].value for job in (shared, shared._replace(fresh=True), shared))
+    with Session(Settings(use_cache=False, jobs=1)) as session:
+        shared = Job("onnxruntime", Call(os.getpid))
+        jobs = shared, replace(shared, fresh=True), shared
+        first, fresh, second = (session.submit([job])[0].result() for job in jobs)
         assert first == second != fresh
         assert not psutil.pid_exists(fresh)
     assert not psutil.pid_exists(first)

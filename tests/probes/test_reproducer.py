@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from probes.api.outcome import Cell
 from probes.backends import BACKENDS
-from probes.outcome import Cell
 from probes.reproducer import script
 
 QUIET = {name: value for spec in BACKENDS.values() for name, value in spec.environment.items()}

@@ -1,25 +1,18 @@
 """Core ML: convert from torch anywhere, and predict on macOS."""
 
-from probes.backends.spec import Spec
+from __future__ import annotations
 
-SPEC = Spec(
-    name="coreml",
-    title="Core ML",
-    module="coremltools",
-    distributions=("coremltools",),
-    devices=("cpu",),
-    dtypes=("float32", "float16", "int32", "int8", "bool"),
-    routes=("torch",),
-    variables=("COREML",),
-    import_seconds={"torch": 1.3, "coremltools": 1.5},
-    cell_seconds=0.025,
-    process="torch",
-    opens=("coreml",),
-    offers=("convert",),
-    needs=("torch",),
-    only_quantized=True,
-    hidden_at_import=("sklearn", "xgboost", "tensorflow", "transformers", "torchaudio"),
-)
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from probes.api.backend import Backend, RunnerOptions
+from probes.api.models import Format, Settings
+
+if TYPE_CHECKING:
+    from probes.api.recipes import Recipe
+    from probes.case import Case
+
+PACKAGE = Format("Core ML")
 
 
 def stored_type(kind: str) -> str:
@@ -30,3 +23,41 @@ def stored_type(kind: str) -> str:
 def fed_type(kind: str) -> str:
     """The dtype in which it must be given: the converter makes a boolean input a float one."""
     return "int32" if kind in "iu" else "float32"
+
+
+class CoreMl(Backend):
+    name = "coreml"
+    title = "Core ML"
+    rank = 5
+    module = "coremltools"
+    distributions = ("coremltools",)
+    needs = ("torch",)
+    variables = ("COREML",)
+    hidden_at_import = ("sklearn", "xgboost", "tensorflow", "transformers", "torchaudio")
+    import_seconds = {"torch": 1.3, "coremltools": 1.5}
+    cell_seconds = 0.025
+    shares_process_with = "torch"
+    dtypes = ("float32", "float16", "int32", "int8", "bool")
+    op_forms = ("torch",)
+    only_quantized = True
+    opens = (PACKAGE,)
+    precisions = ("float32", "float16")
+    prefers_fixed_axes = True
+    platform = "darwin"
+
+    def reproducer(self, case: Case, device: str) -> str:
+        from .script import script
+
+        return script(case, device)
+
+    def converters(self) -> Sequence[Recipe]:
+        from .recipes import Convert
+
+        return (Convert(),)
+
+    def settings(self, options: RunnerOptions) -> Settings:
+        """Core ML chooses its own threads."""
+        return {"compute_units": "CPU_ONLY", "inputs": options.inputs}
+
+
+BACKEND = CoreMl()

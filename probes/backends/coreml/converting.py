@@ -6,21 +6,24 @@ import os
 import re
 import shutil
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import coremltools as ct
 import numpy as np
 import torch
 
+from probes.api.errors import BackendError, stage
+from probes.api.faults import Fault
+from probes.api.models import TensorSpec
+from probes.api.recipes import Artifact, BuildRequest, conversion_error
 from probes.backends.coreml import ops, stored_type
 from probes.backends.coreml.workarounds import Workarounds, translations
-from probes.backends.torch import sources, tracing
-from probes.backends.torch.subject import Subject, module_path
-from probes.models import calls
-from probes.stages import Stopped, stage
+from probes.backends.torch import loaders, tracing
+from probes.backends.torch.adapter import module_path
+from probes.runtime import npz
 
-PACKAGE = "model.mlpackage"
+FILE_NAME = "model.mlpackage"
 _HIGHEST_RANK = 5
 #: The converter's graph passes remove these before it looks for translations.
 _REWRITTEN = ("aten::copy_",)
@@ -34,35 +37,37 @@ def _untranslated(traced: Any) -> list[str]:
     return [kind for kind, name in names.items() if not any(key in known for key in (kind, name, name.strip("_")))]
 
 
-def _too_deep(traced: Any) -> Iterator[tuple[str, str, str]]:
+def _too_deep(traced: Any) -> Iterator[Fault]:
     graph = traced.inlined_graph
     for node in graph.nodes():
         types = [output.type() for output in node.outputs()]
         rank = max((kind.dim() or 0 for kind in types if isinstance(kind, torch.TensorType)), default=0)
         if rank > _HIGHEST_RANK:
             why = f"It makes a tensor of rank {rank}, and Core ML takes at most rank {_HIGHEST_RANK}."
-            yield module_path(node.scopeName().rpartition("__module.")[2]), node.kind(), why
+            module = module_path(node.scopeName().rpartition("__module.")[2])
+            yield Fault("conversion-fails", why, module=module, op=node.kind())
 
 
-def _stopped_at(stop: Stopped, workarounds: Workarounds) -> Iterator[tuple[str, str, str]]:
-    frames = [frame for frame, _ in traceback.walk_tb((stop.__cause__ or stop).__traceback__)]
+def _stopped_at(error: BackendError, workarounds: Workarounds) -> Iterator[Fault]:
+    frames = [frame for frame, _ in traceback.walk_tb((error.__cause__ or error).__traceback__)]
     for node in [frame.f_locals.get("node") for frame in frames if frame.f_code.co_name == "convert_nodes"][-1:]:
-        yield workarounds.module_of(node), f"aten::{getattr(node, 'kind', '')}", stop.message
+        op = f"aten::{getattr(node, 'kind', '')}"
+        yield Fault("conversion-fails", error.message, module=workarounds.module_of(node), op=op)
 
 
-def _obstacles(traced: Any, stop: Stopped, workarounds: Workarounds) -> dict[str, Any]:
+def _obstacles(traced: Any, error: BackendError, workarounds: Workarounds) -> BackendError:
     """A tensor above the highest rank is to blame only if the converter could not reshape it away."""
     lacking = tracing.places(traced, _untranslated(traced))
-    deep = list(dict.fromkeys(_too_deep(traced))) if lacking or "rank" in stop.message.lower() else []
-    blamed = deep if deep or lacking else list(_stopped_at(stop, workarounds))
-    return {"message": stop.message, "lacking": lacking, "blamed": blamed}
+    deep = list(dict.fromkeys(_too_deep(traced))) if lacking or "rank" in error.message.lower() else []
+    blamed = deep if deep or lacking else list(_stopped_at(error, workarounds))
+    return conversion_error(error.message, lacking, blamed)
 
 
 def _identifier(name: str) -> str:
     return re.sub(r"^(?=\d)", "_", re.sub(r"\W", "_", name, flags=re.ASCII))
 
 
-def _input_types(subject: Subject, feeds: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> list[Any]:
+def _input_types(inputs: Sequence[TensorSpec], feeds: Mapping[str, np.ndarray], limits: Mapping[str, int]) -> list[Any]:
     """Axes with one name share a range, which tells the converter that they are equal."""
     ranges: dict[tuple[str, int], Any] = {}
 
@@ -73,53 +78,41 @@ def _input_types(subject: Subject, feeds: Mapping[str, np.ndarray], limits: Mapp
 
     return [
         ct.TensorType(
-            name=_identifier(port.name),
-            shape=[size(*pair) for pair in zip(port.dims or (), feeds[port.name].shape)] or [1],
-            dtype=np.dtype(stored_type(feeds[port.name].dtype.kind)).type,
+            name=_identifier(spec.name),
+            shape=[size(*pair) for pair in zip(spec.dims or (), feeds[spec.name].shape)] or [1],
+            dtype=np.dtype(stored_type(feeds[spec.name].dtype.kind)).type,
         )
-        for port in subject.inputs
+        for spec in inputs
     ]
 
 
 def save(model: Any, folder: str) -> str:
     """coremltools would keep its own copy until the process ends."""
-    path = os.path.join(folder, PACKAGE)
+    path = os.path.join(folder, FILE_NAME)
     model.save(path)
     shutil.rmtree(model.package_path, ignore_errors=True)
     return path
 
 
-def convert(
-    source: dict[str, Any], call: str, folder: str, dtype: str, limits: Mapping[str, int], target: int = 0
-) -> dict[str, Any]:
-    """``limits`` has the greatest size of each axis that stays dynamic. The others get the sizes of ``call``.
-
-    If it fails, gives the ``message``, the places of ops that are ``lacking``, and other places that are ``blamed``.
-    """
-    subject, workarounds = sources.load(source), Workarounds()
-    with workarounds.unfused(subject.module):
-        traced, examples = tracing.trace(subject, call)
-    outputs = subject.output_names(examples)
+def convert(request: BuildRequest, dtype: str, limits: Mapping[str, int], target: int) -> Artifact:
+    """``limits`` has the greatest size of each axis that stays dynamic. The others get the first example's sizes."""
+    adapter, call, workarounds = loaders.load(request.model), request.examples[0], Workarounds()
+    with workarounds.unfused(adapter.module):
+        traced, examples = tracing.trace(adapter, call)
+    outputs = adapter.output_names(examples)
     with workarounds.applied():
         try:
             with stage("convert"):
                 model = ct.convert(
                     traced,
-                    inputs=_input_types(subject, calls.load(call), limits),
+                    inputs=_input_types(request.inputs, npz.load(call), limits),
                     outputs=[ct.TensorType(name=_identifier(name)) for name in outputs],
                     convert_to="mlprogram",
                     minimum_deployment_target=getattr(ct.target, f"iOS{target}") if target else ops.usual_target(),
                     compute_precision=workarounds.precision(dtype),
                     skip_model_load=True,
                 )
-                path = save(model, folder)
-        except Stopped as stop:
-            return _obstacles(traced, stop, workarounds)
-    return {
-        "format": "coreml",
-        "path": path,
-        "inputs": [port.name for port in subject.inputs],
-        "outputs": outputs,
-        "static": not limits,
-        "workarounds": {what: list(places) for what, places in workarounds.used.items()},
-    }
+                path = save(model, request.folder)
+        except BackendError as error:
+            raise _obstacles(traced, error, workarounds) from error
+    return Artifact(path, outputs, dtype, {what: list(places) for what, places in workarounds.used.items()})

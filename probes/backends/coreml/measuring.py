@@ -1,4 +1,4 @@
-"""Jobs that measure a package by replaying it. A package is its ``path``, and its ``inputs`` and ``outputs``."""
+"""Measure what palettes would do to a package, by replaying it."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ from typing import Any, Callable
 import numpy as np
 import torch
 
+from probes.api.backend import path_of
+from probes.api.models import ModelSpec, RunnerConfig
+from probes.api.trials import Fidelity, Sample
 from probes.backends.coreml import naming, palettes, program
-from probes.backends.torch import sources
-from probes.models import calls, fidelity, race
+from probes.backends.coreml.recipes import Layer, Profile
+from probes.backends.coreml.replay import Replay
+from probes.backends.torch import loaders
 from probes.reference.layers import softmax
+from probes.runtime import fidelity, npz
 
 _HALF, _LARGEST_HALF = import_module("coremltools.converters.mil.mil.types").fp16, 65504.0
 #: The softer odds let more classes count, so that a few inputs rank the layers as many would.
@@ -41,13 +46,9 @@ def _side_by_side() -> Iterator[Callable[[Any, Sequence[Any]], Iterator[Any]]]:
         torch.set_num_threads(threads)
 
 
-def _arrays(package: Mapping[str, Any], feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
-    return [feeds[name] for name in package["inputs"]]
-
-
-def describe(package: dict[str, Any], source: dict[str, Any], inputs: Sequence[str]) -> dict[str, Any]:
-    """Its ``layers``, the mean ``work`` of these calls, and the ops whose results ``overflow`` float16 on them."""
-    opened, work, overflows = program.opened(package["path"]), [], []
+def profile(config: RunnerConfig, original: ModelSpec, samples: Sequence[Sample]) -> Profile:
+    replay = Replay(config)
+    opened, work, overflows = replay.program, [], []
 
     def watch(op: Any, values: program.Values) -> None:
         work.append(opened.work(op, values))
@@ -56,28 +57,26 @@ def describe(package: dict[str, Any], source: dict[str, Any], inputs: Sequence[s
                 overflows.append(f"{op.name} ({op.op_type})")
 
     with _side_by_side():
-        for call in inputs:
-            opened.run(_arrays(package, calls.load(call)), watch=watch)
+        for sample in samples:
+            opened.run(replay.arrays(npz.load(sample.inputs)), watch=watch)
     weights = opened.weights
-    names = naming.names(sources.load(source).module, {key: weight.values for key, weight in weights.items()})
-    layers = [(key, names[key], weight.values.size, weight.bits) for key, weight in weights.items()]
-    return {"layers": layers, "work": sum(work) // len(inputs), "overflow": list(dict.fromkeys(overflows))}
+    names = naming.names(loaders.load(original).module, {key: weight.values for key, weight in weights.items()})
+    layers = [Layer(key, names[key], weight.values.size, weight.bits) for key, weight in weights.items()]
+    return Profile(layers, sum(work) // len(samples), list(dict.fromkeys(overflows)))
 
 
-def judge(
-    package: dict[str, Any], pairs: Sequence[Sequence[str]], logits: Sequence[str], recipe: Mapping[str, int]
-) -> fidelity.Fidelity:
-    """Against the original, with the weights that the recipe would store."""
-    path = package["path"]
-    opened = program.opened(path)
-    weights = {name: torch.from_numpy(palettes.rounded(path, name, bits)) for name, bits in recipe.items()}
+def fidelity_with(
+    config: RunnerConfig, samples: Sequence[Sample], logits: Sequence[str], bits: Mapping[str, int]
+) -> Fidelity:
+    path = path_of(config.model)
+    replay = Replay(config, {name: torch.from_numpy(palettes.rounded(path, name, size)) for name, size in bits.items()})
 
-    def run(pair: Sequence[str]) -> tuple[Any, Any, Any]:
-        feeds, expected = map(calls.load, pair)
-        return feeds, expected, dict(zip(package["outputs"], opened.run(_arrays(package, feeds), weights)))
+    def run(sample: Sample) -> fidelity.Run:
+        feeds = npz.load(sample.inputs)
+        return feeds, npz.load(sample.expected), replay(feeds)
 
     with _side_by_side() as mapped:
-        return fidelity.measure(mapped(run, pairs), logits)
+        return fidelity.measure(mapped(run, samples), logits)
 
 
 def _noise(feeds: Mapping[str, np.ndarray], name: str, is_logits: bool, true: np.ndarray, other: np.ndarray) -> float:
@@ -91,12 +90,12 @@ def _noise(feeds: Mapping[str, np.ndarray], name: str, is_logits: bool, true: np
     return 10 ** (-fidelity.measure([(feeds, {name: true}, {name: other})]).snr_db / 10)
 
 
-def sense(
-    package: dict[str, Any], layers: Sequence[str], sizes: Sequence[int], inputs: Sequence[str], logits: Sequence[str]
+def sensitivity(
+    config: RunnerConfig, samples: Sequence[Sample], logits: Sequence[str], layers: Sequence[str], sizes: Sequence[int]
 ) -> list[list[list[float]]]:
-    """By layer, size and output: the noise when that layer alone has a palette. Only the later steps run again."""
-    path, names = package["path"], package["outputs"]
-    opened, given = program.opened(path), [calls.load(call) for call in inputs]
+    """Only the steps after a layer run again for it."""
+    path, names, replay = path_of(config.model), config.outputs, Replay(config)
+    opened, given = replay.program, [npz.load(sample.inputs) for sample in samples]
 
     def finished(state: program.Values) -> list[np.ndarray]:
         return opened.outputs(opened.advance(state, at))
@@ -109,7 +108,7 @@ def sense(
         ]
         return list(np.mean(found, axis=0).tolist())
 
-    states, at, rows = [opened.start(_arrays(package, feeds)) for feeds in given], 0, []
+    states, at, rows = [opened.start(replay.arrays(feeds)) for feeds in given], 0, []
     with _side_by_side() as mapped:
         true = list(mapped(finished, states))
         for layer in layers:
@@ -117,8 +116,3 @@ def sense(
             at = opened.first_read[layer]
             rows.append(list(mapped(partial(noises, layer, palettes.weight_of(path, layer)), sizes)))
     return rows
-
-
-def forget() -> None:
-    program.opened.cache_clear()
-    race.close()

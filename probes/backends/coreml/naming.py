@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from probes.backends.torch.subject import module_path
+from probes.backends.torch.adapter import module_path
 
 _FIRST_ROWS = 16
 
@@ -17,7 +17,8 @@ def _is_made_from(stored: np.ndarray, parameter: np.ndarray) -> bool:
     """Perhaps transposed, and with a batch norm's factor folded into each channel."""
     flat = stored.reshape(len(stored), -1)
     ways = [(flat, parameter.T), (flat, parameter)]
-    ways += [(stored.swapaxes(0, 1), parameter.swapaxes(0, 1))] * (parameter.ndim > 2)
+    if parameter.ndim > 2:
+        ways.append((stored.swapaxes(0, 1), parameter.swapaxes(0, 1)))
     for one, other in ways:
         if len(one) == len(other):
             one, other = (

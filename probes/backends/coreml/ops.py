@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 import shutil
 import weakref
 from collections import deque
@@ -11,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from probes.backends.coreml import devices, fed_type, stored_type
-from probes.backends.loading import deferred
-from probes.backends.spec import Execution
+from probes.api.backend import Execution
+from probes.api.errors import BackendError, stage
+from probes.api.outcome import Status
+from probes.backends.coreml import fed_type, stored_type, targets
 from probes.backends.torch.expression import traced
 from probes.case import Case
-from probes.outcome import UNVERIFIED
-from probes.stages import Stopped, stage
+from probes.runtime.loading import deferred
 
 with deferred("coremltools.optimize.torch"):  # it loads torch's distributed training
     import coremltools as ct
@@ -28,7 +27,7 @@ _fed: deque[Any] = deque(maxlen=1000)
 
 def usual_target() -> Any:
     """iOS 17, which is macOS 14, unless this coremltools or this Mac is older."""
-    older_mac = devices.CAN_PREDICT and int(platform.mac_ver()[0].partition(".")[0]) < 14
+    older_mac = 0 < targets.newest_here() < 17
     return ct.target.iOS16 if older_mac else getattr(ct.target, "iOS17", ct.target.iOS16)
 
 
@@ -44,13 +43,13 @@ def convert(module: Any, feeds: dict[str, np.ndarray], dtype: str) -> Any:
         minimum_deployment_target=usual_target(),
         compute_precision=ct.precision.FLOAT16 if dtype == "float16" else ct.precision.FLOAT32,
         compute_units=ct.ComputeUnit.CPU_ONLY,
-        skip_model_load=not devices.CAN_PREDICT,
+        skip_model_load=not targets.newest_here(),
     )
 
 
 def predict(model: Any, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-    if not devices.CAN_PREDICT:
-        raise Stopped(UNVERIFIED, None, devices.NOT_RUN)
+    if not targets.newest_here():
+        raise BackendError(Status.UNVERIFIED, None, "converted, and not run: Core ML predicts only on macOS")
     stored = {name: np.atleast_1d(values).astype(fed_type(values.dtype.kind)) for name, values in feeds.items()}
     _fed.append(stored)
     with stage("run"):
@@ -71,7 +70,7 @@ def _reuse_symbols() -> None:
     program.k_num_internal_syms = 0
 
 
-class _Runner:
+class OpModel:
     def __init__(self, case: Case) -> None:
         self._case = case
         _reuse_symbols()
@@ -91,7 +90,3 @@ class _Runner:
 
     def executed(self) -> Execution:
         return Execution("float32" if self._case.quantized else None)  # only the weights are int8
-
-
-def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
-    return _Runner(case)

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from importlib import import_module
-from typing import Any
 
 import coremltools as ct
 import numpy as np
 
+from probes.api.errors import BackendError, stage
+from probes.api.outcome import Status
 from probes.backends.coreml import converting, program
-from probes.stages import stage
+from probes.backends.coreml.recipes import Layer
 
 _EVERY_HALF = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 _BINS_FOR_AN_ENTRY, _FEWEST_BINS, _POLISHING_ROUNDS = 8, 1024, 20
@@ -99,8 +100,8 @@ def _digest(values: np.ndarray) -> str:
     return blake2b(np.ascontiguousarray(values, np.float32).data, digest_size=16).hexdigest()
 
 
-def write(path: str, recipe: Mapping[str, int], folder: str) -> dict[str, Any]:
-    """Gives the new package's ``path``, and the ``digests`` of what each weight should now hold."""
+def write(path: str, recipe: Mapping[str, int], folder: str) -> tuple[str, dict[str, str]]:
+    """Gives the new package's path, and a digest of what each weight should now hold."""
     optimize, opened = ct.optimize.coreml, program.opened(path)
     configs = {
         opened.constants[name].op_name: optimize.OpPalettizerConfig(
@@ -116,9 +117,20 @@ def write(path: str, recipe: Mapping[str, int], folder: str) -> dict[str, Any]:
         name: _digest(rounded(path, name, recipe[name]) if name in recipe else constant.values)
         for name, constant in opened.weights.items()
     }
-    return {"path": saved, "digests": digests}
+    return saved, digests
 
 
 def read_back(path: str) -> list[tuple[str, int]]:
     """The digest and the bits of each weight that a package stores. The converter may have renamed them."""
     return [(_digest(constant.values), constant.bits) for constant in program.opened(path).weights.values()]
+
+
+def apply(path: str, bits: Mapping[Layer, int], folder: str) -> str:
+    """coremltools skips a weight in silence, so each must be found again with its values and its bits."""
+    saved, digests = write(path, {layer.key: size for layer, size in bits.items() if size < layer.bits}, folder)
+    program.opened.cache_clear()
+    stored = set(read_back(saved))
+    if lost := [layer.name for layer, size in bits.items() if (digests[layer.key], size) not in stored]:
+        why = f"the saved package does not have the recipe's bits in {', '.join(lost[:3])}"
+        raise BackendError(Status.WRONG, "compare", why)
+    return saved

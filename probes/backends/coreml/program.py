@@ -17,9 +17,9 @@ import coremltools as ct
 import numpy as np
 import torch
 
+from probes.api.errors import BackendError, message_of, stage
+from probes.api.outcome import Status
 from probes.backends.coreml.kernels import KERNELS, TENSORS, tensor
-from probes.outcome import UNSUPPORTED, UNVERIFIED
-from probes.stages import Stopped, message_of, stage
 
 Values = Any  # tensors by the names of a program's variables
 _PRODUCTS = ("linear", "conv", "conv_transpose", "matmul", "einsum", "lstm", "gru", "rnn")
@@ -82,7 +82,7 @@ def _by_converter(op: Any) -> Callable[..., Any]:
             made = getattr(mil.Builder, op.op_type)(**arguments)
         results = [variable.val for variable in (made if isinstance(made, (list, tuple)) else [made])]
         if any(result is None for result in results):
-            raise Stopped(UNVERIFIED, "run", f"its op {op.op_type} can be computed only by Core ML")
+            raise BackendError(Status.UNVERIFIED, "run", f"its op {op.op_type} can be computed only by Core ML")
         return tuple(map(tensor, results))
 
     return kernel
@@ -162,10 +162,10 @@ class Program:
     def _step(self, op: Any, values: Values) -> None:
         try:
             results = self._results(op, values)
-        except Stopped:
+        except BackendError:
             raise
         except Exception as error:
-            raise Stopped(UNSUPPORTED, "run", f"{op.name} ({op.op_type}): {message_of(error)}") from error
+            raise BackendError(Status.UNSUPPORTED, "run", f"{op.name} ({op.op_type}): {message_of(error)}") from error
         for variable, result in zip(op.outputs, results if isinstance(results, tuple) else (results,)):
             values[variable.name] = result
 

@@ -1,7 +1,5 @@
 """A Core ML cell as a script."""
 
-from __future__ import annotations
-
 from probes.backends.coreml import stored_type
 from probes.backends.torch.script import module_lines
 from probes.case import Case

@@ -13,7 +13,7 @@ import coremltools as ct
 import numpy as np
 import torch
 
-from probes.backends.torch.subject import module_path
+from probes.backends.torch.adapter import module_path
 
 _ops: Any = import_module("coremltools.converters.mil.frontend.torch.ops")
 _mil: Any = import_module("coremltools.converters.mil.mil")
@@ -41,11 +41,10 @@ def _bicubic(context: Any, node: Any) -> None:
     x, size, aligned, factors = _ops._get_inputs(context, node)[:4]
     for axis in (1, 0):
         length = int(x.shape[3])
-        how = (
-            {"size": (int(size.val[axis]), length)}
-            if size is not None
-            else {"scale_factor": (float(factors.val[axis]), 1.0)}
-        )
+        if size is None:
+            how = {"scale_factor": (float(factors.val[axis]), 1.0)}
+        else:
+            how = {"size": (int(size.val[axis]), length)}
         matrix = torch.nn.functional.interpolate(
             torch.eye(length)[None, None], **how, mode="bicubic", align_corners=bool(aligned.val)
         )
@@ -146,7 +145,7 @@ class Workarounds:
         _MISSING[name](context, node)
         self._note(f"Gave the converter a translation for {name}", self.module_of(node))
 
-    def _mended(self, name: str, own: Any, context: Any, node: Any) -> None:
+    def _translate(self, name: str, own: Any, context: Any, node: Any) -> None:
         try:
             own(context, node)
         except Exception as error:
@@ -199,7 +198,7 @@ class Workarounds:
     def applied(self) -> Iterator[None]:
         known = translations()
         added = {name: partial(self._added, name) for name in _MISSING if name not in known}
-        mended = {name: partial(self._mended, name, known[name]) for name in _MENDED if name in known}
+        mended = {name: partial(self._translate, name, known[name]) for name in _MENDED if name in known}
         reader = import_module("coremltools.converters.mil.frontend.torch.internal_graph").InternalTorchIRNode
         with ExitStack() as patches:
             patches.enter_context(mock.patch.dict(known, {**added, **mended}))

@@ -1,7 +1,5 @@
 """An NNCF cell as a script."""
 
-from __future__ import annotations
-
 from probes.backends.openvino.script import IMPORTS, read_lines, run_lines
 from probes.case import Case
 from probes.script_parts import around

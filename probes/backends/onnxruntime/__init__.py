@@ -1,30 +1,68 @@
 """ONNX Runtime, with each execution provider as a device."""
 
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from probes import dtypes
-from probes.backends.spec import Spec
+from probes.api.backend import Backend, Device, RunnerOptions
+from probes.api.models import ONNX, Settings
 
+if TYPE_CHECKING:
+    from probes.api.recipes import Quantizer
+    from probes.case import Case
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _BUILDS = ("gpu", "directml", "openvino", "rocm", "migraphx", "qnn", "cann", "silicon", "webgpu", "training")
-
-SPEC = Spec(
-    name="onnxruntime",
-    title="ONNX Runtime",
-    module="onnxruntime",
-    distributions=("onnxruntime", *(f"onnxruntime-{build}" for build in _BUILDS)),
-    devices=(
-        *("cpu", "cuda", "tensorrt", "nvtensorrtrtx", "dml", "coreml", "openvino", "rocm", "migraphx"),
-        *("dnnl", "qnn", "xnnpack", "webgpu", "vitisai", "cann", "acl", "armnn", "nnapi", "rknpu", "vsinpu"),
-    ),
-    dtypes=dtypes.ALL,
-    routes=("onnx",),
-    variables=("ORT_", "ALLOW_RELEASED_ONNX", "CUDA", "CUDNN", "NVIDIA_", "TRT_"),
-    import_seconds={"onnxruntime": 0.25},
-    cell_seconds=0.001,
-    process="onnxruntime",
-    opens=("onnx",),
-    offers=("quantize", "retype"),
-    environment={"ORT_DISABLE_TELEMETRY": "1"},
-)
 
 
 def device_of(provider: str) -> str:
     return provider.replace("ExecutionProvider", "").lower()
+
+
+def provider_chain(provider: str) -> list[str]:
+    """The provider, then those that take the nodes that it leaves."""
+    return list(dict.fromkeys([provider, CUDA if device_of(provider) == "tensorrt" else CPU, CPU]))
+
+
+class OnnxRuntime(Backend):
+    name = module = "onnxruntime"
+    title = "ONNX Runtime"
+    rank = 2
+    distributions = ("onnxruntime", *(f"onnxruntime-{build}" for build in _BUILDS))
+    devices = (
+        *("cpu", "cuda", "tensorrt", "nvtensorrtrtx", "dml", "coreml", "openvino", "rocm", "migraphx"),
+        *("dnnl", "qnn", "xnnpack", "webgpu", "vitisai", "cann", "acl", "armnn", "nnapi", "rknpu", "vsinpu"),
+    )
+    variables = ("ORT_", "ALLOW_RELEASED_ONNX", "CUDA", "CUDNN", "NVIDIA_", "TRT_")
+    environment = {"ORT_DISABLE_TELEMETRY": "1"}
+    import_seconds = {"onnxruntime": 0.25}
+    cell_seconds = 0.001
+    dtypes = dtypes.ALL
+    op_forms = ("onnx",)
+    opens = (ONNX,)
+    precisions = ("float32", "float16", "bfloat16")
+    needs_typed_graph = True
+    runs_nodes = True
+
+    def reproducer(self, case: Case, device: str) -> str:
+        from .script import script
+
+        return script(case, device)
+
+    def quantizers(self) -> Sequence[Quantizer]:
+        from .recipes import DynamicInt8
+
+        return (DynamicInt8(),)
+
+    def settings(self, options: RunnerOptions) -> Settings:
+        return {"providers": provider_chain(options.device.description), "threads": options.threads}
+
+    def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
+        providers = provider_chain(device.description)
+        preload = "onnxruntime.preload_dlls()\n" if CUDA in providers and release >= (1, 21) else ""
+        return f"import onnxruntime\n{preload}session = onnxruntime.InferenceSession({path}, providers={providers})"
+
+
+BACKEND = OnnxRuntime()

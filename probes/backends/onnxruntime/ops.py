@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from probes.backends.onnxruntime import sessions
-from probes.backends.spec import Execution
+from probes.api.backend import Execution
+from probes.api.errors import BackendError, stage
+from probes.backends.onnxruntime import CPU, CUDA, sessions
 from probes.case import Case
 from probes.dtypes import HALVES
 from probes.onnx_graph.expression import BFLOAT16_OPSET, build
-from probes.stages import Stopped, stage
 
 _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost", "QuantizeLinear", "DequantizeLinear")
 
@@ -21,17 +21,17 @@ def execution_of(kernels: list[sessions.Kernel], dtype: str, device: str) -> Exe
     work = [kernel for kernel in kernels if kernel.op_type not in _PLUMBING]
     narrow = {"int8", "uint8"} if dtype == "int8" else {dtype}
     # A compiling provider runs the whole graph as one kernel, whose ends say nothing of its inside.
-    visible = [kernel for kernel in work if kernel.provider in (sessions.CPU, sessions.CUDA)]
+    visible = [kernel for kernel in work if kernel.provider in (CPU, CUDA)]
     widened = any("float" in kernel.types and not kernel.types & narrow for kernel in visible)
     return Execution(
         dtype="float32" if widened and dtype in (*HALVES, "int8") else None,
-        on_cpu=device != "cpu" and any(kernel.provider == sessions.CPU for kernel in work or kernels),
-        on_cuda=device == "tensorrt" and any(kernel.provider == sessions.CUDA for kernel in work),
+        on_cpu=device != "cpu" and any(kernel.provider == CPU for kernel in work or kernels),
+        on_cuda=device == "tensorrt" and any(kernel.provider == CUDA for kernel in work),
         tfloat32=device in ("cuda", "tensorrt"),
     )
 
 
-class _Runner:
+class OpSession:
     def __init__(self, case: Case, device: str, timed: bool) -> None:
         self._case = case
         self._device = device
@@ -42,12 +42,12 @@ class _Runner:
     def _open(self, settings: Any) -> Any:
         try:
             return sessions.open_session(build(self._case), self._device, settings)
-        except Stopped as first:
+        except BackendError as first:
             if self._case.dtype != "bfloat16" or "Type Error" not in first.message:
                 raise
             try:
                 return sessions.open_session(build(self._case, BFLOAT16_OPSET), self._device, settings)
-            except Stopped as second:
+            except BackendError as second:
                 raise (second if "NOT_IMPLEMENTED" in second.message else first) from None
 
     def run(self) -> list[np.ndarray]:
@@ -58,7 +58,3 @@ class _Runner:
         if not self._profiled:
             return Execution()
         return execution_of(sessions.kernels_run(self._session), self._case.asked, self._device)
-
-
-def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
-    return _Runner(case, device, timed)

@@ -1,7 +1,5 @@
 """An ONNX Runtime cell as a script."""
 
-from __future__ import annotations
-
 from probes.case import Case
 from probes.dtypes import HALVES
 from probes.onnx_graph.expression import BFLOAT16_OPSET

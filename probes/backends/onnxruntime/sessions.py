@@ -9,13 +9,11 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
-from probes import scratch
-from probes.backends.onnxruntime import device_of
-from probes.backends.onnxruntime.standalone import preload
-from probes.outcome import UNAVAILABLE
-from probes.stages import Stopped, stage
-
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+from probes.api.errors import BackendError, stage
+from probes.api.outcome import Status
+from probes.backends.onnxruntime import CPU, device_of, provider_chain
+from probes.backends.onnxruntime.runner import preload
+from probes.runtime import scratch
 
 
 class Kernel(NamedTuple):
@@ -30,8 +28,7 @@ class Kernel(NamedTuple):
 def providers_for(device: str) -> list[str]:
     """The device's provider, then those that take the nodes that it leaves. Their libraries are loaded."""
     listed = {device_of(provider): provider for provider in ort.get_available_providers()}
-    chain = dict.fromkeys((device, "cuda" if device == "tensorrt" else "cpu", "cpu"))
-    providers = [listed[name] for name in chain if name in listed]
+    providers = [provider for provider in provider_chain(listed.get(device, CPU)) if provider in listed.values()]
     preload(providers)
     return providers
 
@@ -55,7 +52,9 @@ def open_session(model: bytes | str, device: str, settings: Any) -> Any:
         session = ort.InferenceSession(model, settings, providers=providers)
     session.disable_fallback()
     if device not in map(device_of, session.get_providers()):
-        raise Stopped(UNAVAILABLE, "load", f"ONNX Runtime accepted {device} and used {session.get_providers()[0]}")
+        raise BackendError(
+            Status.UNAVAILABLE, "load", f"ONNX Runtime accepted {device} and used {session.get_providers()[0]}"
+        )
     return session
 
 

@@ -7,15 +7,14 @@ from typing import Any
 import numpy as np
 
 from probes import dtypes
-from probes.backends import loading
+from probes.api.backend import Execution
+from probes.api.errors import stage
 from probes.backends.openvino import runtime
-from probes.backends.spec import Execution
 from probes.case import Case
-from probes.onnx_graph.expression import build
-from probes.stages import stage
+from probes.runtime import loading
 
 
-def _from_torch(case: Case) -> Any:
+def from_torch(case: Case) -> Any:
     loading.require("torch", "this op has no ONNX form, and the other route")
     from probes.backends.torch.expression import traced
 
@@ -27,10 +26,10 @@ def _from_torch(case: Case) -> Any:
         return convert(module, example_input=examples, input=shapes)
 
 
-class Runner:
+class CompiledOp:
     def __init__(self, model: Any, case: Case, device: str) -> None:
         self._case, self._device = case, device
-        self._compiled = runtime.compile_for(model, device, case.dtype, tiny=True)
+        self._compiled = runtime.compile_for(model, device, case.dtype)
         with stage("load"):
             self._request = self._compiled.create_infer_request()
 
@@ -44,8 +43,3 @@ class Runner:
         if self._case.asked == "int8" and self._case.quantized:
             return Execution(None if used & {"int8", "uint8"} or not used else runtime.substitute("int8", used))
         return Execution(runtime.substitute(self._case.dtype, used))
-
-
-def prepare(case: Case, device: str, timed: bool = False) -> Runner:
-    through_onnx = case.onnx and case.variant != "torch"
-    return Runner(runtime.read(build(case)) if through_onnx else _from_torch(case), case, device)

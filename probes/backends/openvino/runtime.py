@@ -6,15 +6,11 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
-import openvino
-
 from probes import dtypes
-from probes.backends.openvino import HINTS, PLUMBING
-from probes.outcome import UNAVAILABLE
-from probes.stages import Stopped, stage
-
-#: Before 2023.1 the API lives in ``openvino.runtime``.
-api: Any = openvino if hasattr(openvino, "Core") else import_module("openvino.runtime")
+from probes.api.errors import BackendError, stage
+from probes.api.outcome import Status
+from probes.backends.openvino import PLUMBING, precision_hint
+from probes.backends.openvino.runner import api, compile_model
 
 
 @lru_cache(maxsize=None)
@@ -33,21 +29,16 @@ def torch_converter() -> Any:
     try:
         return import_module("openvino.tools.mo").convert_model
     except ImportError:
-        raise Stopped(UNAVAILABLE, "convert", "this OpenVINO converts from torch only with openvino-dev") from None
+        raise BackendError(
+            Status.UNAVAILABLE, "convert", "this OpenVINO converts from torch only with openvino-dev"
+        ) from None
 
 
-def compile_for(model: Any, device: str, dtype: str, tiny: bool = False) -> Any:
-    """Ask for the dtype by name: left alone, a device may run float32 in 16 bits."""
-    threads = {"INFERENCE_NUM_THREADS": "1"} if tiny and device == "cpu" else {}
-    hints = [{"INFERENCE_PRECISION_HINT": hint} for hint in dict.fromkeys((HINTS.get(dtype, "f32"), "f32"))]
+def compile_for(model: Any, device: str, dtype: str) -> Any:
+    """A model of one op, for which one thread is quickest."""
+    threads = {"INFERENCE_NUM_THREADS": "1"} if device == "cpu" else {}
     with stage("load"):
-        for hint in hints:
-            try:
-                return core().compile_model(model, device.upper(), {**hint, **threads})
-            except RuntimeError as error:
-                if "INFERENCE_PRECISION_HINT" not in str(error) and "support BF16" not in str(error):
-                    raise
-        return core().compile_model(model, device.upper(), threads)  # it takes neither hint
+        return compile_model(core(), model, device.upper(), {**precision_hint(device, dtype), **threads})
 
 
 def precisions(compiled: Any, device: str, asked: str) -> set[str]:

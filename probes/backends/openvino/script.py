@@ -1,7 +1,5 @@
 """An OpenVINO cell as a script."""
 
-from __future__ import annotations
-
 from probes import dtypes
 from probes.backends.openvino import HINTS, PLUMBING
 from probes.backends.torch.script import module_lines

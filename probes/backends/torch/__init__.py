@@ -1,19 +1,98 @@
 """PyTorch in eager mode."""
 
-from probes import dtypes
-from probes.backends.spec import Spec
+from __future__ import annotations
 
-SPEC = Spec(
-    name="torch",
-    title="torch",
-    module="torch",
-    distributions=("torch",),
-    devices=("cpu", "cuda", "mps", "xpu"),
-    dtypes=dtypes.ALL,
-    routes=("torch",),
-    variables=("TORCH", "PYTORCH", "ATEN_", "CUDA", "CUDNN", "CUBLAS", "NVIDIA_", "HIP", "ROC", "HSA_", "MKL", "SYCL"),
-    import_seconds={"torch": 1.3},
-    cell_seconds=0.001,
-    process="torch",
-    opens=("torch",),
-)
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from probes import dtypes
+from probes.api.backend import Backend, Device, RunnerOptions
+from probes.api.faults import Fault
+from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, Settings, Signature, Target
+
+if TYPE_CHECKING:
+    from probes.api.recipes import Recipe
+    from probes.case import Case
+
+
+class Recording(NamedTuple):
+    """What a pipeline gave one of its networks."""
+
+    #: The file with all the arguments of the first call, and the .npz file of each call.
+    arguments: str
+    calls: list[str]
+
+
+class Torch(Backend):
+    name = title = module = "torch"
+    rank = 1
+    distributions = ("torch",)
+    devices = ("cpu", "cuda", "mps", "xpu")
+    variables = ("TORCH", "PYTORCH", "ATEN_", "CUDA", "CUDNN", "CUBLAS", "NVIDIA_", "HIP", "ROC", "HSA_", "MKL", "SYCL")
+    import_seconds = {"torch": 1.3}
+    cell_seconds = 0.001
+    dtypes = dtypes.ALL
+    op_forms = ("torch",)
+    opens = (MODULE,)
+    precisions = ("float32", "float16", "bfloat16")
+    loads_pickles = True
+
+    def reproducer(self, case: Case, device: str) -> str:
+        from .script import script
+
+        return script(case, device)
+
+    def converters(self) -> Sequence[Recipe]:
+        from .recipes import DynamoExport, TorchScriptExport
+
+        return TorchScriptExport(), DynamoExport()
+
+    def savers(self) -> Sequence[Recipe]:
+        from .recipes import SaveCode, SaveProgram, SaveTrace
+
+        return SaveTrace(), SaveProgram(), SaveCode()
+
+    def settings(self, options: RunnerOptions) -> Settings:
+        device, dtype, threads, inputs, original, _ = options
+        builder = {"function": original.function} if isinstance(original, ModelFunction) else {}
+        return {"device": device.name, "dtype": dtype, "threads": threads, "inputs": inputs, **builder}
+
+    def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
+        return f"model = model.to({device.name!r}, torch.{dtype}).eval()  # and its float inputs likewise"
+
+    def signature(self, model: ModelSpec, example: str, every_axis: bool) -> Signature:
+        from .models import signature
+
+        return signature(model, example, every_axis)
+
+    def ops_used(self, model: ModelSpec, call: str) -> list[str]:
+        from .models import functions
+
+        return functions(model, call)
+
+    def scan(self, model: ModelSpec, target: Target, calls: Sequence[str]) -> list[Fault]:
+        from .models import scan
+
+        return scan(model, target.device, target.dtype, calls)
+
+    def components(self, model: HubModel) -> list[str]:
+        """The names of a pipeline's networks. Any other model has none."""
+        from .hub import components
+
+        return components(model)
+
+    def record(
+        self, model: HubModel, parts: Sequence[str], prompt: str, seed: int, folder: str
+    ) -> dict[str, Recording]:
+        """Run a pipeline on one prompt, and record those of these networks that it uses."""
+        from .pipelines import record
+
+        return record(model, parts, prompt, seed, folder)
+
+    def end_recording(self) -> None:
+        from .pipelines import open_pipeline
+
+        open_pipeline.cache_clear()
+
+
+BACKEND = Torch()

@@ -5,48 +5,32 @@ from __future__ import annotations
 import inspect
 import os
 import re
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from probes.backends import BACKENDS, loading
-from probes.backends.torch import sources, tracing
-from probes.backends.torch.subject import Subject
-from probes.models import calls
-from probes.stages import Stopped, stage
+from probes.api.errors import BackendError, stage
+from probes.api.models import TensorSpec
+from probes.api.recipes import Artifact, BuildRequest, conversion_error
+from probes.backends.torch import loaders, tracing
+from probes.backends.torch.adapter import ModuleAdapter
+from probes.runtime import npz
 
-_OPSET = 17
 
-
-def dynamic_shapes(subject: Subject) -> dict[str, Any]:
+def dynamic_shapes(inputs: Sequence[TensorSpec]) -> dict[str, Any]:
     """The keyword with which ``torch.export`` keeps the dynamic axes, if there are any."""
-    dynamic = tuple(dict.fromkeys(port.dynamic_axes, torch.export.Dim.AUTO) for port in subject.inputs)
+    dynamic = tuple(dict.fromkeys(spec.dynamic_axes, torch.export.Dim.AUTO) for spec in inputs)
     return {"dynamic_shapes": (dynamic,)} if any(dynamic) else {}
 
 
-def _export(subject: Subject, examples: tuple[torch.Tensor, ...], path: str, dynamo: bool) -> None:
-    axes = {port.name: port.dynamic_axes for port in subject.inputs}
-    options = dynamic_shapes(subject) if dynamo else {"dynamic_axes": axes, "opset_version": _OPSET}
-    if "dynamo" in inspect.signature(torch.onnx.export).parameters or dynamo:
-        options["dynamo"] = dynamo
-    with torch.no_grad():
-        torch.onnx.export(
-            subject.module,
-            examples,
-            path,
-            input_names=list(axes),
-            output_names=subject.output_names(examples),
-            **options,
-        )
-
-
-def _lacking(subject: Subject, call: str, message: str) -> list[tuple[str, str]]:
+def _lacking(adapter: ModuleAdapter, call: str, message: str, opset: int) -> list[tuple[str, str]]:
     """The exporter names one op. Its registry has a function for each of the others that it knows."""
     named = re.findall(r"operator '?(\w+::\w+)", message)
     try:
-        traced, _ = tracing.trace(subject, call)
-    except Stopped:
+        traced, _ = tracing.trace(adapter, call)
+    except BackendError:
         return []
     for module in ("torch.onnx._internal.torchscript_exporter.registration", "torch.onnx._internal.registration"):
         try:
@@ -54,30 +38,27 @@ def _lacking(subject: Subject, call: str, message: str) -> list[tuple[str, str]]
         except (ImportError, AttributeError):
             continue
         # In-place ops, and those that only build lists, are rewritten before the look-up.
-        plain = [
-            kind
-            for kind in tracing.kinds(traced)
-            if kind.startswith("aten::") and not kind.endswith("_") and kind[6].islower()
-        ]
-        named += [kind for kind in plain if named and not registry.is_registered_op(kind, _OPSET)]
+        plain = [kind for kind in tracing.kinds(traced) if re.fullmatch(r"aten::[a-z].*(?<!_)", kind)]
+        named += [kind for kind in plain if named and not registry.is_registered_op(kind, opset)]
         break
     return tracing.places(traced, named)
 
 
-def convert(source: dict[str, Any], inputs: list[str], folder: str, dynamo: bool = False) -> dict[str, Any]:
-    """dynamo freezes an axis of size 1, so it gets the last call, which is the larger."""
-    subject = sources.load(source)
-    call = max(inputs, key=os.path.getsize) if dynamo else inputs[0]
-    path = os.path.join(folder, "model.onnx")
+def to_onnx(request: BuildRequest, dynamo: bool, opset: int) -> Artifact:
+    """dynamo freezes an axis of size 1, so it gets the largest example."""
+    adapter, path = loaders.load(request.model), os.path.join(request.folder, "model.onnx")
+    call = max(request.examples, key=os.path.getsize) if dynamo else request.examples[0]
+    axes = {spec.name: spec.dynamic_axes for spec in request.inputs}
     try:
-        with stage("convert"):
-            _export(subject, subject.tensors(calls.load(call)), path, dynamo)
-    except Stopped as stop:
-        return {"message": stop.message, "lacking": [] if dynamo else _lacking(subject, call, stop.message)}
-    return {"format": "onnx", "path": path}
-
-
-def convert_directly(to: str, **arguments: Any) -> Any:
-    """With another backend's own converter, in this worker, where the model is loaded already."""
-    loading.require(to, "this conversion")
-    return BACKENDS[to].part("models").convert(**arguments)
+        with stage("convert"), torch.no_grad():
+            options = dynamic_shapes(request.inputs) if dynamo else {"dynamic_axes": axes, "opset_version": opset}
+            if dynamo or "dynamo" in inspect.signature(torch.onnx.export).parameters:
+                options["dynamo"] = dynamo
+            examples = adapter.tensors(npz.load(call))
+            outputs = adapter.output_names(examples)
+            torch.onnx.export(adapter.module, examples, path, input_names=list(axes), output_names=outputs, **options)
+    except BackendError as error:
+        raise conversion_error(
+            error.message, [] if dynamo else _lacking(adapter, call, error.message, opset)
+        ) from error
+    return Artifact(path, outputs)

@@ -7,8 +7,9 @@ import os
 from importlib import import_module
 from typing import Any
 
-from probes.outcome import UNSUPPORTED
-from probes.stages import Stopped, stage
+from probes.api.errors import BackendError, stage
+from probes.api.models import HubModel
+from probes.api.outcome import Status
 
 TASKS = {
     "feature-extraction": "AutoModel",
@@ -28,22 +29,8 @@ TASKS = {
 _NO_FORWARD_PASS = ("Tokenizer", "Scheduler", "Processor", "Extractor", "SafetyChecker")
 
 
-def refusal(why: str) -> Stopped:
-    return Stopped(UNSUPPORTED, "build", why)
-
-
-def _is_out_of_reach(hub: Any, target: str, name: str) -> bool:
-    """For a file that is not cached, the hub's client would go on trying for half a minute."""
-    if hub.try_to_load_from_cache(target, name) is not None:
-        return False
-    for _ in range(2):
-        try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(target, name))
-        except Exception as error:
-            if "Connect" in type(error).__name__:
-                continue
-        return False
-    return True
+def refusal(why: str) -> BackendError:
+    return BackendError(Status.UNSUPPORTED, "build", why)
 
 
 def read_json(target: str, *parts: str) -> dict[str, Any] | None:
@@ -51,8 +38,7 @@ def read_json(target: str, *parts: str) -> dict[str, Any] | None:
     if not os.path.isdir(target):
         hub = import_module("huggingface_hub")
         try:
-            name = "/".join(parts)
-            path = hub.hf_hub_download(target, name, local_files_only=_is_out_of_reach(hub, target, name))
+            path = hub.hf_hub_download(target, "/".join(parts))
         except hub.utils.LocalEntryNotFoundError as error:
             raise refusal(
                 "it is no file or folder here, and the Hugging Face hub is out of reach or refuses it"
@@ -66,48 +52,40 @@ def read_json(target: str, *parts: str) -> dict[str, Any] | None:
     if not os.path.isfile(path):
         return None
     with open(path, "rb") as file:
-        return dict(json.loads(file.read()))
+        return dict(json.load(file))
 
 
 def _pipeline(target: str) -> dict[str, list[str]]:
     """The library and class of each network in a diffusers pipeline. Empty for any other model."""
     index = (None if read_json(target, "config.json") else read_json(target, "model_index.json")) or {}
-    parts = {
-        name: entry
-        for name, entry in index.items()
-        if isinstance(entry, list) and all(entry) and not name.startswith("_")
-    }
+    parts = {name: entry for name, entry in index.items() if isinstance(entry, list) and all(entry) and name[:1] != "_"}
     return {name: entry for name, entry in parts.items() if not any(word in entry[1] for word in _NO_FORWARD_PASS)}
 
 
-def components(source: dict[str, Any]) -> list[str]:
+def components(hub_model: HubModel) -> list[str]:
     """The denoiser comes first."""
     with stage("build"):
-        return sorted(_pipeline(source["target"]), key=lambda name: name not in ("unet", "transformer"))
+        return sorted(_pipeline(hub_model.name), key=lambda name: name not in ("unet", "transformer"))
 
 
-def _weights(kind: Any, source: dict[str, Any], subfolder: str) -> Any:
+def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> Any:
     """Without --trust only safetensors load: the other format is a pickle."""
-    options = {"trust_remote_code": source["trust"]} if kind.__module__.startswith("transformers") else {}
+    options = {"trust_remote_code": hub_model.trust} if kind.__module__.startswith("transformers") else {}
     try:
-        return (
-            kind.from_pretrained(
-                source["target"], subfolder=subfolder, use_safetensors=None if source["trust"] else True, **options
-            )
-            .float()
-            .eval()
-        )
+        only_safe = None if hub_model.trust else True
+        model = kind.from_pretrained(hub_model.name, subfolder=subfolder, use_safetensors=only_safe, **options)
+        return model.float().eval()
     except OSError as error:
-        hint = "" if source["trust"] else " Weights that are a pickle (.bin) load only with --trust."
+        hint = "" if hub_model.trust else " Weights that are a pickle (.bin) load only with --trust."
         raise refusal(f"{str(error).splitlines()[0]}{hint}") from error
 
 
-def _transformers_class(source: dict[str, Any], config: dict[str, Any]) -> Any:
-    library, task = import_module("transformers"), source["task"]
+def _transformers_class(hub_model: HubModel, config: dict[str, Any]) -> Any:
+    library, task = import_module("transformers"), hub_model.task
     if task and task not in TASKS:
         raise refusal(f"unknown task '{task}'. Known: {', '.join(TASKS)}")
     own = (config.get("architectures") or [""])[0]
-    if "auto_map" in config and not hasattr(library, own) and not source["trust"]:
+    if "auto_map" in config and not hasattr(library, own) and not hub_model.trust:
         raise refusal("it runs code of its own, which is loaded only with --trust")
     if task == "automatic-speech-recognition" and not config.get("is_encoder_decoder"):
         return library.AutoModelForCTC
@@ -124,8 +102,8 @@ def _part(model: Any, name: str) -> Any:
     return parts[name]
 
 
-def network(source: dict[str, Any]) -> Any:
-    target, component = source["target"], source["component"]
+def network(hub_model: HubModel) -> Any:
+    target, component = hub_model.name, hub_model.component
     pipeline = _pipeline(target)
     if pipeline and component not in pipeline:
         raise refusal(f"it has no component '{component}'. It has: {', '.join(pipeline)}")
@@ -134,8 +112,8 @@ def network(source: dict[str, Any]) -> Any:
     if config is None:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:
-        return _weights(getattr(import_module("diffusers"), config["_class_name"]), source, subfolder)
-    model = _weights(_transformers_class(source, config), source, subfolder)
+        return _weights(getattr(import_module("diffusers"), config["_class_name"]), hub_model, subfolder)
+    model = _weights(_transformers_class(hub_model, config), hub_model, subfolder)
     model = _part(model, component) if component and not pipeline else model
     model.config.use_cache = False
     return model

@@ -2,66 +2,47 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-from probes.backends.torch import sources
-from probes.backends.torch.ops import sent_to_cpu, to_numpy
-from probes.backends.torch.scan import FAILS, Incident, Scan
-from probes.models import calls
-from probes.stages import Stopped, stage
+from probes.api.errors import BackendError, stage
+from probes.api.faults import Fault
+from probes.api.models import ExportedProgram, HubModel, ModelSpec, Signature
+from probes.backends.torch import axes, loaders
+from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.scan import Scan
+from probes.runtime import npz
 
 
-class Session:
-    def __init__(self, source: dict[str, Any], device: str, dtype: str) -> None:
-        # An exported program has devices written into its graph, which ``to`` would leave.
-        moved = source["kind"] == "program" and device != "cpu"
-        self._subject = sources.load({**source, "device": device} if moved else source)
-        self._on_cpu: list[str] = []
-        self._device, self._dtype = device, dtype
-        self.module = self._subject.module
-        if (device, dtype) != ("cpu", "float32"):
-            with stage("load"):
-                self.module = copy.deepcopy(self.module).to(device, getattr(torch, dtype))
-
-    def tensors(self, feeds: dict[str, np.ndarray]) -> tuple[torch.Tensor, ...]:
-        return self._subject.tensors(feeds, self._device, self._dtype)
-
-    def run(self, feeds: dict[str, np.ndarray]) -> dict[str, Any]:
-        with stage("run"), torch.no_grad(), sent_to_cpu(self._device) as ops:
-            results = {name: to_numpy(tensor) for name, tensor in self.module.named(*self.tensors(feeds)).items()}
-        self._on_cpu = ops
-        return results
-
-    def executed(self) -> dict[str, Any]:
-        return {"on_cpu": self._on_cpu}
+def signature(model: ModelSpec, example: str, every_axis: bool) -> Signature:
+    adapter = loaders.load(model)
+    if adapter.example:
+        npz.save(example, dict(zip(adapter.module.names, map(to_numpy, adapter.feedable_example()))))
+    declares_axes = isinstance(model, ExportedProgram) or (isinstance(model, HubModel) and not model.recorded_arguments)
+    return Signature(
+        tuple(adapter.inputs if declares_axes else axes.with_dynamic(adapter, every_axis)), (), adapter.dtype
+    )
 
 
-open_model = Session
-
-
-def scan(source: dict[str, Any], device: str, dtype: str, inputs: Sequence[str]) -> list[Incident]:
-    session = Session(source, device, dtype)
-    found: dict[tuple[str, str, str], Incident] = {}
-    for path in inputs:
-        mode, tensors = Scan(getattr(torch, dtype), device), session.tensors(calls.load(path))
+def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> list[Fault]:
+    adapter = loaders.load(model, device)
+    module, mode = adapter.moved(device, dtype), Scan(getattr(torch, dtype), device)
+    for call in calls:
+        tensors = adapter.tensors(npz.load(call), device, dtype)
         try:
-            with stage("run"), torch.no_grad(), mode.watching(session.module):
-                session.module.named(*tensors)
-        except Stopped as stop:
-            if stop.spoils_process:
+            with stage("run"), torch.no_grad(), mode.watching(module):
+                module.named(*tensors)
+        except BackendError as error:
+            if error.spoils_process:
                 raise
-            if not any(incident.kind == FAILS and not incident.works_as for incident in mode.incidents.values()):
-                mode.note(FAILS, "forward", stop.message)
-        found = {**mode.incidents, **found}
-    return list(found.values())
+            mode.note_failure("forward", error.message)
+            break
+    return mode.faults
 
 
 class _Functions(TorchFunctionMode):
@@ -74,10 +55,10 @@ class _Functions(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def functions(source: dict[str, Any], call: str) -> list[str]:
+def functions(model: ModelSpec, call: str) -> list[str]:
     """The names of the torch functions that a call uses, as far as it gets."""
-    session, mode = Session(source, "cpu", "float32"), _Functions()
-    tensors = session.tensors(calls.load(call))
+    adapter, mode = loaders.load(model), _Functions()
+    tensors = adapter.tensors(npz.load(call))
     with suppress(Exception), torch.no_grad(), mode:
-        session.module.named(*tensors)
+        adapter.module.named(*tensors)
     return sorted(mode.names | ({"matmul"} if "linear" in mode.names else set()))

@@ -4,8 +4,6 @@ A function mode sees what Python calls, above autograd, and so also the function
 before any op is dispatched. A dispatch mode sees the ops, also those of TorchScript and of a backward pass.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import Any, Callable
 

@@ -11,10 +11,10 @@ from importlib import import_module
 import numpy as np
 import torch
 
-from probes.backends.spec import Execution
+from probes.api.backend import Execution
+from probes.api.errors import stage
 from probes.backends.torch.expression import Call, tensors_of
 from probes.case import WEIGHT_LEVELS, Case, quantization_step
-from probes.stages import stage
 
 _FALLBACK = re.compile("fall back to run on the CPU|fallback from XPU to CPU")
 
@@ -50,7 +50,7 @@ def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
     return torch.quantize_per_tensor(tensor, quantization_step(values, WEIGHT_LEVELS), 0, torch.qint8)
 
 
-class _Runner:
+class EagerOp:
     def __init__(self, case: Case, device: str) -> None:
         self._tfloat32 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
         self._device, self._on_cpu = device, False
@@ -75,9 +75,3 @@ class _Runner:
 
     def executed(self) -> Execution:
         return Execution(on_cpu=self._on_cpu, tfloat32=self._tfloat32)
-
-
-def prepare(case: Case, device: str, timed: bool = False) -> _Runner:
-    if timed:
-        torch.set_num_threads(1)
-    return _Runner(case, device)

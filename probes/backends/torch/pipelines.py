@@ -13,11 +13,12 @@ from unittest import mock
 
 import torch
 
-from probes.backends.torch import hub
+from probes.api.errors import stage
+from probes.api.models import HubModel
+from probes.backends.torch import Recording, hub
+from probes.backends.torch.adapter import ModuleAdapter, from_example
 from probes.backends.torch.ops import to_numpy
-from probes.backends.torch.subject import Subject, from_example
-from probes.models import calls
-from probes.stages import stage
+from probes.runtime import npz
 
 _STEPS = 4
 
@@ -37,26 +38,22 @@ def _decodes(module: Any) -> bool:
     return hasattr(module, "decode") and "latent_channels" in module.config
 
 
-def _subject(module: Any, arguments: Mapping[str, Any]) -> Subject:
+def _adapter(module: Any, arguments: Mapping[str, Any]) -> ModuleAdapter:
     return from_example(_Decoder(module) if _decodes(module) else module, (), arguments)
 
 
-def load(source: dict[str, Any]) -> Subject:
+def load(hub_model: HubModel) -> ModuleAdapter:
     """The component with exactly the arguments that the pipeline gave it."""
-    return _subject(hub.network(source), torch.load(source["recorded"], weights_only=True))
+    return _adapter(hub.network(hub_model), torch.load(hub_model.recorded_arguments, weights_only=True))
 
 
 @lru_cache(maxsize=1)
-def _pipeline(target: str, trust: bool) -> Any:
+def open_pipeline(target: str, trust: bool) -> Any:
     options = {} if trust else {"use_safetensors": True}
     pipeline = import_module("diffusers").DiffusionPipeline.from_pretrained(target, **options)
     if getattr(pipeline, "safety_checker", None) is not None:
         pipeline.safety_checker = None  # no picture leaves this run
     return pipeline.to(dtype=torch.float32)
-
-
-def forget() -> None:
-    _pipeline.cache_clear()
 
 
 def _by_name(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any], decodes: bool) -> dict[str, Any]:
@@ -71,36 +68,31 @@ def _by_name(method: Any, args: Sequence[Any], kwargs: Mapping[str, Any], decode
     return given
 
 
-def record(source: dict[str, Any], parts: Sequence[str], prompt: str, seed: int, folder: str) -> dict[str, Any]:
-    """For each part that ran: the files of its ``calls``, and the file with all ``arguments`` of the first."""
-    recorded: dict[str, Any] = {}
+def record(hub_model: HubModel, parts: Sequence[str], prompt: str, seed: int, folder: str) -> dict[str, Recording]:
+    recorded: dict[str, Recording] = {}
 
     def recording(name: str, module: Any, method: Any) -> Any:
         @wraps(method)
         def call(*args: Any, **kwargs: Any) -> Any:
             arguments = _by_name(method, args, kwargs, _decodes(module))
             if name not in recorded:
-                recorded[name] = {"calls": [], "arguments": os.path.join(folder, f"{name}.pt")}
-                torch.save(arguments, recorded[name]["arguments"])
-            subject, paths = _subject(module, arguments), recorded[name]["calls"]
+                recorded[name] = Recording(os.path.join(folder, f"{name}.pt"), [])
+                torch.save(arguments, recorded[name].arguments)
+            adapter, paths = _adapter(module, arguments), recorded[name].calls
             paths.append(os.path.join(folder, f"{name} {len(paths)}.npz"))
-            calls.save(paths[-1], dict(zip(subject.module.names, map(to_numpy, subject.example))))
+            npz.save(paths[-1], dict(zip(adapter.module.names, map(to_numpy, adapter.example))))
             return method(*args, **kwargs)
 
         return call
 
     with stage("build"), ExitStack() as patches:
-        pipeline = _pipeline(source["target"], source["trust"])
+        pipeline = open_pipeline(hub_model.name, hub_model.trust)
         for name in parts:
             module = getattr(pipeline, name)
             method = "decode" if _decodes(module) else "forward"
             patches.enter_context(mock.patch.object(module, method, recording(name, module, getattr(module, method))))
-        options = {
-            "prompt": prompt,
-            "num_inference_steps": _STEPS,
-            "generator": torch.Generator().manual_seed(seed),
-            "output_type": "np",
-        }
+        generator = torch.Generator().manual_seed(seed)
+        options = {"prompt": prompt, "num_inference_steps": _STEPS, "generator": generator, "output_type": "np"}
         takes = inspect.signature(pipeline.__call__).parameters
         pipeline(**{name: value for name, value in options.items() if name in takes})
     return recorded

@@ -114,7 +114,7 @@ def may_lack_kernel(error: Exception, values: Any) -> bool:
     return lacks_kernel(error) or (alone and bool(about_dtypes))
 
 
-class Way(NamedTuple):
+class Fallback(NamedTuple):
     """``asked`` is the dtype that was refused, and ``dtype`` the one that is tried instead."""
 
     asked: torch.dtype
@@ -134,7 +134,7 @@ def _result_dtypes(op: Any, args: Any, kwargs: Any) -> list[torch.dtype]:
     return []
 
 
-def _ways(values: Any) -> Iterator[Way]:
+def _fallbacks(values: Any) -> Iterator[Fallback]:
     found = _dtypes_in(values)
     places = [tensor.device for tensor in tensors_in(values)]
     places += [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, torch.device)]
@@ -142,9 +142,9 @@ def _ways(values: Any) -> Iterator[Way]:
     narrow = [(dtype, wider(dtype)) for dtype in found if wider(dtype) != dtype]
     if found and len(set(found)) == 1 and dtypes.canonical(found[0]) in _SMALL_INTEGERS:
         narrow = [(found[0], torch.int64)]
-    yield from (Way(*pair, device, False) for pair in narrow[:1])
+    yield from (Fallback(*pair, device, False) for pair in narrow[:1])
     if found and device.type not in ("cpu", "meta"):
-        yield from (Way(*pair, device, True) for pair in ((found[0], found[0]), *narrow[:1]))
+        yield from (Fallback(*pair, device, True) for pair in ((found[0], found[0]), *narrow[:1]))
 
 
 class Retrier:
@@ -162,30 +162,38 @@ class Retrier:
             return leaf
         return leaf.to({torch.float32: real, torch.complex64: asked}.get(leaf.dtype, leaf.dtype))
 
-    def _run(self, op: Any, args: Any, kwargs: Any, way: Way) -> Any:
-        whole = way.dtype == torch.int64 != way.asked
+    def _run(self, op: Any, args: Any, kwargs: Any, fallback: Fallback) -> Any:
+        whole = fallback.dtype == torch.int64 != fallback.asked
         # Among integers, only torch knows which results are values and which are indices.
         promised = iter(_result_dtypes(op, args, kwargs) if whole else ())
-        stays_wide = way.dtype == way.asked or any(leaf is way.dtype for leaf in tree_flatten((args, kwargs))[0])
+        stays_wide = fallback.dtype == fallback.asked or any(
+            leaf is fallback.dtype for leaf in tree_flatten((args, kwargs))[0]
+        )
 
         def dtype_for(dtype: torch.dtype) -> torch.dtype:
-            return way.dtype if dtype == way.asked else dtype if way.dtype == way.asked else wider(dtype)
+            return (
+                fallback.dtype
+                if dtype == fallback.asked
+                else dtype
+                if fallback.dtype == fallback.asked
+                else wider(dtype)
+            )
 
         def back(leaf: Any) -> Any:
             if not isinstance(leaf, torch.Tensor):
                 return leaf
-            leaf = leaf.to(way.device) if way.on_cpu else leaf
+            leaf = leaf.to(fallback.device) if fallback.on_cpu else leaf
             if whole:
                 return leaf.to(next(promised, leaf.dtype))
-            return leaf if stays_wide else self._narrowed(leaf, way.asked)
+            return leaf if stays_wide else self._narrowed(leaf, fallback.asked)
 
-        return run_converted(op, args, kwargs, converter(dtype_for, "cpu" if way.on_cpu else None), back)
+        return run_converted(op, args, kwargs, converter(dtype_for, "cpu" if fallback.on_cpu else None), back)
 
-    def retried(self, op: Any, args: Any, kwargs: Any, error: Exception) -> tuple[Any, Way]:
-        """Raises ``error`` if no way works, unless the missing kernel hid another fault of the call."""
-        for way in _ways((args, kwargs)):
+    def retried(self, op: Any, args: Any, kwargs: Any, error: Exception) -> tuple[Any, Fallback]:
+        """Raises ``error`` if no fallback works, unless the missing kernel hid another fault of the call."""
+        for fallback in _fallbacks((args, kwargs)):
             try:
-                return self._run(op, args, kwargs, way), way
+                return self._run(op, args, kwargs, fallback), fallback
             except (*REFUSALS, IndexError, ValueError) as other:  # a checkpoint ends its second pass by another
                 if lacks_kernel(error) and not lacks_kernel(other) and not _ABOUT_DTYPES.search(str(other)):
                     raise other from None

@@ -1,29 +1,24 @@
 """Save a model so that it runs in torch without optdoctor."""
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import torch
 
-from probes.backends.torch import export, sources
-from probes.backends.torch.models import Session
-from probes.models import calls
-from probes.outcome import UNSUPPORTED
-from probes.stages import Stopped, stage
+from probes.api.errors import BackendError, stage
+from probes.api.models import ModelFunction, ModelSpec
+from probes.api.outcome import Status
+from probes.api.recipes import Artifact, BuildRequest
+from probes.backends.torch import export, loaders
+from probes.runtime import npz
 
 
-def _as_code(source: dict[str, Any], folder: str) -> str:
-    file = source["target"].rpartition(":")[0]
-    if source["kind"] != "factory" or not os.path.isfile(file):
-        raise Stopped(UNSUPPORTED, "convert", "the model was not given as a file of code")
-    torch.save(sources.load(source).module.model.state_dict(), os.path.join(folder, "rebuilt_model.pt"))
+def _copy_code(model: ModelSpec, folder: str) -> str:
+    if not isinstance(model, ModelFunction) or not os.path.isfile(file := model.place):
+        raise BackendError(Status.UNSUPPORTED, "convert", "the model was not given as a file of code")
     home = Path(file).resolve().parent
     for name, module in list(sys.modules.items()):  # the neighbours that it imported
         path = Path(str(vars(module).get("__file__") if isinstance(module, ModuleType) else None))
@@ -34,20 +29,25 @@ def _as_code(source: dict[str, Any], folder: str) -> str:
     return shutil.copyfile(file, os.path.join(folder, "rebuilt_model.py"))
 
 
-def save(
-    source: dict[str, Any], inputs: Sequence[str], folder: str, device: str, dtype: str, form: str
-) -> dict[str, Any]:
-    """``form`` is trace, program or code."""
-    with stage("convert"), torch.no_grad():
-        if form == "code":
-            return {"format": "saved", "path": _as_code(source, folder)}
-        session = Session(source, device, dtype)
-        examples = session.tensors(calls.load(max(inputs, key=os.path.getsize)))
-        path = os.path.join(folder, "model.pt" if form == "trace" else "model.pt2")
-        with open(path, "wb") as file:  # torch's own opening fails on some names with accents
-            if form == "trace":
-                torch.jit.save(torch.jit.trace(session.module, examples, check_trace=False), file)
-            else:
-                program = torch.export.export(session.module, examples, **export.dynamic_shapes(sources.load(source)))
-                torch.export.save(program, file)
-    return {"format": "saved", "path": path}
+def as_code(request: BuildRequest) -> Artifact:
+    adapter = loaders.load(request.model)
+    with stage("convert"):
+        path = _copy_code(request.model, request.folder)
+        torch.save(adapter.module.model.state_dict(), os.path.join(request.folder, "rebuilt_model.pt"))
+        return Artifact(path, adapter.output_names(adapter.tensors(npz.load(request.examples[0]))))
+
+
+def as_graph(request: BuildRequest, device: str, dtype: str, traced: bool) -> Artifact:
+    """As a TorchScript trace, or as an exported program."""
+    adapter = loaders.load(request.model, device)
+    path = os.path.join(request.folder, "model.pt" if traced else "model.pt2")
+    # torch's own opening fails on some names with accents.
+    with stage("convert"), torch.no_grad(), open(path, "wb") as file:
+        module = adapter.moved(device, dtype)
+        examples = adapter.tensors(npz.load(max(request.examples, key=os.path.getsize)), device, dtype)
+        outputs = list(module.named(*adapter.tensors(npz.load(request.examples[0]), device, dtype)))
+        if traced:
+            torch.jit.save(torch.jit.trace(module, examples, check_trace=False), file)
+        else:
+            torch.export.save(torch.export.export(module, examples, **export.dynamic_shapes(request.inputs)), file)
+    return Artifact(path, outputs)

@@ -7,15 +7,15 @@ from typing import Any
 
 import torch
 
-from probes.backends.torch.subject import Subject, module_path
-from probes.models import calls
-from probes.stages import stage
+from probes.api.errors import stage
+from probes.backends.torch.adapter import ModuleAdapter, module_path
+from probes.runtime import npz
 
 
-def trace(subject: Subject, call: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
-    examples = subject.tensors(calls.load(call))
+def trace(adapter: ModuleAdapter, call: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
+    examples = adapter.tensors(npz.load(call))
     with stage("convert"), torch.no_grad():
-        return torch.jit.trace(subject.module, examples, check_trace=False), examples
+        return torch.jit.trace(adapter.module, examples, check_trace=False), examples
 
 
 def _nodes(block: Any) -> Iterator[Any]:

@@ -1,0 +1,52 @@
+"""One module a command. Its ``run(options)`` gives a report, or text to print as it is."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
+
+from doctor.cli.progress import Bars
+from matrix.selection import Filters, Selection
+from matrix.session import Session, Settings
+from probes.api.models import ModelSpec
+from probes.backends import BACKENDS
+
+if TYPE_CHECKING:
+    from doctor.evaluation.criteria import Criteria
+
+
+@contextmanager
+def open_session(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Session]:
+    settings = Settings(options.python, not options.no_cache, options.jobs, options.timeout or timeout)
+    with closing(Bars()) as bars, Session(settings, bars if sys.stderr.isatty() else None) as session:
+        yield session
+
+
+def select(session: Session, options: Namespace, core: bool) -> Selection:
+    """Reading the op records takes as long as starting a worker, so the two go side by side."""
+    filters = filters_of(options)
+    # Only where no name can be wrong, and every backend that is named will have cells.
+    plain = set(filters.backends) <= set(BACKENDS) and set(filters.devices) <= {"cpu"}
+    if plain and not (filters.ops or filters.dtypes or options.require):
+        whole_backend = len(filters.backends) == 1 and not core
+        session.warm(filters.backends or list(BACKENDS), min(session.jobs, 2) if whole_backend else 1)
+    return Selection(session.catalog, filters, core, options.require)
+
+
+def filters_of(options: Namespace) -> Filters:
+    return Filters(*(getattr(options, name, ()) for name in ("backend", "device", "dtype", "op")))
+
+
+def criteria_of(options: Namespace) -> Criteria:
+    from doctor.evaluation.criteria import Criteria, gate_of
+
+    return Criteria(gate_of(getattr(options, "fidelity", None)), tuple(options.logits), options.native)
+
+
+def warm(session: Session, spec: ModelSpec, filters: Filters) -> None:
+    """The workers import their backends while this process imports ``onnx`` and reads the model."""
+    opening = [name for name, backend in BACKENDS.items() if spec.format in backend.opens and not backend.needs]
+    session.warm([name for name in opening if filters.admit(name)], needed=True)

@@ -1,0 +1,78 @@
+"""``doctor check MODEL``: which paths a model can take here, and which nodes block the others."""
+
+import os
+from argparse import Namespace
+
+from doctor.cli.commands import criteria_of, filters_of, open_session, warm
+from doctor.diagnosis import gates
+from doctor.evaluation import manifest, ranking
+from doctor.evaluation.results import ModelResult, report_on
+from doctor.models.spec import HUB_FILES, resolve
+from doctor.report import Path, Report
+from doctor.wording import count, listed, typed
+from matrix.errors import UsageError
+from matrix.session import MODEL_SECONDS
+from probes.api.models import ONNX, HubModel, ModelFile, ModelSpec
+from probes.api.outcome import Status
+
+
+def _repair_command(options: Namespace, spec: ModelSpec | None) -> str:
+    if not (isinstance(spec, ModelFile) and spec.format == ONNX):
+        return ""
+    stem, extension = os.path.splitext(os.path.basename(spec.path))
+    flags = [f"--{name} {typed(value)}" for name in ("inputs", "python") if (value := getattr(options, name))]
+    flags += [
+        f"--{name} {typed(values[0])}" for name in ("backend", "device") if len(values := getattr(options, name)) == 1
+    ]
+    return " ".join(["doctor repair", typed(spec.path), "-o", typed(f"{stem}.repaired{extension}"), *flags])
+
+
+def _is_result(folder: str) -> bool:
+    """Of ``optimize``, even if its manifest is damaged. A hub model's folder may hold a manifest of its own."""
+    present = {name for name in (manifest.NAME, *HUB_FILES) if os.path.isfile(os.path.join(folder, name))}
+    return present == {manifest.NAME} or (manifest.NAME in present and manifest.is_result(folder))
+
+
+def _advice(path: Path) -> str:
+    if path.status is Status.UNVERIFIED:
+        return f"converts for {ranking.describe(path)}, and cannot be run here"
+    return f"works: use {ranking.describe(path)}"
+
+
+def _verdict(name: str, results: dict[str, ModelResult]) -> str:
+    if blocked := [component for component, result in results.items() if not result.chosen]:
+        tried = [path for component in blocked for path in results[component].paths if path.status != Status.SKIPPED]
+        nodes = {node for component in blocked for finding in results[component].findings for node in finding.nodes}
+        where = f"with {ranking.describe(tried[0])}" if len(tried) == 1 else "on any path that was tried"
+        blame = f": {count(len(nodes), 'node')} to blame" if nodes else ""
+        return f"{listed(component or name for component in blocked)} does not work {where}{blame}"
+    return "; ".join(f"{component or name} {_advice(one.chosen)}" for component, one in results.items() if one.chosen)
+
+
+def run(options: Namespace) -> Report:
+    folder = os.path.expanduser(options.model)
+    spec = None if _is_result(folder) else resolve(options.model, options.trust, options.task, options.component)
+    with open_session(options, MODEL_SECONDS) as session:
+        filters = filters_of(options).checked(session.catalog)
+        required, unmet = gates.required(session, options.require, options.native)
+        if spec:
+            warm(session, spec, filters)
+        from doctor.models.readers import Inputs
+        from doctor.workflows.check import model, stored
+
+        inputs, repair = Inputs(options.inputs, options.shape), _repair_command(options, spec)
+        request = model.CheckRequest(options.model, inputs, filters, criteria_of(options), repair)
+        if spec:
+            results = model.check_model(session, spec, request)
+        else:
+            results = stored.check_folder(session, folder, request, options.component, options.trust)
+    report = report_on(session, "check", results)
+    if not any(one.findings for one in results.values()) and all(one.status is Status.SKIPPED for one in report.paths):
+        why = f": {report.paths[0].id} is out, as {report.paths[0].reason}." if report.paths else "."
+        raise UsageError(f"no path fits {options.model} and these filters{why}")
+    failure = unmet or gates.absent(filters._replace(backends=filters.backends_asked()), session.environment)
+    name = options.model if isinstance(spec, HubModel) else os.path.basename(options.model.rstrip("/\\"))
+    report.ok, report.verdict = report.ok and not failure, failure or _verdict(name, results)
+    report.cells = list({outcome.cell: outcome for outcome in (*required, *report.cells)}.values())
+    report.details.update(model=options.model, native=options.native)
+    return report

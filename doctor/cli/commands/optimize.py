@@ -1,0 +1,34 @@
+"""``doctor optimize MODEL -o DIR``: the fastest path that is still right, built and proven."""
+
+import os
+import sys
+from argparse import Namespace
+
+from doctor.cli.commands import criteria_of, filters_of, open_session, warm
+from doctor.models.spec import resolve
+from doctor.report import Report
+from matrix.errors import UsageError
+from matrix.session import MODEL_SECONDS
+
+#: The files of a result that have the ending of a report.
+_TAKEN = ("manifest.json", "recipe.json", "sensitivity.json", "model.xml")
+
+
+def run(options: Namespace) -> Report:
+    inside = os.path.join(os.path.realpath(options.output), "")
+    for path in options.report:
+        if os.path.realpath(path).startswith(inside) and os.path.basename(path).lower() in _TAKEN:
+            raise UsageError(f"cannot write the report {path}: that name belongs to the result.")
+    spec = resolve(options.model, options.trust, options.task, options.component)
+    options.python = None
+    with open_session(options, MODEL_SECONDS) as session:
+        filters = filters_of(options).checked(session.catalog)
+        warm(session, spec, filters)
+        from doctor.models.readers import Inputs
+        from doctor.strategies.goal import Goal
+        from doctor.workflows.optimize.workflow import OptimizeRequest, run
+
+        goal = Goal(options.goal, options.fidelity, options.bits, options.target, options.dry_run)
+        inputs, criteria = Inputs(options.inputs, options.shape), criteria_of(options)
+        request = OptimizeRequest(options.model, spec, inputs, options.output, goal, criteria, filters, options.require)
+        return run(session, request, sys.stderr)

@@ -1,0 +1,41 @@
+"""``doctor``: the core matrix, its findings, and the path to use."""
+
+from argparse import Namespace
+
+from doctor.cli.commands import open_session, select
+from doctor.cli.commands.matrix import tally
+from doctor.diagnosis import diagnose, gates
+from doctor.evaluation import ranking
+from doctor.report import Path, Report
+from matrix.environment import Environment
+from probes.api.outcome import Status
+
+
+def _verdict(chosen: Path | None, environment: Environment) -> str:
+    if chosen is None:
+        installed = any(info.installed for info in environment.backends.values())
+        return "No path works here" if installed else "No path works here: no backend is installed"
+    if chosen.status == Status.UNVERIFIED:
+        return f"{ranking.describe(chosen)} converts, and cannot be run here"
+    return f"Use {ranking.describe(chosen)}"
+
+
+def run(options: Namespace) -> Report:
+    with open_session(options) as session:
+        selection = select(session, options, core=True)
+        outcomes = session.run(selection)
+        chosen_cells = [outcome for outcome in outcomes if selection.filters.admit(*outcome.cell[:4])]
+        admitted = ranking.admitted(session, chosen_cells, bool(options.op), options.native)
+        considered, chosen = ranking.choose(ranking.with_timings(session, admitted), selection.filters.backends_asked())
+    failure = gates.failure(selection, session.environment, outcomes, options.native)
+    return Report(
+        "doctor",
+        ok=not failure and (chosen is not None or not considered),
+        verdict=failure or (_verdict(chosen, session.environment) if considered else tally(outcomes)),
+        environment=session.environment,
+        findings=diagnose(session.environment, outcomes, session.catalog),
+        cells=outcomes,
+        paths=considered,
+        chosen=chosen,
+        details={"required": selection.required, "native": options.native},
+    )

@@ -1,0 +1,30 @@
+"""From the environment and the cells to causes and fixes. A finding is one function in ``RULES``."""
+
+from collections.abc import Sequence
+
+from doctor.diagnosis import cells, devices, installs
+from doctor.diagnosis.evidence import Evidence
+from doctor.report import Finding
+from matrix.catalog import Catalog
+from matrix.environment import Environment
+from probes.api.outcome import Outcome
+
+RULES = (
+    installs.broken_backends,
+    installs.clashing_wheels,
+    devices.torch_without_the_gpu,
+    devices.devices_that_do_not_load,
+    cells.our_bugs,
+    cells.crashes,
+    cells.wrong_results,
+    cells.missing_kernels,
+    cells.scenarios,
+    cells.emulation,
+    devices.lowered_default_precision,
+    installs.missing_backends,
+)
+
+
+def diagnose(environment: Environment, outcomes: Sequence[Outcome], catalog: Catalog) -> list[Finding]:
+    evidence = Evidence(environment, outcomes, catalog)
+    return [finding for rule in RULES for finding in rule(evidence)]

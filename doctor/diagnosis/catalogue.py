@@ -1,0 +1,215 @@
+"""What each kind of fault means, and what to do about it. A kind is one entry."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from doctor.report import Finding, Severity
+from probes.api.faults import FaultKind
+
+
+class Entry(NamedTuple):
+    """The words for one kind of fault. Each table says which ``{fields}`` they may use."""
+
+    title: str
+    cause: str
+    fix: str
+    #: ``doctor repair`` can often mend it, with these further flags.
+    repair: str | None = None
+    command: str = ""
+    severity: Severity = Severity.ERROR
+    #: The finding's id, if it is not the kind's own.
+    id: str = ""
+
+    def finding(self, kind: str, words: Mapping[str, str], examples: Sequence[str] = ()) -> Finding:
+        title, cause, fix = (text.format_map(words) for text in (self.title, self.cause, self.fix))
+        cause = "\n".join(filter(None, (cause.strip(), *examples)))
+        return Finding(self.id or kind, self.severity, title, cause, fix, self.command)
+
+
+#: For graphs and whole models, the gravest first. The fields are {target}, {ops} and {nodes}.
+GRAPH_FAULTS: dict[FaultKind, Entry] = {
+    "missing-weights": Entry(
+        "A file with the model's weights is missing or cut off",
+        "The model keeps weights in another file, which must travel with it.",
+        "Copy that file beside the model under that name, or export the model again.",
+    ),
+    "version-too-new": Entry(
+        "The model is too new for {target}", "", "Upgrade the runtime, or lower the model's version.", ""
+    ),
+    "op-too-new": Entry(
+        "{ops} is in a newer opset than {target} knows",
+        "In the opsets that the runtime takes, the op is absent or means something else.",
+        "Upgrade the runtime, export at a lower opset, or have the op spelled out.",
+        "",
+    ),
+    "invalid-types": Entry(
+        "The types of {nodes} are invalid or stale",
+        "A float16 converter usually leaves this behind.",
+        "Mend the types.",
+        "",
+    ),
+    "stale-shapes": Entry(
+        "The shapes noted for {nodes} are stale",
+        "The graph was edited, and its annotations were not.",
+        "Drop the annotations.",
+        "",
+    ),
+    "invalid-node": Entry("{target} rejects {ops}", "", "Export the model again, or correct the node."),
+    "invalid-graph": Entry(
+        "The graph is broken at {nodes}", "", "Export the model again: a tool that edited it left it incomplete."
+    ),
+    "no-kernel": Entry(
+        "{target} has no kernel for {ops}", "", "Run it in another dtype, or formulate it otherwise.", ""
+    ),
+    "other-provider-op": Entry(
+        "{target} cannot run {ops}, which was fused for another provider",
+        "ONNX Runtime's optimizers write such ops for CUDA.",
+        "Run the model on that provider, use the unoptimized model, or rewrite the ops as standard ones.",
+        "",
+    ),
+    "custom-op": Entry(
+        "{ops} is a custom op, and its library is not loaded",
+        "Its code does not come with the model.",
+        "Get the library from the model's author and load it (SessionOptions.register_custom_ops_library, "
+        "or OpenVINO's Core.add_extension), or export the model without that op.",
+    ),
+    "converter-lacks-op": Entry(
+        "The converter for {target} lacks {ops}",
+        "It has no translation for that.",
+        "Express the op through others, move it out of the model, or take another path.",
+    ),
+    "conversion-fails": Entry(
+        "The model does not convert for {target}", "", "Take another path, or another release of the converter."
+    ),
+    "frozen-size": Entry(
+        "A size is frozen in {nodes}",
+        "The model declares dynamic axes and does not run at every size: a size became a constant at export.",
+        "Export again with sizes taken from tensors (x.shape[0], not len(x) or int(...)), "
+        "or keep to one size and name it with --shape.",
+    ),
+    "run-failure": Entry(
+        "{ops} fails when {target} runs it", "", "Check the inputs. If they are right, export the model again."
+    ),
+    "crash": Entry("{target} crashes on {ops}", "", "Upgrade the runtime, or run the node in another dtype.", ""),
+    "model-fails": Entry("{target} fails on the model as a whole", "", "Take another path."),
+    "float16-overflow": Entry(
+        "float16 overflows in {nodes}",
+        "It holds nothing above 65504. A CPU may hide that by computing in float32; a GPU gives infinity or NaN.",
+        "Keep those regions in float32.",
+        "--dtype float16",
+    ),
+    "float16-rounding": Entry(
+        "Rounding to float16 harms {nodes}", "", "Keep those nodes in float32.", "--dtype float16"
+    ),
+    "rounded-scales": Entry(
+        "A float16 converter rounded the scales of {nodes}",
+        "The model runs, and may resize to one less than was meant: with 1/3, 6 becomes 1.",
+        "Restore the scales.",
+        "",
+    ),
+    "inaccurate": Entry("{target} changes the model's results", "", "Take another path, or a wider dtype."),
+    "not-finite": Entry(
+        "The model gives NaN or infinity", "It starts at these nodes.", "Check the inputs, and what these nodes get."
+    ),
+    "cpu-fallback": Entry(
+        "{target} quietly runs {nodes} on the CPU",
+        "The provider has no kernel for them, so their tensors are copied to the CPU and back on every run.",
+        "Use a dtype or an opset that the provider has kernels for, or accept the copies.",
+    ),
+}
+#: For a pass of a torch model. The fields are {target}, {ops}, {nodes}, {dtype}, {fallbacks} and {tensors}.
+MODULE_FAULTS: dict[FaultKind, Entry] = {
+    "device-mismatch": Entry(
+        "Tensors on different devices meet in {nodes}",
+        "{tensors}",
+        "Move the inputs and every weight to one device. Register other tensors as buffers, or make them "
+        "with device=x.device.",
+    ),
+    "dtype-mismatch": Entry(
+        "Tensors of different dtypes meet in {nodes}",
+        "{tensors}",
+        "Convert the inputs and every weight to one dtype. Register other tensors as buffers, or make them "
+        "with dtype=x.dtype.",
+    ),
+    "dtype-promoted": Entry(
+        "The inputs and the weights differ in dtype in {nodes}",
+        "{tensors} torch raises nothing here, and may compute in the wider dtype.",
+        "Convert the inputs and every weight to one dtype.",
+        severity=Severity.WARNING,
+        id="dtype-mismatch",
+    ),
+    "no-kernel": Entry(
+        "{target} has no kernel for {ops} in {dtype}",
+        "",
+        "Each runs {fallbacks} (checked). Run the whole model so, or only these ops:",
+        command="with doctor.fallbacks():\n    output = model(*inputs)",
+    ),
+    "float16-overflow": Entry(
+        "float16 overflows in {nodes}",
+        "It holds nothing above 65504.",
+        "Keep those modules in float32, in which their values fit (checked), or use bfloat16, which has its range.",
+    ),
+    "not-finite": Entry(
+        "The model gives NaN or infinity in {dtype}",
+        "",
+        "Check the inputs, and what this op gets. In float16 an epsilon under 6e-8 is zero.",
+    ),
+    "no-gradient": Entry(
+        "The model cannot be trained", "", "Return tensors that were neither detached nor computed under no_grad."
+    ),
+    "run-failure": Entry(
+        "The model fails in {ops}",
+        "No other dtype or device gets round that, so nothing after it was checked.",
+        "Check the example inputs: a tensor, a tuple of arguments or a dict of keywords.",
+    ),
+}
+#: For items of data. The field is {items}. A fault may bring the code that follows the fix.
+DATA_FAULTS = {
+    "data-unreadable": Entry(
+        "The data raises when it is asked for {items}", "", "Mend those items, or leave them out."
+    ),
+    "transform-raises": Entry(
+        "The transform raises on {items}", "", "Make the transform handle those items, or leave them out."
+    ),
+    "transform-returns-none": Entry(
+        "The model would get None for {items}",
+        "NNCF may raise nothing, and calibrate on nothing.",
+        "Return the model's inputs on every path through the transform.",
+    ),
+    "data-label": Entry("A label is left in {items}", "", "Have the transform return the input alone:"),
+    "data-input-name": Entry("The input names are wrong in {items}", "", "Have the transform use the model's names:"),
+    "data-type": Entry("The model cannot take the type of {items}", "", "Convert it in the transform:"),
+    "data-dtype": Entry("The dtype is wrong in {items}", "", "Convert it in the transform:"),
+    "data-device": Entry("The device is wrong in {items}", "", "Move it in the transform:"),
+    "data-layout": Entry("The layout is wrong in {items}", "", "Move the channel axis in the transform:"),
+    "data-batch-axis": Entry("The shape lacks the batch axis in {items}", "", "Add it in the transform:"),
+    "data-shape": Entry("The shape is wrong in {items}", "", "Resize or reshape it in the transform."),
+    "data-index": Entry(
+        "An index is out of range in {items}", "", "Use the tokenizer or the vocabulary that belongs to the model."
+    ),
+    "data-rejected": Entry(
+        "The model fails on {items}", "", "Check their shape, dtype and device against an input that works."
+    ),
+    "data-empty": Entry(
+        "There are no values in {items}",
+        "",
+        "Leave those items out, or mend the slice or the filter that empties them.",
+    ),
+    "data-not-finite": Entry(
+        "There is NaN or infinity in {items}",
+        "One such value spoils the range of every layer after it, and a quantizer raises nothing.",
+        "Leave those items out, or mend the step that makes them, such as a division by zero.",
+    ),
+    "data-constant": Entry(
+        "The data is constant in {items}",
+        "Ranges that are measured on it fit no real input.",
+        "Give real samples, and check that the transform uses its item.",
+        severity=Severity.WARNING,
+    ),
+    "data-scale": Entry(
+        "The data seems to be on the wrong scale in {items}",
+        "",
+        "Unless the model does take this scale, preprocess the data as in training:",
+        severity=Severity.WARNING,
+    ),
+}

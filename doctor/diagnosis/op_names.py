@@ -1,0 +1,61 @@
+"""From a library's own word for an op (a kernel, an aten name, an ONNX node) to optdoctor's."""
+
+import re
+
+from matrix.catalog import Catalog
+
+#: Parts of kernels' names that say how or where, and not what.
+_FILLER = re.compile(
+    r"^(slow|native|special|linalg|fft(?=_[a-z])|thnn|mkldnn|cudnn)_"
+    r"|_(cpu|cuda|mps|xpu|impl|kernel|out|frame|vml|lastdim|template|scalar|tensor|forward|channels|last|with|indices)\b"
+)
+_SAME = {
+    "matmul": "addmm mm addmv addmv_impl gemm",
+    "conv2d": "conv convolution conv_depthwise2d unfolded2d_copy",
+    "conv3d": "compute_columns3d",
+    "dilated_conv2d": "conv_dilated",
+    "softmax": "host_softmax",
+    "attention": "scaled_dot_product_attention",
+    "resize": "upsample_bilinear2d interpolate",
+    "resize_linear1d": "upsample_linear1d compute_indices_weights_linear",
+    "resize_trilinear": "upsample_trilinear3d",
+    "resize_nearest": "upsample_nearest2d upsample_nearest",
+    "resize_bicubic": "upsample_bicubic2d compute_indices_weights_cubic",
+    "resize_bicubic_antialias": "upsample_bicubic2d_aa compute_indices_weights_aa compute_index_ranges_weights",
+    "grid_sample": "grid_sampler grid_sampler_2d grid_sampler2d",
+    "pad_reflect": "reflection_pad2d",
+    "pad_replicate": "replication_pad2d",
+    "rfft": "r2c",
+    "irfft": "c2r",
+    "fft": "c2c",
+    "inv": "inverse inv_ex",
+    "matmul_integer": "int_mm",
+    "qr": "geqrf",
+    "solve": "lu lu_factor",
+    "solve_triangular": "triangular_solve",
+    "triu": "triu_tril",
+    "clamp": "clamp_min clamp_max",
+    "mse_loss": "mse",
+    "unfold": "im2col",
+    "fold": "col2im",
+    "non_max_suppression": "nms",
+}
+_ALIASES = {alias: op for op, aliases in _SAME.items() for alias in aliases.split()}
+
+
+def _of_node(node: str, catalog: Catalog) -> str | None:
+    """The first op that is this node and nothing else."""
+    return next(
+        (op for op, entry in catalog.ops.items() if [n.rpartition(".")[2] for n in entry["nodes"]] == [node]), None
+    )
+
+
+def op_named(name: str, catalog: Catalog) -> str | None:
+    name = re.sub(r"-\d+$", "", name)  # OpenVINO adds the opset
+    if op := _of_node(name.rpartition(".")[2].rpartition(":")[2], catalog):
+        return op
+    plain = re.sub(r"^(linalg|aten|com\.microsoft)\.", "", name).rpartition(":")[2].partition(".")[0]
+    plain = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", plain).lower().strip("_<>()")
+    while not (op := _ALIASES.get(plain, plain if plain in catalog.ops else None)) and _FILLER.search(plain):
+        plain = _FILLER.sub("", plain, count=1)
+    return op

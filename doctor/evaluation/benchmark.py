@@ -1,0 +1,66 @@
+"""Time models against each other. They take turns, so that a change in the machine's load meets them all."""
+
+import statistics
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
+
+from matrix.executor import Executor, Isolation
+from matrix.session import Session
+from probes.api.errors import BackendError
+from probes.api.models import LiveModel, RunnerConfig
+from probes.api.trials import Sample
+from probes.runtime import trial
+
+#: Less than this is never a gain, however steady the clock.
+_LEAST_GAIN = 0.05
+
+
+class Timing(NamedTuple):
+    """How long a call takes, and how that compares with the original."""
+
+    milliseconds: float
+    #: Its best turn.
+    best: float
+    speedup: float = 1.0
+    #: How far a round's own speed-up usually lies from the rounds' median, as a fraction of it.
+    spread: float = 0.0
+    beats_original: bool = False
+
+
+class TurnFailed(Exception):
+    def __init__(self, config: RunnerConfig, error: BackendError) -> None:
+        super().__init__(error.message)
+        self.config, self.error = config, error
+
+
+def timing_of(times: Sequence[float], original: Sequence[float]) -> Timing:
+    """By the lower quartiles, since other programs only ever add time. A gain must also show in the usual round."""
+    ours, theirs = (sorted(turns)[len(turns) // 4] for turns in (times, original))
+    ratios = [other / own for own, other in zip(times, original, strict=True)]
+    usual = statistics.median(ratios)
+    spread = statistics.median_high(abs(ratio / usual - 1) for ratio in ratios)
+    beats = min(usual, theirs / ours) > 1 + max(2 * spread, _LEAST_GAIN)
+    return Timing(ours, min(times), theirs / ours, spread, beats)
+
+
+def _close(executor: Executor, config: RunnerConfig) -> None:
+    with suppress(BackendError):
+        executor.run(trial.end_turns, config)
+
+
+def benchmark(session: Session, configs: Sequence[RunnerConfig], sample: Sample, rounds: int) -> list[Timing]:
+    """The first is the original. Each round begins with another, so that none always follows the same one."""
+    times: list[list[float]] = [[] for _ in configs]
+    executors = []
+    with ExitStack() as closing:
+        for config in configs:
+            isolation = Isolation.THIS_PROCESS if isinstance(config.model, LiveModel) else Isolation.SHARED_WORKER
+            executors.append(session.executor(config.runtime, "Timing", isolation))
+            closing.callback(_close, executors[-1], config)
+        for position in ((start + step) % len(configs) for start in range(rounds) for step in range(len(configs))):
+            try:
+                times[position].append(executors[position].run(trial.take_turn, configs[position], sample))
+            except BackendError as error:
+                raise TurnFailed(configs[position], error) from error
+    return [timing_of(own, times[0]) for own in times]

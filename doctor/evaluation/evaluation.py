@@ -1,0 +1,155 @@
+"""A candidate, and how it fared."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from doctor.diagnosis.faults import summarize
+from doctor.evaluation.benchmark import Timing
+from doctor.evaluation.trials import Run
+from doctor.models.model import Model
+from doctor.report import Path
+from doctor.wording import count, literal, place
+from matrix import atlas
+from matrix.session import Session
+from probes.api.backend import path_of
+from probes.api.errors import BackendError
+from probes.api.faults import Fault
+from probes.api.models import Quantization, Target
+from probes.api.outcome import ELSEWHERE, Status, works
+from probes.api.recipes import Recipe
+from probes.api.trials import PERFECT, Fidelity
+from probes.backends import BACKENDS
+
+
+class Candidate(NamedTuple):
+    """A chain of recipes, and the target on which their result is to run."""
+
+    target: Target
+    recipes: tuple[Recipe, ...] = ()
+    #: The runtime may compile it for the size that all the samples have.
+    fixed_size: bool = False
+
+
+def size_of(folder: str) -> int:
+    return sum(os.path.getsize(os.path.join(root, name)) for root, _, names in os.walk(folder) for name in names)
+
+
+def path_for(target: Target, status: Status, reason: str = "") -> Path:
+    """Where a backend has one way to int8, that way needs no name."""
+    named = target.quantization in (Quantization.WEIGHTS, Quantization.DYNAMIC)
+    variant = target.quantization.value if target.quantization and named else ""
+    return Path(target.backend, target.device, target.dtype, status, reason, variant=variant)
+
+
+def usage_code(session: Session, target: Target, file: str) -> str:
+    """Lines of Python that load that file on the target."""
+    info, (imports, expression) = session.backend(target.backend), literal(file)
+    device = info.device(target.device)
+    assert device
+    code = BACKENDS[target.backend].usage(expression, device, target.dtype, atlas.order(info.version))
+    return imports + code if expression in code else code
+
+
+@dataclass(eq=False)
+class Evaluation:
+    """What building, running and judging a candidate showed. Its sentences are made last, and never read back."""
+
+    candidate: Candidate
+    status: Status = Status.OK
+    #: What was built, and its run. Each is None if it did not come to that.
+    model: Model | None = None
+    run: Run | None = None
+    error: BackendError | None = None
+    #: What blocks the path, and what is only worth a warning.
+    faults: Sequence[Fault] = ()
+    warnings: list[Fault] = field(default_factory=list)
+    #: Why it was rejected or not measured, where its faults do not say it best.
+    remark: str = ""
+    fidelity: Fidelity | None = None
+    runs_as: str | None = None
+    timing: Timing | None = None
+    #: Of the files that were built, in bytes.
+    size: int = 0
+    #: No float16 graph was built: its nodes ran one at a time, as they would in one.
+    as_if_converted: bool = False
+
+    @property
+    def target(self) -> Target:
+        return self.candidate.target
+
+    @property
+    def is_right(self) -> bool:
+        """As far as this machine can tell."""
+        return self.status in (Status.OK, Status.EMULATED, Status.UNVERIFIED)
+
+    def works(self, native: bool) -> bool:
+        return works(self.status, self.runs_as, native)
+
+    @property
+    def folder(self) -> str:
+        """Of the files that were built."""
+        assert self.model and self.model.parent
+        return os.path.dirname(path_of(self.model.spec))
+
+    def fail(self, status: Status, faults: Sequence[Fault] = (), remark: str = "") -> Evaluation:
+        self.status, self.faults, self.remark = status, faults, remark
+        return self
+
+    def steps(self) -> list[str]:
+        """How it was made."""
+        steps = [recipe.describe() for recipe in self.candidate.recipes]
+        if self.target.float_dtype != "float32":
+            steps.append(f"the rest in {self.target.float_dtype}")
+        if self.as_if_converted:
+            steps.append("once converted")
+        return list(dict.fromkeys(filter(None, steps)))
+
+    def _reason(self) -> str:
+        if self.remark or self.faults:
+            return self.remark or summarize(self.faults)
+        if self.runs_as:
+            return f"runs on {place(self.runs_as)}" if self.runs_as in ELSEWHERE else f"runs in {self.runs_as}"
+        return ""
+
+    def path(self) -> Path:
+        return path_for(self.target, self.status, self._reason())._replace(
+            runs_as=self.runs_as,
+            milliseconds=float(f"{self.timing.milliseconds:.4g}") if self.timing else None,
+            snr_db=round(self.fidelity.snr_db, 1) if self.fidelity else None,
+        )
+
+    def checked_path(self, session: Session) -> Path:
+        """As ``check`` reports it. Only a file that the user has, or that code of theirs makes, comes with code."""
+        path, model = self.path(), self.model
+        if not (self.is_right and model):
+            return path
+        closeness = "" if path.snr_db is None else "same results" if path.snr_db >= PERFECT else f"{path.snr_db:.0f} dB"
+        if self.status is Status.UNVERIFIED:
+            mended = f" with {count(len(model.changes), 'workaround')} of `doctor optimize`" if model.changes else ""
+            reason = f"converts{mended}, and cannot be run here" + (f"; replayed: {closeness}" if closeness else "")
+            return path._replace(reason=reason, measured={"workarounds": list(model.changes)})
+        path = path._replace(reason=", ".join(filter(None, (*self.steps(), path.reason, closeness))))
+        making = [recipe.code(model.inputs) for recipe in self.candidate.recipes]
+        if self.as_if_converted or not all(making):
+            return path
+        file = "model.onnx" if making else model.name
+        return path._replace(code="".join(making) + usage_code(session, self.target, file))
+
+    def measured_path(self, remark: str = "") -> Path:
+        """With every figure that ``optimize`` reports. ``remark`` stands where there is no other reason."""
+        path, fidelity, timing = self.path(), self.fidelity, self.timing
+        measured = {
+            "speedup": timing and round(timing.speedup, 3),
+            "spread": timing and round(timing.spread, 3),
+            "size_bytes": self.size or None,
+            "snr_error_db": fidelity and round(fidelity.error_db, 1),
+            "agreement": fidelity and fidelity.agreement and round(fidelity.agreement, 4),
+            "verified_calls": fidelity and fidelity.calls,
+            "steps": self.steps(),
+        }
+        reason = "; ".join(filter(None, (path.reason or remark, ", ".join(self.steps()))))
+        return path._replace(reason=reason, measured=measured)

@@ -1,0 +1,110 @@
+"""The manifest of a folder that ``optimize`` wrote: read it, and tell it from other people's files."""
+
+import json
+import os
+from pathlib import PureWindowsPath
+from typing import Any, NamedTuple
+
+from doctor import files
+from matrix.errors import UsageError
+from probes.api.models import Format, ModelFile, RunnerConfig, Target, TensorSpec
+from probes.backends import BACKENDS
+
+NAME = "manifest.json"
+KIND = "optdoctor-model"
+SCHEMA = 1
+_STORED = Format("stored")
+_FIELDS = {"model": str, "runtime": str, "settings": dict, "inputs": list, "outputs": list, "path": dict}
+
+
+class StoredModel(NamedTuple):
+    """The model in a result folder, and what it was held to."""
+
+    config: RunnerConfig
+    inputs: tuple[TensorSpec, ...]
+    target: Target
+    variant: str
+    logits: tuple[str, ...]
+    gate_db: float | None
+    #: What its weights gave on the samples in the folder, if it has any.
+    samples_db: float | None
+
+
+class Manifest(NamedTuple):
+    """A folder holds one model, or a folder for each component of a pipeline."""
+
+    files: list[str]
+    components: list[str]
+    model: StoredModel | None
+
+
+def _parsed(folder: str) -> dict[str, Any] | None:
+    try:
+        found = json.loads(files.read_bytes(os.path.join(folder, NAME)))
+    except (ValueError, RecursionError):
+        return None
+    return found if isinstance(found, dict) and found.get("kind") == KIND else None
+
+
+def is_result(folder: str) -> bool:
+    return _parsed(folder) is not None
+
+
+def _stays_inside(name: object) -> bool:
+    return isinstance(name, str) and not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
+
+
+def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
+    file, path = ModelFile(os.path.join(folder, fields["model"]), _STORED), fields["path"]
+    inputs = [TensorSpec(**spec) for spec in fields["inputs"]]
+    return StoredModel(
+        RunnerConfig(fields["runtime"], file, fields["settings"], tuple(fields["outputs"])),
+        tuple(spec._replace(dims=None if spec.dims is None else tuple(spec.dims)) for spec in inputs),
+        Target(BACKENDS[path["backend"]].name, str(path["device"]), str(path["dtype"])),
+        str(path.get("id", "")).partition("#")[2],
+        tuple(fields.get("logits", ())),
+        fields.get("goal", {}).get("snr_db"),
+        fields.get("measurements", {}).get("samples_snr_db"),
+    )
+
+
+def read(folder: str) -> Manifest:
+    fields, refusal = _parsed(folder), f"{folder} is not a whole result of `doctor optimize`"
+    if fields is None:
+        there = os.path.exists(os.path.join(folder, NAME))
+        why = f"its {NAME} is damaged, or another program's" if there else f"it has no {NAME}"
+        raise UsageError(f"{refusal}: {why if os.path.isdir(folder) else 'there is no such folder'}.")
+    if fields.get("schema") != SCHEMA:
+        raise UsageError(f"{folder} has schema {fields.get('schema')}, and this optdoctor reads schema {SCHEMA}.")
+    is_pipeline = "components" in fields
+    expected = {"files": list, **({"components": list} if is_pipeline else _FIELDS)}
+    if damaged := [name for name, kind in expected.items() if not isinstance(fields.get(name), kind)]:
+        raise UsageError(f"{refusal}: its {NAME} lacks '{damaged[0]}'.")
+    names = [*fields["files"], *(fields["components"] if is_pipeline else [fields["model"]])]
+    if not all(map(_stays_inside, names)) or not (is_pipeline or fields["runtime"] in BACKENDS):
+        raise UsageError(f"{refusal}: its {NAME} names a file outside it, or an unknown runtime.")
+    try:
+        return Manifest(
+            fields["files"], fields.get("components", []), None if is_pipeline else _stored_model(folder, fields)
+        )
+    except (KeyError, TypeError, AttributeError):
+        raise UsageError(f"{refusal}: its manifest is damaged.") from None
+
+
+def whole_model(folder: str) -> StoredModel:
+    """Of a folder that holds one model, and all its files."""
+    manifest = read(folder)
+    if manifest.model is None:
+        raise UsageError(f"{folder} holds a pipeline. Load one of its folders: {', '.join(manifest.components)}.")
+    if lost := [name for name in manifest.files if not os.path.exists(os.path.join(folder, name))]:
+        raise UsageError(f"{folder} lacks {lost[0]}. Copy the whole folder.")
+    return manifest.model
+
+
+def contents(folder: str) -> list[str]:
+    """Every file and link in it, as manifests spell them."""
+    return sorted(
+        os.path.relpath(os.path.join(root, name), folder).replace(os.sep, "/")
+        for root, folders, names in os.walk(folder)
+        for name in (*names, *(name for name in folders if os.path.islink(os.path.join(root, name))))
+    )

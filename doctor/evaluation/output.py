@@ -1,0 +1,131 @@
+"""Write a result: the model, its manifest, and a script that runs it without optdoctor."""
+
+import json
+import os
+import shutil
+from collections.abc import Mapping
+from importlib.resources import files as resources
+from typing import Any
+
+from doctor import __version__, files
+from doctor.evaluation import manifest
+from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.evaluation import Evaluation
+from doctor.evaluation.evaluator import Evaluator
+from doctor.models.dataset import Dataset, Origin, shapes_of
+from doctor.privacy import scrubbed
+from doctor.report import Finding, Path, Severity
+from doctor.wording import count
+from probes.api.backend import path_of
+from probes.api.models import ModelFile, Target, TensorSpec
+
+SCRIPT = "run.py"
+#: The fewest inputs to verify on without a warning.
+_ENOUGH = 16
+_ENTRY_POINTS = """
+
+def load() -> Callable[..., dict[str, np.ndarray]]:
+    return open_folder(os.path.dirname(os.path.abspath(__file__)), Runner)
+
+
+if __name__ == "__main__":
+    main(load())
+"""
+_NUMPY_NAMES = {"string": "object", "bfloat16": "float32"}
+
+
+def script(runtime: str) -> str:
+    """Two whole files, one after the other: the very code that was verified, and that ``doctor.load`` runs."""
+    common = resources("probes.runtime").joinpath("standalone.py").read_text("utf-8")
+    runner = resources(f"probes.backends.{runtime}").joinpath("runner.py").read_text("utf-8")
+    only_at_the_top = "from __future__ import annotations\n"
+    return f"{common}\n\n{runner.replace(only_at_the_top, '')}{_ENTRY_POINTS}"
+
+
+def verified_on(dataset: Dataset, target: Target) -> str:
+    held_out = dataset.held_out(target)
+    what = f"{count(dataset.count(held_out), dataset.unit)} from " if dataset.origin is Origin.USER else ""
+    calibrated = len(held_out) < len(dataset.everything)
+    others = f", and calibrated on {dataset.count(dataset.calibration)} others" if calibrated else ""
+    return f"Verified on {what}{dataset.source}{others}."
+
+
+def _described(spec: TensorSpec) -> dict[str, Any]:
+    dtype = _NUMPY_NAMES.get(spec.dtype, spec.dtype)
+    return {"name": spec.name, "dtype": dtype, "dims": spec.dims, "optional": spec.optional}
+
+
+def write_json(folder: str, name: str, content: object) -> None:
+    files.write_text(os.path.join(folder, name), f"{json.dumps(content, indent=1)}\n")
+
+
+def write_manifest(folder: str, fields: Mapping[str, Any]) -> None:
+    """It lists every file that the folder has by now."""
+    head = {"kind": manifest.KIND, "schema": manifest.SCHEMA, "optdoctor": __version__}
+    write_json(folder, manifest.NAME, {**head, **fields, "files": sorted({*manifest.contents(folder), manifest.NAME})})
+
+
+class OutputFolder:
+    """A draft of one model's result. ``goal`` is what was asked for, as the manifest records it."""
+
+    def __init__(self, path: str, evaluator: Evaluator, goal: Mapping[str, Any]) -> None:
+        self.path, self._evaluator, self._goal = path, evaluator, goal
+
+    def describe(self, evaluation: Evaluation, path: Path) -> None:
+        model, run = evaluation.model, evaluation.run
+        assert model and run
+        evaluator = self._evaluator.narrowed(model.inputs)
+        environment, fed = evaluator.session.environment.to_json(), shapes_of(evaluator.dataset.samples[0])
+        # A conversion may have made a constant of an optional input that no sample gave.
+        taken = [spec for spec in model.inputs if not spec.optional or spec.name in fed]
+        inputs = [_described(spec) for spec in taken]
+        measured = {"milliseconds": path.milliseconds, "snr_db": path.snr_db, **(path.measured or {})}
+        told = {
+            "source": model.name,
+            "path": {name: getattr(path, name) for name in ("id", "backend", "device", "dtype", "status")},
+            "goal": dict(self._goal),
+            "measurements": {**measured, "inputs": verified_on(evaluator.dataset, evaluation.target)},
+            "versions": {"python": environment["python"], **environment["packages"]},
+            "machine": {name: environment[name] for name in ("system", "cpu", "gpus")},
+        }
+        needed = {
+            "runtime": run.config.runtime,
+            "model": os.path.basename(path_of(model.spec)),
+            "settings": run.config.settings,
+            "inputs": inputs,
+            "outputs": model.outputs,
+            "logits": evaluator.criteria.logits,
+        }
+        write_manifest(self.path, {**scrubbed(told), **needed})
+
+    def coverage(self, evaluation: Evaluation) -> tuple[list[str], list[Finding]]:
+        """What the result was verified on, and a warning if that is too little."""
+        assert evaluation.model
+        dataset = self._evaluator.narrowed(evaluation.model.inputs).dataset
+        notes, number = [verified_on(dataset, evaluation.target)], dataset.count(dataset.held_out(evaluation.target))
+        if dataset.origin is Origin.USER and number >= _ENOUGH:
+            return notes, []
+        what = {Origin.USER: f"only {count(number, 'input')}", Origin.EXAMPLE: "its example alone"}
+        title = f"The result was verified on {what.get(dataset.origin, 'made-up inputs')}"
+        cause = f"With under {_ENOUGH} real inputs to verify on, the dB on yours may be far from the figure here."
+        fix = f"Give {2 * _ENOUGH} or more with --inputs. Half of them are kept for calibration."
+        return notes, [Finding("few-inputs", Severity.WARNING, title, cause, fix)]
+
+    def publish(self, evaluation: Evaluation, criteria: Criteria) -> bool:
+        """Write it in place of any earlier try, and judge it again from there. The evaluation gets that verdict."""
+        model, run = evaluation.model, evaluation.run
+        assert model and run
+        shutil.rmtree(self.path)
+        shutil.copytree(evaluation.folder, self.path, copy_function=shutil.copyfile)
+        shutil.copymode(os.path.dirname(self.path), self.path)
+        files.write_text(os.path.join(self.path, SCRIPT), script(run.config.runtime))
+        self.describe(evaluation, evaluation.measured_path())
+        copy = ModelFile(os.path.join(self.path, os.path.basename(path_of(model.spec))), model.spec.format)
+        config = run.config._replace(
+            model=copy, script="" if run.trial.placement.replayed else os.path.join(self.path, SCRIPT)
+        )
+        again = self._evaluator.narrowed(model.inputs).verify(evaluation.candidate, model, config, criteria)
+        evaluation.fidelity = again.fidelity or evaluation.fidelity
+        if not again.is_right:
+            evaluation.fail(again.status, again.faults, f"from its folder: {again.path().reason}")
+        return again.is_right

@@ -1,0 +1,114 @@
+"""Choose the backend, device and precision to use: the cells admit paths, and a timing ranks them."""
+
+from collections.abc import Sequence
+
+from doctor.report import Path
+from doctor.wording import gist, place, some
+from matrix.jobs import Call, Job
+from matrix.selection import CORE_DTYPES
+from matrix.session import Session
+from probes.api.jobs import Reply
+from probes.api.models import Target
+from probes.api.outcome import Outcome, Status, works
+from probes.backends import BACKENDS
+from probes.runtime import cells as matrix_jobs
+
+#: A 16-bit path gives up precision, so it must be this much faster than float32 to be chosen.
+WORTH_A_NARROWER_DTYPE = 1.15
+
+
+def describe(path: Path) -> str:
+    return f"{BACKENDS[path.backend].title} on {place(path.device)} in {path.dtype}"
+
+
+def _by_cells(key: tuple[str, str, str], cells: Sequence[Outcome], native: bool) -> Path:
+    statuses = {outcome.status for outcome in cells}
+    if statuses == {Status.UNAVAILABLE}:
+        return Path(*key, Status.UNAVAILABLE, gist(cells[0].message, 100))
+    failed = [outcome for outcome in cells if not outcome.works(native) and outcome.status != Status.UNVERIFIED]
+    if failed:
+        others = f", +{len(failed) - 1}" if failed[1:] else ""
+        return Path(*key, Status.SKIPPED, f"{failed[0].cell.id}: {failed[0].status}{others}")
+    if Status.UNVERIFIED in statuses:
+        return Path(*key, Status.UNVERIFIED, "converts, and cannot be run here")
+    emulated = [outcome for outcome in cells if outcome.status == Status.EMULATED and outcome.runs_as != "tfloat32"]
+    if emulated:
+        what = "" if 2 * len(emulated) >= len(cells) else f"{some(outcome.cell.op for outcome in emulated)} "
+        return Path(*key, Status.EMULATED, f"runs {what}in {emulated[0].runs_as}", emulated[0].runs_as)
+    return Path(*key, Status.OK)
+
+
+def admitted(session: Session, outcomes: Sequence[Outcome], ops_were_chosen: bool, native: bool) -> list[Path]:
+    """Each path as its cells judge it: the user's ops if any were chosen, else the essential ones."""
+    groups: dict[tuple[str, str, str], list[Outcome]] = {}
+    for outcome in outcomes:
+        op = outcome.cell.op
+        if not session.catalog.is_scenario(op) and (ops_were_chosen or op in session.catalog.essential):
+            groups.setdefault(outcome.cell[:3], []).append(outcome)
+    return [_by_cells(key, cells, native) for key, cells in groups.items()]
+
+
+def tier(path: Path) -> int:
+    """Only the best tier competes. Quantizing is last: its accuracy depends on the model and its data."""
+    if path.dtype not in CORE_DTYPES:
+        return 2
+    # An accelerator that widens a few ops is still worth timing.
+    return int(path.status == Status.EMULATED and path.device == "cpu")
+
+
+def usable(path: Path, native: bool = False) -> bool:
+    return works(path.status, path.runs_as, native)
+
+
+def time_workload(session: Session, target: Target, rows: int = 1) -> Reply[float]:
+    """One at a time, so that no other worker competes for the cores."""
+    key = f"workload {target.backend}/{target.device}/{target.dtype} {rows}"
+    return session.recall(key, Job(target.backend, Call(matrix_jobs.time_workload, target, rows)))
+
+
+def _timed(session: Session, path: Path, rows: int) -> Path:
+    reply = time_workload(session, Target(path.backend, path.device, path.dtype), rows)
+    if reply.error:
+        return path._replace(
+            status=reply.error.status, reason=f"fails on the test workload: {gist(reply.error.message, 100)}"
+        )
+    return path._replace(milliseconds=reply.value)
+
+
+def with_timings(session: Session, paths: Sequence[Path]) -> list[Path]:
+    # On a single row, an accelerator would show only what its launches and copies cost.
+    rows = 64 if any(usable(path) and path.device != "cpu" for path in paths) else 1
+    for level in (0, 1):
+        paths = [_timed(session, path, rows) if usable(path) and tier(path) == level else path for path in paths]
+        if any(path.milliseconds for path in paths):
+            break
+    return list(paths)
+
+
+def _cost(path: Path) -> tuple[int, float]:
+    return tier(path), (path.milliseconds or float("inf")) * (1 if path.dtype == "float32" else WORTH_A_NARROWER_DTYPE)
+
+
+def _why_it_lost(path: Path, winner: Path) -> str:
+    if tier(path) > tier(winner):
+        return path.reason or ("accuracy depends on your model" if path.dtype == "int8" else "works, and was not timed")
+    if not (path.milliseconds and winner.milliseconds):
+        return path.reason or "works too"
+    ratio = path.milliseconds / winner.milliseconds
+    return f"{ratio:.1f}x slower" if ratio >= 1.05 else "about as fast"
+
+
+def choose(
+    paths: Sequence[Path], backends_asked: Sequence[str], native: bool = False
+) -> tuple[list[Path], Path | None]:
+    """The paths with the reason why each lost, and the winner. One that cannot be run wins only if asked for."""
+    winner = min((path for path in paths if usable(path, native)), key=_cost, default=None)
+    if winner is None:
+        return list(paths), next(
+            (path for path in paths if path.status == Status.UNVERIFIED and path.backend in backends_asked), None
+        )
+    explained = [
+        path._replace(reason=_why_it_lost(path, winner)) if usable(path, native) and path is not winner else path
+        for path in paths
+    ]
+    return explained, winner

@@ -1,0 +1,45 @@
+"""What a command found for a model, and the report on it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from doctor.diagnosis import diagnose
+from doctor.report import Finding, Path, Report, Severity
+from matrix.session import Session
+from probes.api.outcome import Outcome
+
+
+class ModelResult(NamedTuple):
+    """What a command found for one model, or for one component of a pipeline."""
+
+    #: It follows the model's name: "runs 2.1x as fast with ...".
+    verdict: str
+    paths: Sequence[Path] = ()
+    chosen: Path | None = None
+    findings: Sequence[Finding] = ()
+    cells: Sequence[Outcome] = ()
+    notes: Sequence[str] = ()
+    #: What was changed in the model or its converter, with the nodes that it was done to.
+    changes: Mapping[str, Sequence[str]] = {}
+    #: A dry run found something to build.
+    planned: bool = False
+
+
+def report_on(session: Session, command: str, results: Mapping[str, ModelResult]) -> Report:
+    """It is ok if every component has a path. What holds for only one of them begins with its name."""
+    findings, notes = [], []
+    for name, result in results.items():
+        prefix = f"{name}: " if name else ""
+        findings += [finding._replace(title=prefix + finding.title) for finding in result.findings]
+        common = [note for note in result.notes if all(note in other.notes for other in results.values())]
+        notes += [note if note in common else prefix + note for note in result.notes]
+    chosen = [result.chosen for result in results.values()]
+    about_stack = diagnose(session.environment, [], session.catalog)
+    findings += [finding for finding in about_stack if finding.severity is not Severity.INFO or not any(chosen)]
+    cells = {outcome.cell: outcome for result in results.values() for outcome in result.cells}
+    paths = [path for result in results.values() for path in result.paths]
+    report = Report(command, all(chosen), "", session.environment, findings, list(cells.values()), paths)
+    report.chosen = chosen[0] if report.ok else None
+    components = {name: result.chosen.to_json() for name, result in results.items() if name and result.chosen}
+    report.details = {"notes": list(dict.fromkeys(notes)), "components": components}
+    return report

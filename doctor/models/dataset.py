@@ -1,0 +1,191 @@
+"""The samples on which a model is tried: from --inputs, from its own example, or made up."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from hashlib import blake2b
+from typing import Literal
+
+from doctor.models import edge_cases, synthetic
+from doctor.models.edge_cases import Call
+from doctor.models.fitting import fitted
+from doctor.models.model import Model
+from doctor.models.readers import CallReader, Inputs, read_call, spread
+from doctor.wording import count
+from matrix.errors import UsageError
+from matrix.session import Session
+from probes.api.models import Target
+from probes.api.trials import Sample
+from probes.runtime import npz
+
+_FEWEST_TO_SPLIT, _MOST_FOR_CALIBRATION, _SYNTHETIC_SAMPLES = 8, 32, 8
+#: Running a graph node by node is slow, so a larger dataset than this gives only half as many samples for it.
+_FEW = 16
+
+
+class Origin(Enum):
+    USER = auto()
+    EXAMPLE = auto()
+    SYNTHETIC = auto()
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Samples, their splits, and the original's outputs. It alone decides where those lie on disk."""
+
+    folder: str
+    origin: Origin
+    #: Where they came from, for the report.
+    source: str
+    #: What counts as one input.
+    unit: Literal["call", "text", "prompt"] = "call"
+    #: The first is the typical one, which is timed and exported with.
+    samples: Sequence[Sample] = ()
+    #: Further samples, which a calibrated result is fitted to and not verified on.
+    calibration: Sequence[Sample] = ()
+    edge_cases: Sequence[Sample] = ()
+    #: The shapes that the user pinned.
+    pinned: Mapping[str, Sequence[int]] = field(default_factory=dict)
+
+    def new_sample(self, call: Call, name: str = "") -> Sample:
+        stem = os.path.join(self.folder, os.urandom(6).hex())
+        npz.save(f"{stem}.inputs.npz", call)
+        return Sample(f"{stem}.inputs.npz", f"{stem}.outputs.npz", name, group=stem)
+
+    def redirected(self, samples: Sequence[Sample]) -> list[Sample]:
+        """The same inputs, with files of their own for outputs that are not the original's."""
+        return [one._replace(expected=os.path.join(self.folder, f"{os.urandom(6).hex()}.npz")) for one in samples]
+
+    @property
+    def everything(self) -> list[Sample]:
+        """But the edge cases."""
+        return [*self.samples, *self.calibration]
+
+    def held_out(self, target: Target) -> list[Sample]:
+        """What a result for this target has not been fitted to."""
+        return list(self.samples) if target.quantization and target.quantization.is_calibrated else self.everything
+
+    def valid_edge_cases(self) -> list[Sample]:
+        return [sample for sample in self.edge_cases if not sample.optional or os.path.exists(sample.expected)]
+
+    def few(self) -> list[Sample]:
+        """For work that is slow, with the edge cases."""
+        samples = self.everything
+        return [*(samples if len(samples) <= _FEW else spread(samples, _FEW // 2)), *self.valid_edge_cases()]
+
+    def examples(self) -> list[str]:
+        """For a converter: the files of a few calls, the typical one first and the largest among them."""
+        largest = max((sample.inputs for sample in self.everything), key=os.path.getsize)
+        return list(dict.fromkeys([*(sample.inputs for sample in self.few()), largest]))
+
+    def count(self, samples: Sequence[Sample]) -> int:
+        """In its own unit."""
+        if self.unit == "text":
+            return sum(len(npz.load(sample.inputs)["input_ids"]) for sample in samples)
+        return len({sample.group for sample in samples})
+
+    def describe(self) -> str:
+        what = (
+            f"{count(len(self.everything), 'call')} from {self.source}" if self.origin is Origin.USER else self.source
+        )
+        resized = next((f", and resized ({_sizes(one)})" for one in self.edge_cases if one.resized), "")
+        return f"Tried on {what} ({_sizes(self.samples[0])}){resized}."
+
+    def _other_batches(self, model: Model) -> list[Sample]:
+        calls = edge_cases.other_batches(npz.load(self.samples[0].inputs), model)
+        return [self.new_sample(call)._replace(resized=True, optional=True) for call in calls]
+
+    def with_edge_cases(self, model: Model, flags: Call | None = None) -> Dataset:
+        """Every dynamic axis at another size, which the model must take, and others if it takes them.
+
+        ``flags`` are inputs whose other values are to be tried at that size too.
+        """
+        first = npz.load(self.samples[0].inputs)
+        resized = synthetic.resized(first, model.inputs, self.pinned)
+        sized = [] if resized is None else [resized, {**resized, **flags}] if flags else [resized]
+        found = [self.new_sample(call)._replace(resized=True) for call in sized]
+        found += [self.new_sample(call)._replace(optional=True) for call in edge_cases.left_padded(first)]
+        return replace(self, edge_cases=found if self.pinned else found + self._other_batches(model))
+
+    def narrowed(self, model: Model) -> Dataset:
+        """For the same model with fewer dynamic axes: the samples that still fit it."""
+
+        def fitting(samples: Sequence[Sample]) -> list[Sample]:
+            return [one for one in samples if all(spec.fits(shapes_of(one)[spec.name]) for spec in model.inputs)]
+
+        kept = replace(self, samples=fitting(self.samples), calibration=fitting(self.calibration))
+        return replace(kept, edge_cases=_optional(kept.with_edge_cases(model).edge_cases))
+
+    def split(self, model: Model) -> Dataset:
+        """For building a result: without copies, and with every other input kept for calibration."""
+        samples = list(self.samples)
+        if self.origin is Origin.SYNTHETIC and self.unit == "call":
+            calls = (synthetic.make(model.inputs, shapes_of(samples[0]), seed) for seed in range(1, _SYNTHETIC_SAMPLES))
+            samples += map(self.new_sample, calls)
+        samples = _distinct(samples)
+        splits = self.origin is Origin.USER and self.count(samples) >= _FEWEST_TO_SPLIT
+        # Every other one, since a file may be sorted by class or by length.
+        spare = list(dict.fromkeys(one.group for one in samples))[1::2][:_MOST_FOR_CALIBRATION] if splits else []
+        kept = [sample for sample in samples if sample.group not in spare]
+        typical = sorted(kept, key=lambda sample: os.path.getsize(sample.inputs))[len(kept) // 2]
+        return replace(
+            self,
+            samples=[typical, *(sample for sample in kept if sample is not typical)],
+            calibration=[sample for sample in samples if sample.group in spare],
+            # A result takes any batch that its model takes, whatever size the user named.
+            edge_cases=_optional([*self.edge_cases, *(self._other_batches(model) if self.pinned else ())]),
+        )
+
+
+def shapes_of(sample: Sample) -> dict[str, tuple[int, ...]]:
+    return {name: values.shape for name, values in npz.load(sample.inputs).items()}
+
+
+def _sizes(sample: Sample) -> str:
+    shown = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in shapes_of(sample).items()]
+    return ", ".join([*shown[:3], "..."] if len(shown) > 3 else shown)
+
+
+def _optional(samples: Sequence[Sample]) -> list[Sample]:
+    return [sample._replace(optional=True) for sample in samples]
+
+
+def _distinct(samples: Sequence[Sample]) -> list[Sample]:
+    """A call that came twice could otherwise be on both sides of the split."""
+    by_content: dict[bytes, Sample] = {}
+    for sample in samples:
+        digest = blake2b()
+        for name, values in sorted(npz.load(sample.inputs).items()):
+            digest.update(f"{name}{values.shape}".encode() + values.tobytes())
+        by_content.setdefault(digest.digest(), sample)
+    return list(by_content.values())
+
+
+def load_dataset(session: Session, model: Model, inputs: Inputs, most: int = 4, batch: int = 2) -> Dataset:
+    """Of at most ``most`` inputs, with ``batch`` texts to a call."""
+    pinned = synthetic.parse_shapes(inputs.shapes, model.inputs)
+    if inputs.name and pinned:
+        raise UsageError("--shape sizes made-up inputs, so it cannot go with --inputs.")
+    if others := [spec for spec in model.inputs if spec.dtype.endswith("_type") and not spec.optional]:
+        kind = others[0].dtype.removesuffix("_type")
+        raise UsageError(f"{model.name} takes '{others[0].name}' as a {kind}, and optdoctor feeds only tensors.")
+    flags: Call = {}
+    if inputs.name:
+        dataset = Dataset(session.workspace(), Origin.USER, inputs.name, "text" if inputs.are_texts else "call")
+        files = CallReader(session, model, inputs, most, batch).files()
+        samples = [
+            dataset.new_sample(fitted(read_call(path), model.inputs, name), name) for name, path in files.items()
+        ]
+    elif model.example and not pinned:
+        dataset = Dataset(session.workspace(), Origin.EXAMPLE, "the model's example inputs")
+        samples = [dataset.new_sample(npz.load(model.example))]
+    else:
+        dataset = Dataset(session.workspace(), Origin.SYNTHETIC, "made-up inputs", pinned=pinned)
+        call = synthetic.make(model.inputs, pinned)
+        # Flags are tried both ways, so that both branches of an If are taken.
+        flags = {name: ~value for name, value in call.items() if value.dtype == bool and value.size == 1}
+        samples = [dataset.new_sample(one) for one in ([call, {**call, **flags}] if flags else [call])]
+    return replace(dataset, samples=samples).with_edge_cases(model, flags)

@@ -1,0 +1,116 @@
+"""A model whose inputs and precision are known."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from doctor.wording import gist, pip
+from matrix.errors import UsageError
+from matrix.executor import Executor, Isolation
+from matrix.session import Session
+from probes.api.errors import BackendError
+from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelSpec, TensorSpec
+from probes.backends import BACKENDS, home_of
+from probes.backends.torch import BACKEND as TORCH
+
+if TYPE_CHECKING:
+    from doctor.models.graphs.model import OnnxModel
+
+#: Above this many bytes an ONNX model gets a process of its own for each job.
+_LARGE = 256 << 20
+_OPTIONAL_PACKAGES = {
+    "transformers": "transformers",
+    "diffusers": "diffusers",
+    "huggingface_hub": "transformers",
+    "PIL": "pillow",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """The user's model, or one that a recipe made from it."""
+
+    name: str
+    spec: ModelSpec
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[str, ...]
+    dtype: str
+    graph: OnnxModel | None = None
+    #: An .npz file with the call that came with the model.
+    example: str = ""
+    #: The model that it was made from, and all that was changed on the way, each with its nodes.
+    parent: Model | None = None
+    changes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def lineage(self) -> list[Model]:
+        """From this one back to the original."""
+        return [self, *self.parent.lineage] if self.parent else [self]
+
+    @property
+    def is_dynamic(self) -> bool:
+        return any(spec.dynamic_axes for spec in self.inputs)
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.graph and self.graph.is_random)
+
+    @property
+    def isolation(self) -> Isolation:
+        if isinstance(self.spec, LiveModel):
+            return Isolation.THIS_PROCESS
+        return Isolation.FRESH_WORKER if self.graph and self.graph.size > _LARGE else Isolation.SHARED_WORKER
+
+
+class UnreadableModel(Exception):
+    """The file is a model, and the only library that could read it does not."""
+
+
+@contextmanager
+def reader(session: Session, failure: str, spec: ModelSpec | None = None) -> Iterator[Executor]:
+    """For jobs whose failure is the input's fault. They run where the model loads, or else in any worker."""
+    installed = (backend for backend in BACKENDS.values() if session.stack.has(backend.name))
+    backend = home_of(spec.format) if spec else next(installed, TORCH)
+    if not session.stack.has(backend.name):
+        command = pip(session.environment, f"install {backend.distributions[0]}")
+        raise UsageError(f"{failure}: that needs {backend.title}. Add it with: {command}")
+    isolation = Isolation.THIS_PROCESS if isinstance(spec, LiveModel) else Isolation.SHARED_WORKER
+    try:
+        yield session.executor(backend.name, "Reading", isolation)
+    except BackendError as error:
+        for module, package in _OPTIONAL_PACKAGES.items():
+            if f"No module named '{module}'" in error.message:
+                command = pip(session.environment, f"install {package}")
+                raise UsageError(f"{failure}: that needs {package}. Add it with: {command}") from None
+        if error.stage == "convert":
+            raise UnreadableModel(error.message) from None
+        raise UsageError(f"{failure}: {gist(error.message, 400)}") from None
+
+
+def open_onnx(path: str) -> Model:
+    from doctor.models.graphs.model import OnnxModel
+
+    graph = OnnxModel(path)
+    return Model(path, ModelFile(path, ONNX), graph.inputs, graph.outputs, graph.dtype, graph)
+
+
+def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = False) -> Model:
+    """An example does not say which axes are dynamic. The batch is tried, and with ``every_axis`` the others too."""
+    if isinstance(spec, ModelFile) and spec.format == ONNX:
+        return open_onnx(spec.path)
+    example = os.path.join(session.workspace(), "example.npz")
+    with reader(session, f"cannot load {name}", spec) as executor:
+        signature = executor.run(home_of(spec.format).signature, spec, example, every_axis)
+    return Model(name, spec, *signature, example=example if os.path.exists(example) else "")
+
+
+def networks(session: Session, name: str, spec: ModelSpec) -> dict[str, HubModel]:
+    """A pipeline's networks by name. Any other model has none."""
+    if not isinstance(spec, HubModel):
+        return {}
+    with reader(session, f"cannot load {name}", spec) as executor:
+        return {part: replace(spec, component=part) for part in executor.run(TORCH.components, spec)}

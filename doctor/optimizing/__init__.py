@@ -1,1 +1,0 @@
-"""Build the candidate paths of a model, verify and time them, and keep the best."""

@@ -1,0 +1,1 @@
+"""Which candidates to give the evaluator, and in which order."""

@@ -1,0 +1,44 @@
+"""What the user asks of an optimization, and what a search is given."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+from doctor.evaluation.criteria import Gate, gate_of
+from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.output import OutputFolder
+from matrix.selection import Filters
+
+
+class Goal(NamedTuple):
+    aim: Literal["speed", "size"] = "speed"
+    #: None if the user named no level.
+    fidelity: str | float | None = None
+    #: Core ML only: the average bits for a weight, and the oldest system to run on.
+    bits: float | None = None
+    oldest_os: str | None = None
+    dry_run: bool = False
+
+    @property
+    def gate(self) -> Gate | None:
+        """A budget of bits brings no gate by itself."""
+        return None if self.bits and self.fidelity is None else gate_of(self.fidelity)
+
+    def to_json(self) -> dict[str, Any]:
+        gate = self.gate._asdict() if self.gate else dict.fromkeys(Gate._fields)
+        return {"aim": self.aim, "bits": self.bits, **gate}
+
+
+class Problem(NamedTuple):
+    """One model to optimize."""
+
+    evaluator: Evaluator
+    goal: Goal
+    filters: Filters
+    #: An empty folder for the result. It is moved to the user's place later, if all went well.
+    folder: str
+    #: Shows a line of progress.
+    say: Callable[[str], None]
+
+    @property
+    def output(self) -> OutputFolder:
+        return OutputFolder(self.folder, self.evaluator, self.goal.to_json())

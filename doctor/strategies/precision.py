@@ -1,0 +1,167 @@
+"""Build and judge each planned target. A fast int8 that is too inaccurate is tried again with more layers in float."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+
+from doctor.evaluation.building import saved
+from doctor.evaluation.evaluation import Candidate, Evaluation
+from doctor.evaluation.planning import HEAVY_OPS, Plan, Planner
+from doctor.strategies.goal import Problem
+from doctor.strategies.refinement import refinements
+from doctor.strategies.repair import Repair
+from doctor.strategies.routes import RouteSearch
+from doctor.wording import gist, size
+from probes.api.errors import BackendError
+from probes.api.models import ONNX, Target
+from probes.api.outcome import Status
+from probes.api.recipes import Quantizer
+from probes.backends import BACKENDS
+from probes.scenarios import SCENARIOS
+
+_SATURATION = "int8_saturation"
+#: With less than this share of the best speed so far, a candidate is verified only briefly.
+_LOSES_BY_FAR = 0.8
+#: With less than this share, one that is too inaccurate is not refined.
+_LOSES = 0.95
+
+
+class PrecisionSearch(RouteSearch):
+    def __init__(self, problem: Problem, planner: Planner) -> None:
+        super().__init__(problem.evaluator)
+        self._problem, self._planner, self._by_size = problem, planner, problem.goal.aim == "size"
+        self.found: list[Evaluation] = []
+        #: What the others are timed against: the original at home, or else its first form that works.
+        self.baseline: Evaluation | None = None
+
+    def passes(self, evaluation: Evaluation) -> bool:
+        return evaluation.works(self.evaluator.criteria.native) and bool(evaluation.fidelity and evaluation.timing)
+
+    def _best_milliseconds(self) -> float:
+        return min((one.timing.best for one in self.found if one.timing and self.passes(one)), default=math.inf)
+
+    def _could_win(self, evaluation: Evaluation) -> bool:
+        if self._by_size:
+            return all(evaluation.size < other.size for other in self.found if self.passes(other))
+        return not evaluation.timing or _LOSES * evaluation.timing.best < self._best_milliseconds()
+
+    def _announced(self, evaluation: Evaluation) -> Evaluation:
+        if evaluation.timing and self.baseline and self.baseline.timing:
+            evaluation.timing = evaluation.timing._replace(speedup=self.baseline.timing.best / evaluation.timing.best)
+        path, timing = evaluation.measured_path(), evaluation.timing
+        figures = ""
+        if timing and evaluation.fidelity:
+            figures = f"{timing.speedup:.2f}x, {size(evaluation.size)}, {path.snr_db} dB"
+        self._problem.say(f"{path.id}: {'; '.join(filter(None, (figures, path.reason)))}")
+        return evaluation
+
+    def evaluate(self, candidate: Candidate) -> Evaluation:
+        """The fixed size is our own setting, so what fails with it is tried again without."""
+        if BACKENDS[candidate.target.backend].prefers_fixed_axes:
+            return self._announced(super().evaluate(candidate))
+        to_beat = math.inf if self._by_size else self._best_milliseconds() / _LOSES_BY_FAR
+        evaluation = self.evaluator.evaluate(candidate._replace(fixed_size=True), time_to_beat=to_beat)
+        if evaluation.run and evaluation.status in (Status.UNSUPPORTED, Status.WRONG):
+            evaluation = self.evaluator.evaluate(candidate, time_to_beat=to_beat)
+        return self._announced(evaluation)
+
+    def _repaired(self, target: Target, tried: Sequence[Evaluation]) -> Evaluation | None:
+        """By the first route that gave an ONNX graph, if any did."""
+        backend, started = BACKENDS[target.backend], [one.candidate.recipes[:-1] for one in tried if one.model]
+        has_graph = (route for route in started if route and route[-1].gives == ONNX)
+        route = () if self.evaluator.model.graph else next(has_graph, None)
+        if route is None or not find_spec("onnx_ir"):
+            return None
+        return self.evaluate(Candidate(target, saved((*route, Repair(target)), backend)[0]))
+
+    def best_route(self, target: Target) -> Evaluation:
+        """A backend's own converter gives another graph than an export does, so for speed both are timed."""
+        backend, routes = BACKENDS[target.backend], self.routes_to(target)
+        has_own = any(recipe in backend.converters() for route in routes for recipe in route)
+        tried: list[Evaluation] = []
+        for recipes in (whole for route in routes for whole in saved(route, backend)):
+            tried.append(self.evaluate(Candidate(target, recipes)))
+            if any(map(self.passes, tried)) and (len(tried) > 1 or self._by_size or not has_own):
+                break
+        if passing := [one for one in tried if self.passes(one)]:
+            best = min(passing, key=lambda one: one.timing.best if one.timing else math.inf)
+        elif (repaired := self._repaired(target, tried)) and (self.passes(repaired) or self.evaluator.model.graph):
+            best = repaired
+        else:
+            best = next((one for one in tried if one.fidelity), tried[0])
+        if self.baseline is None and self.passes(best):
+            self.baseline = best
+        return best
+
+    def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
+        return Evaluation(Candidate(plan.target)).fail(
+            Status.SKIPPED, remark=f"{base.path().id} is already {base.status}"
+        )
+
+    def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
+        return self.evaluate(Candidate(plan.target, (*base.candidate.recipes, Repair(plan.target))))
+
+    def _float_dtypes(self, target: Target) -> list[str]:
+        """What is not quantized runs in the device's own default, if that is narrower and real, or else in float32."""
+        runtime = BACKENDS[target.backend].runtime
+        device = self.evaluator.session.backend(runtime).device(target.device)
+        if device and device.default_dtype:
+            heavy = self._planner.outcomes(Target(runtime, target.device, device.default_dtype), HEAVY_OPS)
+            if heavy and all(outcome.status is Status.OK for outcome in heavy):
+                return [device.default_dtype, "float32"]
+        return ["float32"]
+
+    def _saturates(self, device: str) -> bool:
+        """Whether 8-bit products overflow there. If its cell cannot run, that is taken to be so."""
+        return not all(self._planner.outcomes(Target(SCENARIOS[_SATURATION].backend, device, "int8"), [_SATURATION]))
+
+    def _with_quantizer(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Evaluation:
+        for dtype in self._float_dtypes(target):
+            evaluation = self.evaluate(
+                Candidate(target._replace(float_dtype=dtype), (*base.candidate.recipes, quantizer))
+            )
+            if self.passes(evaluation):
+                break
+        return evaluation
+
+    def _refined(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Iterator[Evaluation]:
+        """7-bit weights cannot saturate, and 8-bit ones are finer. They are as fast, so the first step tries both."""
+        assert base.model
+        layers = self.evaluator.session.executor(quantizer.tool, "Building").run(quantizer.layers, base.model.spec)
+        saturates = quantizer.quantization.rounds_activations and self._saturates(target.device)
+        widths = [True, False] if saturates else [False]
+        for refined in refinements(replace(quantizer, smallest=self._by_size), layers):
+            reached = {}
+            for seven_bits in widths:
+                evaluation = self._with_quantizer(target, base, replace(refined, seven_bits=seven_bits))
+                reached[seven_bits] = evaluation.fidelity.snr_db if evaluation.fidelity else 0
+                yield evaluation
+            widths = [max(reached, key=reached.__getitem__)]
+
+    def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
+        tried: list[Evaluation] = []
+        nothing = Evaluation(Candidate(plan.target))
+        try:
+            for evaluation in self._refined(plan.target, base, quantizer):
+                if self.passes(evaluation):
+                    return evaluation
+                if evaluation.model:
+                    self.evaluator.builder.discard(evaluation.model)
+                tried.append(evaluation)
+                if evaluation.status is not Status.WRONG or not self._could_win(evaluation):
+                    break
+        except BackendError as error:
+            return self._announced(nothing.fail(error.status, remark=gist(error.message, 160)))
+        nothing.fail(Status.SKIPPED, remark="the model has no layer that it would quantize")
+        return max(tried, key=lambda one: one.fidelity.snr_db if one.fidelity else -math.inf, default=nothing)
+
+    def run_all(self, plans: Sequence[Plan]) -> None:
+        home = self.evaluator.home
+        if self.evaluator.original_run:
+            original = self.evaluator.evaluate(Candidate(home))
+            self.baseline = original if original.timing else None
+            if self.baseline is None:
+                self.base(home.backend, home.device)
+        for plan in plans:
+            self.found.append(self.run(plan))

@@ -1,0 +1,1 @@
+"""One rewrite of an ONNX graph a file."""

@@ -1,0 +1,218 @@
+"""Optimize one model: plan, search, time the best against each other, and prove the winner from its own folder."""
+
+import math
+import sys
+from collections.abc import Sequence
+
+from doctor.evaluation import ranking
+from doctor.evaluation.benchmark import Timing, TurnFailed, benchmark
+from doctor.evaluation.evaluation import Evaluation
+from doctor.evaluation.planning import HEAVY_OPS, Plan, Planner
+from doctor.evaluation.results import ModelResult
+from doctor.models.dataset import shapes_of
+from doctor.report import Finding, Path, Severity
+from doctor.strategies.goal import Problem
+from doctor.strategies.precision import PrecisionSearch
+from doctor.wording import count, gist, size
+from matrix.errors import UsageError
+from probes.api.models import MODULE, Quantization, Target
+from probes.api.outcome import FAILURES
+from probes.api.trials import PERFECT
+from probes.backends import BACKENDS
+from probes.backends.torch.recipes import SaveCode
+from probes.dtypes import HALVES
+
+_FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
+#: Paths that are this close are as good as each other, and the more faithful one wins.
+_TIE = 0.02
+_NOISY = 0.15
+_HOPELESSLY_SLOWER = 5
+
+
+class _Planner(Planner):
+    def rule_out(self, target: Target) -> str:
+        backend = BACKENDS[target.backend]
+        if backend.platform not in ("", sys.platform):
+            return f"it cannot be run here; --backend {backend.name} converts for it"
+        if target.quantization and target.quantization.rounds_activations and not self.evaluator.dataset.calibration:
+            return "it needs 8 or more real inputs from --inputs"
+        rewritten = any(one.for_target(target) != one for one in (*backend.savers(), *backend.converters()))
+        if not self.wants_speed and target.dtype in HALVES and target.dtype != self.model.dtype:
+            return "" if rewritten or backend.needs_typed_graph else "its file is the float32 one"
+        return ""
+
+    def _failing_cell(self, target: Target) -> str:
+        """A graph keeps single ops wide where it must. An eager model has one dtype, unless its own code casts."""
+        eager = self.model.spec.format == MODULE and target.backend == self.evaluator.home.backend
+        ops = self.ops if eager else [op for op in HEAVY_OPS if op in self.ops]
+        failed = [outcome for outcome in self.outcomes(target, ops) if outcome.status in FAILURES]
+        if failed and (not eager or self.evaluator.scan(target, self.evaluator.dataset.samples[:1])):
+            return f"{failed[0].cell.id} is {failed[0].status}"
+        return ""
+
+    def rule_out_by_cells(self, plan: Plan) -> str:
+        target = plan.target
+        if target.dtype == self.model.dtype:  # a repair may mend what fails there
+            return ""
+        if reason := self._failing_cell(target):
+            return reason
+        if target.dtype in HALVES and target.device == "cpu" and self.needs_gain and not plan.runs_as:
+            narrow, full = (
+                ranking.time_workload(self.session, target._replace(dtype=one)) for one in (target.dtype, "float32")
+            )
+            if narrow.value and full.value and (slower := narrow.value / full.value) > _HOPELESSLY_SLOWER:
+                return f"no gain: {target.cell(HEAVY_OPS[0]).id} and others run {slower:.0f}x slower"
+        return ""
+
+    def _turn(self, plan: Plan) -> tuple[bool, bool, int]:
+        """Those that keep the precision come first: the others are made from them, and must beat them."""
+        target, home = plan.target, self.evaluator.home
+        return target != home, target.dtype != home.dtype, [None, *Quantization].index(target.quantization)
+
+    def in_order(self) -> list[Plan]:
+        backends = [one for one in BACKENDS.values() if self.filters.admit(one.name)]
+        names = [one.name for one in backends if self.reaches(one) or one.name in self.filters.backends]
+        return sorted((plan for name in names for plan in self.plans(name)), key=self._turn)
+
+
+def _timing(evaluation: Evaluation) -> Timing:
+    return evaluation.timing or Timing(math.inf, math.inf, 0.0)
+
+
+class _Selection:
+    def __init__(self, problem: Problem, search: PrecisionSearch) -> None:
+        self._problem, self._evaluator, self._search = problem, problem.evaluator, search
+        self._by_size = problem.goal.aim == "size"
+
+    def _passing(self) -> list[Evaluation]:
+        return [one for one in self._search.found if self._search.passes(one)]
+
+    def _is_original(self, evaluation: Evaluation) -> bool:
+        return self._search.baseline is not None and evaluation.target == self._search.baseline.target
+
+    def _finalists(self) -> list[Evaluation]:
+        """Those that could be the fastest, or the smallest."""
+        others = [one for one in self._passing() if not self._is_original(one)]
+        if self._by_size:
+            return sorted(others, key=lambda one: one.size)[:1]
+        others.sort(key=lambda one: _timing(one).best)
+        return [one for one in others[:_FINALISTS] if _timing(one).best < 1.5 * _timing(others[0]).best]
+
+    def _time(self, finalists: Sequence[Evaluation]) -> None:
+        """The others' short timings are then held against the original's best, which more rounds have shown."""
+        assert self._search.baseline
+        timed = [self._search.baseline, *finalists]
+        a_round = sum(_timing(one).best for one in timed) / 1000
+        rounds = min(max(int(_FINAL_SECONDS / a_round), _FEWEST_ROUNDS), _MOST_ROUNDS) if finalists else 3
+        self._problem.say(f"timing the original and {count(len(finalists), 'finalist')}, for {rounds} rounds")
+        configs = [one.run.config for one in timed if one.run]
+        own, *timings = benchmark(self._evaluator.session, configs, self._evaluator.dataset.samples[0], rounds)
+        for one in self._search.found:
+            if one in finalists:
+                one.timing = timings[finalists.index(one)]
+            elif one.timing:
+                one.timing = own if self._is_original(one) else one.timing._replace(speedup=own.best / one.timing.best)
+
+    def _best(self, finalists: Sequence[Evaluation]) -> Evaluation:
+        original = next(filter(self._is_original, self._passing()), None)
+        rivals = [one for one in finalists if self._by_size or not original or _timing(one).beats_original]
+        if original and (self._by_size or not rivals):
+            rivals.append(original)
+        worth = {one: 1 / one.size if self._by_size else _timing(one).speedup for one in rivals}
+        tied = [one for one in rivals if worth[one] >= (1 - _TIE) * max(worth.values())]
+        return max(tied, key=lambda one: (one is original, one.fidelity and min(one.fidelity.snr_db, 60), worth[one]))
+
+    def winner(self) -> Evaluation | None:
+        """Whoever fails in the final, or from its folder, drops out, and the others are timed again."""
+        while self._passing():
+            finalists = self._finalists()
+            try:
+                self._time(finalists)
+            except TurnFailed as failure:
+                failed = [one for one in finalists if one.run and one.run.config is failure.config]
+                for one in failed or self._passing():  # without the original, nothing can be timed
+                    one.fail(failure.error.status, remark=gist(failure.error.message, 160))
+                continue
+            best = self._best(finalists)
+            self._problem.say(f"loading {best.path().id} from its folder in a fresh process")
+            if self._problem.output.publish(best, self._evaluator.criteria):
+                self._problem.output.describe(best, best.measured_path())
+                return best
+        return None
+
+    def _why_it_lost(self, loser: Evaluation, winner: Evaluation | None) -> str:
+        if self._is_original(loser):
+            return "the original"
+        if winner is None or loser is winner:
+            return ""
+        if self._by_size:
+            return "larger" if loser.size > (1 + _TIE) * winner.size else "no smaller"
+        if _timing(loser).speedup < (1 - _TIE) * _timing(winner).speedup:
+            return "slower"
+        return "faster only within the noise" if self._is_original(winner) else "no faster"
+
+    def paths(self, winner: Evaluation | None) -> list[Path]:
+        order = sorted(
+            self._search.found, key=lambda one: (one is not winner, one not in self._passing(), -_timing(one).speedup)
+        )
+        return [one.measured_path(self._why_it_lost(one, winner)) for one in order]
+
+    def verdict(self, winner: Evaluation, path: Path) -> str:
+        if self._is_original(winner):
+            how = "as repaired" if winner.model and winner.model.changes else "as it is"
+            wins = "is smaller" if self._by_size else "beats it by more than the noise"
+            return f"is kept {how}: no path that passes {wins}"
+        fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
+        gain = f"takes {size(winner.size)}" if self._by_size else f"runs {_timing(winner).speedup:.2f}x as fast"
+        return f"{gain} with {ranking.describe(path)}, {fidelity}"
+
+    def caveats(self, winner: Evaluation) -> list[Finding]:
+        timing = _timing(winner)
+        if SaveCode() in winner.candidate.recipes:
+            cause = "No export was right, so the folder runs your function again and gives it the measured weights."
+            fix = "Keep the packages and data files that the function reads within its reach."
+            title = "The result builds the model with your own code"
+            return [Finding("needs-its-code", Severity.WARNING, title, cause, fix)]
+        if timing.spread > _NOISY:
+            title = f"The timings varied by {timing.spread:.0%} from round to round"
+            cause = "Other programs were probably using the machine. That harms some runtimes far more than others."
+            return [Finding("noisy-timing", Severity.WARNING, title, cause, "Run it again on a quiet machine.")]
+        if self._by_size or self._is_original(winner) or timing.beats_original:
+            return []
+        cause = f"It has {timing.speedup:.2f}x the speed. The original's own path is ruled out, or cannot be saved."
+        title = "The result is no faster than the original"
+        return [Finding("no-gain", Severity.WARNING, title, cause, "Allow more paths.")]
+
+
+def plan(problem: Problem) -> tuple[Planner, list[Plan]]:
+    planner, model = _Planner(problem.evaluator, problem.filters, problem.goal.aim == "speed"), problem.evaluator.model
+    if not (plans := planner.in_order()):
+        raise UsageError(f"no path fits {model.name}, which is in {model.dtype}, and these filters.")
+    return planner, plans
+
+
+def dry_run(planner: Planner, plans: Sequence[Plan]) -> ModelResult:
+    paths = [
+        one.path()._replace(reason=one.reason or "would be built", measured={"planned": not one.reason})
+        for one in plans
+    ]
+    wanted = sum(not one.reason for one in plans)
+    verdict = f"has {count(wanted, 'path')} worth building, of {len(plans)}"
+    return ModelResult(verdict, paths, cells=list(planner.cells.values()), planned=wanted > 0)
+
+
+def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> ModelResult:
+    evaluator, search = problem.evaluator, PrecisionSearch(problem, planner)
+    search.run_all([one for one in plans if not one.reason])
+    selection = _Selection(problem, search)
+    winner = selection.winner()
+    paths, cells = selection.paths(winner) + [one.path() for one in plans if one.reason], list(planner.cells.values())
+    if winner is None or winner.model is None:
+        findings = evaluator.findings([(evaluator.explain(one), one.path()) for one in search.found])
+        return ModelResult("has no path that works and passes", paths, None, findings, cells)
+    findings = selection.caveats(winner) + evaluator.findings([(winner, paths[0])])
+    shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.samples[0]).values())
+    timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
+    notes, few_inputs = problem.output.coverage(winner)
+    verdict, changes = selection.verdict(winner, paths[0]), winner.model.changes
+    return ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, [*notes, timed], changes)

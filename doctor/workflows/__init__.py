@@ -1,0 +1,1 @@
+"""What each command does with the layers below. No workflow imports another."""

@@ -1,0 +1,103 @@
+"""Which paths a model can take here, and which nodes block the others."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from doctor.diagnosis import faults
+from doctor.evaluation import ranking
+from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.evaluation import Evaluation
+from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.planning import Plan, Planner
+from doctor.evaluation.results import ModelResult
+from doctor.models.dataset import Dataset, load_dataset
+from doctor.models.model import Model, UnreadableModel, networks, open_model
+from doctor.models.readers import Inputs
+from doctor.report import Path, Severity
+from doctor.strategies.routes import RouteSearch
+from doctor.wording import gist
+from matrix.selection import Filters
+from matrix.session import Session
+from probes.api.backend import Backend, path_of
+from probes.api.faults import Fault
+from probes.api.models import ONNX, HubModel, ModelSpec, Target
+from probes.api.outcome import Status
+from probes.api.recipes import Quantizer
+from probes.backends import BACKENDS, home_of
+
+
+class CheckRequest(NamedTuple):
+    """All that the user said to ``check``."""
+
+    name: str
+    inputs: Inputs
+    filters: Filters
+    criteria: Criteria
+    #: The command that would repair it, if it is an ONNX file.
+    repair_command: str = ""
+
+
+class _Planner(Planner):
+    def quantizers(self, backend: Backend) -> Sequence[Quantizer]:
+        return list(filter(None, [backend.int8_quantizer()]))
+
+    def rule_out(self, target: Target) -> str:
+        only_int8 = not BACKENDS[target.backend].precisions and target.backend in self.filters.backends_asked()
+        asked = self.filters.dtypes or only_int8
+        return "it changes the weights; --dtype int8 tries it" if target.quantization and not asked else ""
+
+    def with_cells(self, backend: str) -> list[Plan]:
+        """Where the model becomes a graph, the report also has the cells of its ops."""
+        plans, as_graph = self.plans(backend), ONNX in BACKENDS[backend].opens and self.reaches(BACKENDS[backend])
+        for plan in plans:
+            if as_graph and plan.status is not Status.UNAVAILABLE and plan.target.dtype != "int8":
+                self.outcomes(plan.target, self.ops)
+        return plans
+
+
+def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evaluation], Planner]:
+    """The cells run side by side. The models run one at a time, so that their timings are fair."""
+    as_it_is = evaluator.model.dtype != "float32"
+    planner, search = _Planner(evaluator, filters._replace(dtypes=()) if as_it_is else filters), RouteSearch(evaluator)
+    _ = planner.ops  # once, and not by each thread
+    plans = evaluator.session.for_each_backend([name for name in BACKENDS if filters.admit(name)], planner.with_cells)
+    return [plan if plan.reason else evaluator.explain(search.run(plan)) for own in plans for plan in own], planner
+
+
+def _check(session: Session, model: Model, dataset: Dataset, request: CheckRequest, component: str) -> ModelResult:
+    several = sum(map(request.filters.admit, BACKENDS)) > 1
+    evaluator = Evaluator(session, model, dataset, request.criteria, turns=1 if several else 0)
+    found, planner = try_paths(evaluator, request.filters)
+    rows = [one.path() if isinstance(one, Plan) else one.checked_path(session) for one in found]
+    rows = [row._replace(component=component, variant="") for row in rows]
+    paths, chosen = ranking.choose(rows, request.filters.backends_asked(), request.criteria.native)
+    met = [(one, path) for one, path in zip(found, paths, strict=True) if isinstance(one, Evaluation)]
+    findings = evaluator.findings(met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command)
+    notes = [dataset.describe()]
+    if model.dtype != "float32":
+        notes.append(f"The model is in {model.dtype}, and was checked as it is.")
+    return ModelResult("", paths, chosen, findings, sorted(planner.cells.values(), key=lambda one: one.cell[:3]), notes)
+
+
+def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, component: str) -> ModelResult:
+    try:
+        model = open_model(session, request.name, spec)
+    except UnreadableModel as error:
+        home, has_weights = home_of(spec.format), os.path.isfile(f"{os.path.splitext(path_of(spec))[0]}.bin")
+        fault = Fault("model-fails" if has_weights else "missing-weights", gist(str(error), 400), target=home.title)
+        path = Path(home.name, "cpu", "float32", Status.UNSUPPORTED)
+        return ModelResult("", findings=faults.fold([(fault, path)], Severity.ERROR))
+    inputs, names = request.inputs, [spec.name for spec in model.inputs]
+    if component:  # in a pipeline the user's texts suit only the text encoders, and a shape only its own input
+        shapes = [text for text in inputs.shapes if text.rpartition("=")[0] in names]
+        inputs = Inputs(inputs.source if "input_ids" in names else None, shapes)
+    return _check(session, model, load_dataset(session, model, inputs), request, component)
+
+
+def check_model(session: Session, spec: ModelSpec, request: CheckRequest) -> dict[str, ModelResult]:
+    """By the component of a pipeline. Any other model is one part, with no name."""
+    parts = {} if isinstance(spec, HubModel) and spec.component else networks(session, request.name, spec)
+    if not parts:
+        return {"": _open_and_check(session, spec, request, "")}
+    return {name: _open_and_check(session, part, request, name) for name, part in parts.items()}

@@ -1,0 +1,76 @@
+"""Check a folder that ``optimize`` wrote, perhaps on another machine: is it whole, and does it run and stay right?"""
+
+import os
+from dataclasses import replace
+
+from doctor.diagnosis import faults
+from doctor.evaluation import manifest, ranking, stored_samples
+from doctor.evaluation.criteria import DEFAULT, Criteria
+from doctor.evaluation.evaluation import Candidate, path_for
+from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.manifest import StoredModel
+from doctor.evaluation.results import ModelResult
+from doctor.models.dataset import Dataset, Origin, load_dataset
+from doctor.models.model import Model
+from doctor.report import Severity
+from doctor.wording import count, gist
+from doctor.workflows.check.model import CheckRequest
+from matrix.errors import UsageError
+from matrix.session import Session
+from probes.api.outcome import Status
+from probes.backends import BACKENDS
+
+
+def _run(session: Session, folder: str, stored: StoredModel, request: CheckRequest) -> ModelResult:
+    """On its own samples if it has any, and on the user's or made-up ones, for which there is no original."""
+    model = Model(folder, stored.config.model, stored.inputs, stored.config.outputs, stored.target.dtype)
+    own, notes = stored_samples.read(folder), []
+    dataset = Dataset(session.workspace(), Origin.EXAMPLE, "stored calls")
+    if request.inputs.name or request.inputs.shapes or not own:
+        dataset = load_dataset(session, model, request.inputs)
+        notes.append(f"{dataset.describe()} Without the original, only their being finite was judged.")
+    gate = DEFAULT._replace(snr_db=stored.gate_db or DEFAULT.snr_db)
+    criteria = Criteria(gate, stored.logits, promised_db=stored.samples_db)
+    evaluator = Evaluator(session, model, replace(dataset, samples=[*own, *dataset.samples]), criteria)
+    evaluation = evaluator.verify(Candidate(stored.target), model, stored.config, criteria)
+    path = evaluation.path()
+    if evaluation.status is Status.UNVERIFIED:
+        weights = f"; its weights give {path.snr_db:.0f} dB" if evaluation.fidelity else ""
+        path = path._replace(reason=f"cannot be run here{weights}")
+        notes.append(f"Not measured: {BACKENDS[path.backend].title}'s own arithmetic and speed. It does not run here.")
+    elif evaluation.is_right:
+        path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
+    if evaluation.fidelity:
+        notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
+    findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
+    fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
+    return ModelResult("", [path], None, [finding._replace(fix=fix) for finding in findings], notes=notes)
+
+
+def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:
+    stored = manifest.whole_model(folder)
+    if BACKENDS[stored.config.runtime].loads_pickles and not trust:
+        raise UsageError(f"{folder} holds pickles, which can run any code. Add --trust if you trust its source.")
+    if not request.filters.admit(*stored.target[:3]):
+        result = ModelResult("", [path_for(stored.target, Status.SKIPPED, "the folder holds only that path")])
+    elif problem := session.backend(stored.config.runtime).why_unavailable(stored.target.device):
+        result = ModelResult("", [path_for(stored.target, Status.UNAVAILABLE, gist(problem, 100))])
+    else:
+        result = _run(session, folder, stored, request)
+    # The folder's own backend counts as asked for, even if it cannot run here.
+    path = result.paths[0]._replace(component=component, variant=stored.variant)
+    paths, chosen = ranking.choose([path], [path.backend], request.criteria.native)
+    return result._replace(paths=paths, chosen=chosen)
+
+
+def check_folder(
+    session: Session, folder: str, request: CheckRequest, component: str | None, trust: bool
+) -> dict[str, ModelResult]:
+    """By the component of a pipeline. Any other result is one part, with no name."""
+    names = manifest.read(folder).components
+    if component and component not in names:
+        raise UsageError(
+            f"{folder} has no component '{component}'." + (f" It has: {', '.join(names)}." if names else "")
+        )
+    parts = {name: os.path.join(folder, name) for name in names if component in (None, name)} or {"": folder}
+    return {name: _check(session, place, request, name, trust) for name, place in parts.items()}

@@ -1,0 +1,1 @@
+"""``doctor optimize`` and ``doctor.optimize``."""

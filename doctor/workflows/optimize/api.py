@@ -1,0 +1,133 @@
+"""``doctor.optimize``."""
+
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from doctor.evaluation.criteria import Criteria, gate_of
+from doctor.models.readers import Inputs
+from doctor.models.spec import is_module, resolve
+from doctor.reports.result import Result
+from doctor.strategies.goal import Goal
+from doctor.workflows.optimize.workflow import MOST_INPUTS, OptimizeRequest, run
+from matrix.errors import UsageError
+from matrix.selection import Filters
+from matrix.session import MODEL_SECONDS, Session, Settings
+from probes.api.errors import BackendError
+from probes.api.models import LiveModel, ModelSpec
+from probes.calibration.reading import is_instance
+
+
+def _is_one_call(inputs: Any) -> bool:
+    return isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
+
+
+def _items(inputs: Any) -> list[Any]:
+    if _is_one_call(inputs):
+        return [inputs]
+    if not isinstance(inputs, Iterable):
+        raise UsageError(f"inputs must be a path, one call or an iterable of calls, not a {type(inputs).__name__}.")
+    if not (items := list(itertools.islice(inputs, MOST_INPUTS))):
+        raise UsageError("inputs is empty.")
+    return items
+
+
+def _as_file(session: Session, model: Any) -> str:
+    folder = session.workspace()
+    if is_instance(model, "onnx", "ModelProto"):
+        sys.modules["onnx"].save(model, os.path.join(folder, "model.onnx"))
+        return os.path.join(folder, "model.onnx")
+    if is_instance(model, "openvino", "Model"):
+        sys.modules["openvino"].save_model(model, os.path.join(folder, "model.xml"), compress_to_fp16=False)
+        return os.path.join(folder, "model.xml")
+    raise UsageError(f"a model is a torch module, an ONNX or OpenVINO model, or a path, not a {type(model).__name__}.")
+
+
+def _parts(item: Any) -> dict[Any, Any]:
+    return (
+        dict(item) if isinstance(item, Mapping) else dict(enumerate(item if isinstance(item, tuple | list) else [item]))
+    )
+
+
+def _tensors_only(items: list[Any]) -> list[Any]:
+    """A module's other arguments become constants, so every call must have the first one's."""
+    plain = (bool, int, float, str, type(None))
+    constants = {key: value for key, value in _parts(items[0]).items() if isinstance(value, plain)}
+    found = []
+    for number, item in enumerate(items if constants else ()):
+        parts = _parts(item)
+        if any(parts.pop(key, ...) != value for key, value in constants.items()):
+            raise UsageError(f"item {number} of the inputs differs from the first in an argument that is no tensor.")
+        found.append(parts if isinstance(item, Mapping) else tuple(parts.values()))
+    return found or items
+
+
+def _registered(model: Any, items: list[Any], cleanup: ExitStack) -> LiveModel:
+    from probes.backends.torch import live
+
+    if not items or isinstance(items[0], str):
+        raise UsageError("a torch module needs inputs as tensors: one call, or an iterable of calls.")
+    try:
+        return cleanup.enter_context(live.registered(live.float32_copy(model, items[0])))
+    except BackendError as error:
+        raise UsageError(f"the model is worked on as a copy, and cannot be copied: {error.message}") from error
+
+
+def _several(names: Any) -> Sequence[Any]:
+    return [] if names is None else names if isinstance(names, list | tuple) else [names]
+
+
+def optimize(
+    model: Any,
+    inputs: Any = None,
+    output: str | os.PathLike[str] | None = None,
+    *,
+    goal: str = "speed",
+    fidelity: str | float | None = None,
+    backend: Any = None,
+    device: Any = None,
+    dtype: Any = None,
+    bits: float | None = None,
+    target: str | None = None,
+    task: str | None = None,
+    component: str | None = None,
+    logits: str | Sequence[str] | None = None,
+    trust: bool = False,
+    native: bool = False,
+    dry_run: bool = False,
+    timeout: float = MODEL_SECONDS,
+    progress: bool = True,
+) -> Result:
+    """Build, verify and time the paths for a model, and write the best to the folder ``output``.
+
+    ``model`` is a torch module, an ONNX or OpenVINO model, or what ``doctor optimize`` takes. It is not changed.
+    ``inputs`` is what ``--inputs`` takes, one call (a tensor, a tuple or a mapping), or an iterable of calls or texts.
+    The other arguments are the command's flags. Bad input raises ``UsageError``.
+    If no path passes, nothing is written, and the report's ``ok`` is false.
+    """
+    criteria = Criteria(gate_of(fidelity), tuple(_several(logits)), native)
+    if goal not in ("speed", "size"):
+        raise UsageError(f"the goal is 'speed' or 'size', not {goal!r}.")
+    if output is None and not dry_run:
+        raise UsageError("name the folder for the result: output=DIR.")
+    by_path, named = isinstance(inputs, str | os.PathLike), isinstance(model, str | os.PathLike)
+    items = [] if by_path or inputs is None else _items(inputs)
+    with Session(Settings(timeout=timeout)) as session, ExitStack() as cleanup:
+        if is_module(model):
+            spec: ModelSpec = _registered(model, items, cleanup)
+            items = [] if _is_one_call(inputs) else _tensors_only(items)  # one call is its example
+        else:
+            spec = resolve(os.fspath(model) if named else _as_file(session, model), trust, task, component)
+        request = OptimizeRequest(
+            os.fspath(model) if named else type(model).__name__,
+            spec,
+            Inputs(os.fspath(inputs) if by_path else None, items=items),
+            os.fspath(output or os.path.join(session.workspace(), "unused")),
+            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run),
+            criteria,
+            Filters(*map(_several, (backend, device, dtype))).checked(session.catalog),
+        )
+        return Result(**vars(run(session, request, sys.stderr if progress else None)))

@@ -1,0 +1,208 @@
+"""From a request to its report and its folder, for one model or for each network of a pipeline."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple, TextIO
+
+from doctor.diagnosis import gates
+from doctor.evaluation import output
+from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.destination import Destination
+from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.results import ModelResult, report_on
+from doctor.models import recording
+from doctor.models.dataset import Dataset, load_dataset
+from doctor.models.model import Model, UnreadableModel, networks, open_model
+from doctor.models.readers import Inputs
+from doctor.models.spec import function_named, place_of
+from doctor.pipes import unread
+from doctor.privacy import scrubbed
+from doctor.report import Path, Report
+from doctor.reports.text import printable
+from doctor.strategies import axes, selection
+from doctor.strategies.goal import Goal, Problem
+from doctor.strategies.palettes import conversion, deployment
+from doctor.wording import gist, literal, typed
+from doctor.workflows.optimize import original
+from matrix.errors import UsageError
+from matrix.selection import Filters
+from matrix.session import Session
+from probes.api.models import BATCH, HubModel, LiveModel, ModelFunction, ModelSpec
+from probes.api.outcome import Status
+from probes.backends import BACKENDS
+from probes.backends.coreml import BACKEND as COREML
+
+Say = Callable[[str], None]
+MOST_INPUTS, _TEXTS_IN_A_CALL = 128, 4
+#: How often each candidate is timed before the final.
+_TURNS = 3
+
+
+class OptimizeRequest(NamedTuple):
+    """All that the user said to ``optimize``, on the command line or in Python."""
+
+    name: str
+    spec: ModelSpec
+    inputs: Inputs
+    output: str
+    goal: Goal
+    criteria: Criteria
+    filters: Filters
+    required: Sequence[str] = ()
+
+    @property
+    def wants_palettes(self) -> bool:
+        """Core ML by itself has a search of its own, which needs no Mac."""
+        return set(self.filters.backends) == {COREML.name}
+
+
+def _with_dataset(session: Session, name: str, spec: ModelSpec, inputs: Inputs) -> tuple[Model, Dataset]:
+    model = open_model(session, name, spec, every_axis=True)
+    return model, load_dataset(session, model, inputs, MOST_INPUTS, _TEXTS_IN_A_CALL)
+
+
+def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tuple[Model, Dataset]]:
+    """A pipeline's networks by name. Any other model, or the one component that was asked for, has no name."""
+    name, spec, inputs = request[:3]
+    parts, has_prompts = networks(session, name, spec), not inputs.name or inputs.are_texts
+    if not (parts and isinstance(spec, HubModel)) or (spec.component and not (has_prompts and spec.component in parts)):
+        return {"": _with_dataset(session, name, spec, inputs)}
+    if not has_prompts:
+        raise UsageError(f"{name} is a pipeline: give a text file of prompts, or pick a part with --component.")
+    wanted = [spec.component] if spec.component else list(parts)
+    try:
+        found = recording.record(session, name, spec, wanted, inputs, say)
+    except UsageError:
+        if inputs.name:
+            raise
+        found = {part: _with_dataset(session, name, parts[part], inputs) for part in wanted}
+    if not found:
+        raise UsageError(f"the pipeline {name} does not use {wanted[0]}.")
+    return {"": found[spec.component]} if spec.component else found
+
+
+def _with_only_the_batch(problem: Problem, result: ModelResult) -> Problem | None:
+    """Eager torch takes more sizes than an export does. If none kept all the axes that were guessed, give those up."""
+    evaluator, spec = problem.evaluator, problem.evaluator.model.spec
+    guessed = isinstance(spec, ModelFunction | LiveModel) or (isinstance(spec, HubModel) and spec.recorded_arguments)
+    exported = [path.status for path in result.paths if path.backend != evaluator.home.backend]
+    tried = set(exported) - {Status.SKIPPED, Status.UNAVAILABLE}
+    if not guessed or not tried or tried & {Status.OK, Status.EMULATED, Status.UNVERIFIED}:
+        return None
+    inputs = axes.keeping(evaluator, {BATCH})
+    if inputs == evaluator.model.inputs or axes.varying(evaluator) - {BATCH}:
+        return None
+    return problem._replace(evaluator=evaluator.narrowed(inputs))
+
+
+def _best_path(problem: Problem) -> ModelResult:
+    planner, plans = selection.plan(problem)
+    if problem.goal.dry_run:
+        return selection.dry_run(planner, plans)
+    if all(plan.reason for plan in plans):
+        return ModelResult("has no path that can be built here", [plan.path() for plan in plans])
+    if refusal := original.refusal(problem.evaluator):
+        return refusal
+    result = selection.optimize(problem, planner, plans)
+    if narrowed := _with_only_the_batch(problem, result):
+        problem.say("no export keeps every axis dynamic: trying with only the batch")
+        result = selection.optimize(narrowed, planner, plans)
+        if result.chosen:
+            note = "Only the batch is dynamic: no export kept the other axes so."
+            result = result._replace(notes=[*result.notes, note])
+    return result._replace(findings=[*result.findings, *original.frozen_sizes(problem.evaluator)])
+
+
+def _with_palettes(problem: Problem) -> ModelResult:
+    planned = conversion.dry_run(problem)
+    return planned if problem.goal.dry_run else original.refusal(problem.evaluator) or conversion.optimize(problem)
+
+
+def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -> Iterator[tuple[str, ModelResult]]:
+    parts = _parts(session, request, say)
+    warnings = {name: original.data_findings(*part) for name, part in parts.items()}
+    for name, (model, dataset) in parts.items():
+        folder = os.path.join(draft, name) if name else draft
+        os.makedirs(folder, exist_ok=True)
+        evaluator = Evaluator(session, model, dataset.split(model), request.criteria, _TURNS, as_meant=True)
+        problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name))
+        result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
+        yield name, result._replace(findings=[*result.findings, *warnings[name]])
+
+
+def _prefixed(say: Say, component: str, line: str) -> None:
+    say(f"{component}: {line}" if component else line)
+
+
+def _located(result: ModelResult, component: str, folder: str) -> ModelResult:
+    """Its paths with their component, and the winner with its folder and the code that loads it."""
+    paths = [path._replace(component=component) for path in result.paths]
+    if not result.chosen:
+        return result._replace(paths=paths)
+    if not folder:  # another component failed, so this one's result is gone
+        return result._replace(paths=paths, chosen=None, notes=())
+    artifact = os.path.join(folder, component) if component else folder
+    imports, expression = literal(artifact)
+    code = f"{imports}import doctor\noutputs = doctor.load({expression})(**inputs)"
+    if result.chosen.status is Status.UNVERIFIED:
+        code = f"doctor check {typed(artifact)}  # on a Mac"
+    chosen: Path = paths[0]._replace(code=code, measured={**(paths[0].measured or {}), "artifact": artifact})
+    return result._replace(paths=[chosen, *paths[1:]], chosen=chosen)
+
+
+def _report(session: Session, request: OptimizeRequest, results: dict[str, ModelResult], written: bool) -> Report:
+    folder, title = request.output if written else "", os.path.basename(request.name.rstrip("/\\"))
+    told = {name: one for name, one in results.items() if written or not one.chosen}
+    located = {name: _located(one, name, folder) for name, one in results.items()}
+    report = report_on(session, "optimize", located)
+    report.ok = written or all(one.planned for one in results.values())
+    report.verdict = "\n".join(f"{name or title} {one.verdict}" for name, one in told.items())
+    repairs = [{"summary": what, "nodes": nodes} for one in told.values() for what, nodes in one.changes.items()]
+    report.details["notes"].append(f"Wrote {folder}." if written else "Nothing was written.")
+    report.details.update(model=request.name, output=folder or None, repairs=repairs)
+    report.details.update(goal=request.goal.to_json(), native=request.criteria.native)
+    return report
+
+
+def _absent(session: Session, request: OptimizeRequest) -> str:
+    """A sentence on what was asked for and is not here, or nothing."""
+    filters = request.filters
+    for name in BACKENDS if filters.devices else filters.backends_asked():
+        if filters.admit(name) and (name in filters.backends or not BACKENDS[name].platform):
+            session.backend(name)
+    absent = gates.absent(filters._replace(backends=filters.backends_asked()), session.environment)
+    return absent or gates.required(session, request.required, request.criteria.native)[1]
+
+
+def _tell(stream: TextIO | None, line: str) -> None:
+    if stream:
+        with unread(stream):
+            print(printable(line), file=stream, flush=True)
+
+
+def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> Report:
+    goal, source = request.goal, request.inputs.source or ""
+    if goal.bits or goal.oldest_os:
+        if set(request.filters.backends) - {COREML.name}:
+            raise UsageError(f"--{'bits' if goal.bits else 'target'} is for --backend {COREML.name} alone.")
+        request = request._replace(filters=request.filters._replace(backends=[COREML.name]))
+    if request.wants_palettes:
+        deployment.check(session, goal)
+    function = function_named(source)
+    read_from = [place_of(request.spec), os.path.expanduser(function[0] if function else source)]
+    destination = Destination(request.output, read_from)
+    with nullcontext(session.workspace()) if goal.dry_run else destination.drafting() as draft:
+        destination.check()
+        if absent := _absent(session, request):
+            return _report(session, request, {"": ModelResult(f"cannot be optimized. {absent}")}, False)
+        try:
+            results = dict(_results(session, request, draft, partial(_tell, progress)))
+        except UnreadableModel as error:
+            results = {"": ModelResult(f"cannot be optimized: {gist(str(error), 400)}")}
+        if written := all(result.chosen for result in results.values()):
+            if "" not in results:
+                output.write_manifest(draft, {"source": scrubbed(request.name), "components": list(results)})
+            destination.commit(draft)
+    return _report(session, request, results, written)

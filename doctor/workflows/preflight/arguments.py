@@ -1,0 +1,51 @@
+"""What the calls that take a torch module check first: the module, the dtype and the device."""
+
+from doctor.models.spec import is_module
+from doctor.report import Finding
+from doctor.workflows.preflight.cells import absence
+from matrix.errors import UsageError, suggestion
+from matrix.session import Session, Settings
+from probes import dtypes
+from probes.api.errors import BackendError
+from probes.backends.torch import BACKEND as TORCH
+
+
+def ensure_module(model: object, example_inputs: object, caller: str) -> None:
+    if not is_module(model):
+        hint = " For a file or a hub id, run `doctor check`." if isinstance(model, str) else ""
+        raise UsageError(f"{caller} takes a torch.nn.Module, and got a {type(model).__name__}.{hint}")
+    if example_inputs is None:
+        raise UsageError(f"{caller} needs example inputs: a tensor, a tuple of arguments or a dict of keywords.")
+
+
+def float_dtype(dtype: object) -> str:
+    name = dtypes.canonical(dtype)
+    if name not in dtypes.FLOATS:
+        hint = "" if name in dtypes.ALL else suggestion(name, dtypes.FLOATS)
+        raise UsageError(
+            f"'{dtype}' is no dtype to run a torch model in. {hint or 'Known: ' + ', '.join(dtypes.FLOATS) + '.'}"
+        )
+    return name
+
+
+def device_name(device: object) -> str | None:
+    """As in torch, a number is a GPU's."""
+    if isinstance(device, int):
+        return f"cuda:{device}"
+    return None if device is None else str(device).strip().lower()
+
+
+def device_findings(device: str) -> list[Finding]:
+    """Why torch cannot use the device, if it cannot."""
+    from probes.backends.torch import dry_run
+
+    try:
+        problem = dry_run.why_unavailable(device)
+    except BackendError:
+        known = TORCH.devices
+        hint = suggestion(device, known, f"Known: {', '.join(known)}.")
+        raise UsageError(f"torch knows no device '{device}'. {hint}") from None
+    if not problem:
+        return []
+    with Session(Settings(jobs=1)) as session:
+        return absence(session, TORCH.name, device, problem)

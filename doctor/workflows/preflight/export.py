@@ -1,0 +1,25 @@
+"""Try a live model on a backend as ``doctor check`` would. Only the export runs in this process."""
+
+from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.planning import Plan
+from doctor.models.dataset import load_dataset
+from doctor.models.model import open_model
+from doctor.models.readers import Inputs
+from doctor.report import Finding, Path
+from doctor.strategies.routes import RouteSearch
+from matrix.session import Session
+from probes.api.models import LiveModel, Target
+from probes.backends import BACKENDS
+
+
+def try_export(session: Session, name: str, spec: LiveModel, target: Target) -> tuple[Path, list[Finding]]:
+    model, plan = open_model(session, name, spec), Plan(target)
+    if target.dtype == "int8":
+        quantizer = BACKENDS[target.backend].int8_quantizer()
+        assert quantizer
+        plan = Plan(target._replace(quantization=quantizer.quantization), quantizer)
+    evaluator = Evaluator(session, model, load_dataset(session, model, Inputs()), Criteria())
+    evaluation = evaluator.explain(RouteSearch(evaluator).run(plan))
+    path = evaluation.checked_path(session)._replace(variant="")
+    return path, evaluator.findings([(evaluation, path)])

@@ -1,0 +1,147 @@
+"""``preflight``: all that a model would meet in a dtype, on a device or on its way to a backend."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from doctor.diagnosis.faults import fold_pass
+from doctor.report import Finding, Severity
+from doctor.reports.result import Result, judged
+from doctor.wording import count, place, some, title_of
+from doctor.workflows.preflight import arguments
+from doctor.workflows.preflight.cells import absence, family
+from matrix import machine
+from matrix.catalog import Catalog
+from matrix.errors import UsageError
+from matrix.selection import checked, is_glob
+from matrix.session import MODEL_SECONDS, Session, Settings
+from probes import dtypes
+from probes.api.models import ONNX, Target
+from probes.api.outcome import Status
+from probes.backends import BACKENDS
+from probes.backends.torch import BACKEND as TORCH
+
+if TYPE_CHECKING:
+    from probes.backends.torch.dry_run import DryRun
+
+_ON_META = "Tensors on meta have no values and need no kernels, so only shapes, dtypes and devices were checked."
+
+
+def _unused_gpu(findings: list[Finding], device: str) -> list[Finding]:
+    """Half precision on the CPU is seldom meant: the cause may be a build of torch that cannot see the GPU."""
+    if device != "cpu" or not any(finding.id == "no-kernel" for finding in findings) or not machine.examine().gpus:
+        return []
+    from doctor.diagnosis import diagnose
+
+    with Session(Settings(jobs=1)) as session:
+        session.backend(TORCH.name)
+        return diagnose(session.environment, [], session.catalog)
+
+
+def _stuck_on_meta(found: DryRun) -> list[Finding]:
+    places = {device for _, device in (*found.inputs.values(), *found.weights)}
+    if "meta" not in places or found.device == "meta" or any(fault.kind == "device-mismatch" for fault in found.faults):
+        return []
+    cause = f"Tensors on meta hold no values, so they cannot be moved to {place(found.device)}."
+    title = "The model or an input is on the meta device"
+    return [Finding("device-mismatch", Severity.ERROR, title, cause, "Load real values.")]
+
+
+def _findings(found: DryRun) -> list[Finding]:
+    inputs = some((f"{name} {dtype} on {device}" for name, (dtype, device) in found.inputs.items()), 5)
+    weights = ", ".join(f"{dtype} on {device}" for dtype, device in found.weights)
+    met = [fault._replace(target=f"torch on {place(found.device)}") for fault in found.faults]
+    return fold_pass(met, f"Inputs: {inputs or 'none'}. Weights: {weights or 'none'}.") + _stuck_on_meta(found)
+
+
+def _result(name: str, does: str, where: str, findings: list[Finding], *notes: str) -> Result:
+    places = {node for finding in findings for node in finding.nodes}
+    blame = f": {count(len(places), 'module')} to blame" if places else ""
+    return judged("preflight", f"{name} {does}s {where}", f"{name} does not {does} {where}{blame}", findings, notes)
+
+
+def _in_torch(model: object, example: object, dtype: str | None, device: str | None, backward: bool) -> Result:
+    from probes.backends.torch import dry_run
+
+    name, does = type(model).__name__, "train" if backward else "run"
+    if device and (absent := arguments.device_findings(device)):
+        return _result(name, does, f"on {place(device)}", absent, "The model was not run.")
+    found = dry_run.run(model, example, dtype, device, backward)
+    findings = _findings(found)
+    where = f"in {found.dtype} on {place(found.device)}"
+    return _result(
+        name, does, where, findings + _unused_gpu(findings, found.device), _ON_META if found.device == "meta" else ""
+    )
+
+
+def _for_export(finding: Finding, dtype: str) -> Finding:
+    """An exporter traces the model, so what ``fallbacks`` does would end up in the file."""
+    if finding.id != "no-kernel":
+        return finding
+    convert = "doctor repair model.onnx -o model.fp16.onnx --dtype float16" if dtype == "float16" else ""
+    return finding._replace(
+        cause=f"The export runs the model in its own dtype.\n{finding.cause}",
+        fix="Export it in float32, in which these ops run (checked)" + (", and convert the file:" if convert else "."),
+        command=convert,
+    )
+
+
+def _on_backend(model: object, example: object, dtype: object, device: str, backward: bool, backend: str) -> Result:
+    from doctor.workflows.preflight.export import try_export
+    from probes.backends.torch import dry_run, live
+
+    spec, name = BACKENDS[backend], type(model).__name__
+    asked = dtypes.canonical(dtype) if dtype else None if "float32" in spec.dtypes else spec.dtypes[0]
+    offered = [one for one in spec.dtypes if one in dtypes.FLOATS or (one == "int8" and spec.int8_quantizer())]
+    if asked and asked not in offered:
+        raise UsageError(f"{spec.title} takes no model in '{dtype}'. It takes {', '.join(offered)}.")
+    shared = family(device) in TORCH.devices and not dry_run.why_unavailable(device)
+    home = device if shared else "cpu"
+    with Session(Settings(timeout=MODEL_SECONDS)) as session:
+        place_there = checked("device", family(device), session.catalog)
+        session.warm([backend])
+        found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, backward)
+        target = Target(backend, place_there, asked or found.dtype)
+        as_it_is = ONNX in spec.opens  # any other converter takes float32, and narrows it itself
+        findings = [
+            one if backward else _for_export(one, found.dtype)
+            for one in _findings(found)
+            if as_it_is or backward or one.id != "no-kernel"
+        ]
+        where = f"with {title_of(target)} in {target.dtype}"
+        absent = absence(session, backend, target.device)
+        if absent or any(one.id in ("run-failure", "device-mismatch") for one in findings):
+            return _result(name, "run", where, findings + absent, "The export was not tried.")
+        # After a fault in a narrow dtype, the export of float32 still shows what else stands in the way.
+        exported = found.dtype if as_it_is and not findings else "float32"
+        with live.in_place(model, example, exported, home) as live_model:
+            path, more = try_export(session, name, live_model, target._replace(dtype="float32") if findings else target)
+    result = _result(name, "convert" if path.status == Status.UNVERIFIED else "run", where, findings + more)
+    if not more:
+        result.details["notes"].append(f"Exported in {exported} and tried as {path.id}: {path.reason}.")
+    result.environment, result.paths = session.environment, [path]
+    return result
+
+
+def preflight(
+    model: object,
+    example_inputs: object,
+    dtype: object = None,
+    device: object = None,
+    *,
+    backward: bool = False,
+    backend: str | None = None,
+) -> Result:
+    """Run a torch module once, and list every op that fails or overflows, with its module path.
+
+    ``example_inputs`` is a tensor, a tuple of arguments or a dict of keywords. ``dtype`` and ``device``
+    are the model's own unless named. ``backward`` adds a backward pass in training mode, and ``backend``
+    the export to that backend, whose device ``device`` then is. The model is left as it was.
+    """
+    arguments.ensure_module(model, example_inputs, "preflight")
+    where = arguments.device_name(device)
+    if backend and is_glob(backend):
+        raise UsageError(f"'{backend}' is a glob, and one name is needed")
+    if backend and (name := checked("backend", backend, Catalog())) != TORCH.name:
+        return _on_backend(model, example_inputs, dtype, where or "cpu", backward, name)
+    return _in_torch(model, example_inputs, None if dtype is None else arguments.float_dtype(dtype), where, backward)

@@ -1,0 +1,65 @@
+"""Tell a library's refusal from a bug of ours: only what is raised inside a stage is a refusal."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from probes.api.faults import Fault
+from probes.api.outcome import Status
+
+_MAX_MESSAGE = 1500
+_COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+_NO_RESOURCES = re.compile(
+    r"out of memory|MemoryError|bad.alloc|(can't|cannot|failed to) allocate|ALLOC_FAILED|no space left"
+    r"|busy or unavailable",
+    re.IGNORECASE,
+)
+_DEVICE_LOST = re.compile(r"illegal (memory access|instruction)|device-side assert|launch failure|misaligned address")
+
+
+def lacks_resources(message: str) -> bool:
+    return bool(_NO_RESOURCES.search(message))
+
+
+class BackendError(Exception):
+    """A job ended without a result: a library refused, or its process died or hung."""
+
+    def __init__(
+        self, status: Status, stage: str | None, message: str, faults: Sequence[Fault] = (), transient: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.status, self.stage, self.message = status, stage, message
+        #: The places in the model that are to blame, if they are known.
+        self.faults = faults
+        #: The next try may go otherwise, so this is not remembered.
+        self.transient = transient or lacks_resources(message)
+
+    @property
+    def spoils_process(self) -> bool:
+        """After these errors CUDA fails every later call in the process."""
+        return bool(_DEVICE_LOST.search(self.message))
+
+
+def message_of(error: BaseException) -> str:
+    """The exception as a traceback ends with it; a very long one loses its middle."""
+    text = plain(f"{type(error).__name__}: {error}")
+    if len(text) <= _MAX_MESSAGE:
+        return text
+    return f"{text[: _MAX_MESSAGE // 2]} [...] {text[-_MAX_MESSAGE // 2 :]}"
+
+
+def plain(text: str) -> str:
+    return _COLOUR.sub("", text).replace("\0", "").strip()
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    """Wrap calls into a backend: build, convert, load or run."""
+    try:
+        yield
+    except BackendError:
+        raise
+    except Exception as error:
+        raise BackendError(Status.UNSUPPORTED, name, message_of(error)) from error

@@ -1,0 +1,69 @@
+"""What is wrong with a model, as data. ``doctor.diagnosis`` puts it into words."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+FaultKind = Literal[
+    "conversion-fails",
+    "converter-lacks-op",
+    "cpu-fallback",
+    "crash",
+    "custom-op",
+    "device-mismatch",
+    "dtype-mismatch",
+    "dtype-promoted",
+    "float16-overflow",
+    "float16-rounding",
+    "frozen-size",
+    "inaccurate",
+    "invalid-graph",
+    "invalid-node",
+    "invalid-types",
+    "missing-weights",
+    "model-fails",
+    "no-gradient",
+    "no-kernel",
+    "not-finite",
+    "op-too-new",
+    "other-provider-op",
+    "rounded-scales",
+    "run-failure",
+    "stale-shapes",
+    "version-too-new",
+]
+
+
+class VersionLimit(NamedTuple):
+    """An ONNX version that a runtime does not reach. ``domain`` is an opset's, or ``ir``."""
+
+    domain: str
+    needed: int
+    highest: int
+
+
+class Fault(NamedTuple):
+    """One thing that is wrong, at one node, in one module, or in the model as a whole."""
+
+    kind: FaultKind
+    #: What the library said, or what was measured.
+    detail: str = ""
+    #: In a graph: the node's unique name, and the name by which the user knows it.
+    node: str = ""
+    label: str = ""
+    #: In a torch model: the module's path, the function that it called, and whether in the backward pass.
+    module: str = ""
+    function: str = ""
+    backward: bool = False
+    op: str = ""
+    dtype: str = ""
+    #: The title of the backend and device that it is a fault on. Empty if it is one anywhere.
+    target: str = ""
+    #: A dtype in which the op does run there, or ``cpu``.
+    works_as: str = ""
+    limit: VersionLimit | None = None
+
+    @property
+    def place(self) -> str:
+        """Empty for a fault of the whole model."""
+        return f"{self.module} ({self.op})" if self.module else self.label

@@ -1,0 +1,36 @@
+"""A job's answer, and how a call becomes one."""
+
+from __future__ import annotations
+
+import traceback
+from dataclasses import dataclass
+from typing import Callable, Generic, TypeVar, cast
+
+from probes.api.errors import BackendError
+from probes.api.outcome import Status
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Reply(Generic[T]):
+    """What a job returned, or how it failed."""
+
+    value: T | None = None
+    error: BackendError | None = None
+
+    def result(self) -> T:
+        """Raises the job's error. A bug of ours is raised as ``RuntimeError``, so that no backend is blamed for it."""
+        if self.error is None:
+            return cast(T, self.value)
+        raise RuntimeError(self.error.message) if self.error.status is Status.ERROR else self.error
+
+
+def answer(call: Callable[[], T]) -> Reply[T]:
+    try:
+        return Reply(call())
+    except BackendError as error:
+        # A copy, because the traceback would keep the job's models alive.
+        return Reply(error=BackendError(error.status, error.stage, error.message, error.faults, error.transient))
+    except Exception:
+        return Reply(error=BackendError(Status.ERROR, None, traceback.format_exc(), transient=True))

@@ -1,0 +1,92 @@
+"""The result model: a cell, and what running it showed."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+
+class Word(str, Enum):
+    """A member of a closed set that users compare, print and store as a plain string."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Status(Word):
+    """How a cell or a path fared."""
+
+    OK = "ok"
+    EMULATED = "emulated"
+    UNVERIFIED = "unverified"
+    WRONG = "wrong"
+    UNSUPPORTED = "unsupported"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    UNAVAILABLE = "unavailable"
+    SKIPPED = "skipped"
+    ERROR = "error"
+
+
+#: The op was tried and did not deliver, so a fallback is looked for.
+FAILURES = (Status.WRONG, Status.UNSUPPORTED, Status.CRASHED, Status.TIMEOUT)
+STATUSES = tuple(Status)
+#: As ``runs_as``, these are a device that stood in for the one asked for, and no dtype.
+ELSEWHERE = ("cpu", "cuda")
+
+
+def works(status: Status, runs_as: str | None, native: bool = False) -> bool:
+    """The rule behind every gate: ok, or emulated in another dtype on the device asked for."""
+    return status == Status.OK or (not native and status == Status.EMULATED and runs_as not in ELSEWHERE)
+
+
+class Cell(NamedTuple):
+    """A probe on one backend, device and dtype. ``variant`` names another way to compute it."""
+
+    backend: str
+    device: str
+    dtype: str
+    op: str
+    variant: str = ""
+
+    @property
+    def id(self) -> str:
+        plain = f"{self.backend}/{self.device}/{self.dtype}/{self.op}"
+        return f"{plain}#{self.variant}" if self.variant else plain
+
+
+class Fallback(NamedTuple):
+    """Another way to the same result. It is ``verified`` if it was run and matched the reference."""
+
+    summary: str
+    verified: bool
+    cell: str = ""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What running a cell showed. It is true if the cell works."""
+
+    cell: Cell
+    status: Status
+    stage: str | None = None
+    message: str = ""
+    runs_as: str | None = None
+    error: float | None = None
+    fallback: Fallback | None = None
+    cached: bool = False
+
+    def works(self, native: bool = False) -> bool:
+        return works(self.status, self.runs_as, native)
+
+    def __bool__(self) -> bool:
+        return self.works()
+
+    def to_json(self) -> dict[str, Any]:
+        cell = {"id": self.cell.id, **dict(zip(("backend", "device", "dtype", "op"), self.cell))}
+        found = {name: getattr(self, name) for name in ("status", "stage", "message", "runs_as", "error")}
+        return {**cell, **found, "fallback": self.fallback and self.fallback._asdict(), "cached": self.cached}

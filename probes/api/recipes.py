@@ -1,0 +1,111 @@
+"""The ways from one form of a model to another."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from probes.api.errors import BackendError
+from probes.api.faults import Fault
+from probes.api.models import Format, ModelSpec, Quantization, Target, TensorSpec
+from probes.api.outcome import Status
+
+
+class BuildRequest(NamedTuple):
+    model: ModelSpec
+    #: The axes that these leave dynamic are to stay so.
+    inputs: tuple[TensorSpec, ...]
+    #: An empty folder for the result.
+    folder: str
+    #: Each call's .npz file. The first example is the typical one.
+    examples: Sequence[str]
+    calibration: Sequence[str] = ()
+
+
+class Artifact(NamedTuple):
+    """What a recipe built. Its file is alone in its folder, but for its weights."""
+
+    path: str
+    #: Empty where they are those of the model that it was made from.
+    outputs: Sequence[str] = ()
+    dtype: str = ""
+    #: What had to be done to the model or its converter, each with the nodes that it was done to.
+    changes: Mapping[str, Sequence[str]] = {}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One step from a model to an artifact, with its options as fields. Recipes chain."""
+
+    takes: ClassVar[Format]
+    gives: ClassVar[Format]
+    #: The backend in whose worker it is built, and further packages that it needs there.
+    tool: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]] = ()
+    #: Among the routes to one backend, the lowest is tried first.
+    rank: ClassVar[int] = 1
+    #: What a finding calls the thing that it builds for.
+    title: ClassVar[str] = ""
+
+    def describe(self) -> str:
+        """How the result was made, in a few words. Empty if that goes without saying."""
+        return ""
+
+    def code(self, inputs: Sequence[TensorSpec]) -> str:
+        """Lines of Python that do the same and write ``model.onnx``, if there are such."""
+        return ""
+
+    def for_target(self, target: Target) -> Recipe:
+        """With the options that depend on the device or the dtype."""
+        return self
+
+    def build(self, request: BuildRequest) -> Artifact:
+        """Raises ``BackendError`` if the tool refuses."""
+        raise NotImplementedError
+
+
+class Layers(NamedTuple):
+    """The names of a graph's layers with weights, by how much quantizing harms them, in running order."""
+
+    all: list[str]
+    tables: list[str]
+    heads: list[str]
+    vocabularies: list[str]
+    products: list[str]
+    convolutions: list[str]
+    #: What follows a feed-forward block's activation, which has the largest outliers.
+    narrowing: list[str]
+
+
+@dataclass(frozen=True)
+class Quantizer(Recipe):
+    """A recipe for int8. The search refines it through these fields."""
+
+    quantization: ClassVar[Quantization]
+    #: The devices that it is for. Empty means all.
+    devices: ClassVar[tuple[str, ...]] = ()
+    #: The layers to leave in float, and what to call them.
+    keep: tuple[str, ...] = ()
+    kept: str = ""
+    #: Weights of 7 bits, whose products cannot saturate.
+    seven_bits: bool = False
+    #: The smallest file is wanted, also where that costs time.
+    smallest: bool = False
+
+    def describe(self) -> str:
+        steps = {"7-bit weights": self.seven_bits, f"{self.kept} kept in float": self.keep}
+        return ", ".join(step for step, taken in steps.items() if taken)
+
+    def layers(self, model: ModelSpec) -> Layers:
+        raise NotImplementedError
+
+
+def conversion_error(message: str, lacking: Sequence[tuple[str, str]], blamed: Sequence[Fault] = ()) -> BackendError:
+    """``lacking`` has the module and the op for each use of an op that the converter has no translation for."""
+    faults = [Fault("converter-lacks-op", module=module, op=op) for module, op in lacking]
+    if any(op.rpartition(":")[2] in message for _, op in lacking):
+        faults[0] = faults[0]._replace(detail=message)
+    elif not blamed:  # it stopped at something else than the ops that it lacks
+        blamed = [Fault("conversion-fails", message)]
+    return BackendError(Status.UNSUPPORTED, "convert", message, [*faults, *blamed])

@@ -1,0 +1,33 @@
+"""Core ML in a worker. It places each op itself and keeps tiny ones on the CPU, so that is the one device."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from probes.api.backend import Device, Library, PreparedOp, Runner
+from probes.api.models import RunnerConfig, Target
+from probes.api.trials import Placement
+from probes.backends.coreml import BACKEND, targets
+from probes.backends.coreml.ops import OpModel
+from probes.case import Case
+
+
+class CoreMlLibrary(Library):
+    def discover(self) -> list[Device]:
+        return [Device("cpu", "" if targets.newest_here() else "converts only")]
+
+    def prepare(self, case: Case, device: str, timed: bool = False) -> PreparedOp:
+        return OpModel(case)
+
+    def open(self, config: RunnerConfig) -> Runner:
+        from probes.backends.coreml.replay import Replay, runs_here
+
+        return super().open(config) if runs_here(config.model) else Replay(config)
+
+    def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement:
+        from probes.backends.coreml.replay import Replay
+
+        return Placement(replayed=isinstance(runner, Replay))
+
+
+LIBRARY = CoreMlLibrary(BACKEND)

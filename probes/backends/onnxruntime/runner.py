@@ -1,0 +1,67 @@
+"""Runs an ONNX model on ONNX Runtime."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+BFLOAT16, BFLOAT16_CODE = "tensor(bfloat16)", 16
+#: Parts of the names of the element types that numpy lacks.
+NOT_IN_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2")
+
+
+def preload(providers: Sequence[str]) -> None:
+    """The providers do not find the libraries that pip installs for them by themselves."""
+    if "TensorrtExecutionProvider" in providers:
+        with suppress(Exception):
+            import_module("tensorrt_libs")
+    if "CUDAExecutionProvider" in providers and hasattr(onnxruntime, "preload_dlls"):
+        onnxruntime.preload_dlls()
+
+
+def _numpy_lacks(declared: str) -> bool:
+    return declared.startswith("tensor(") and any(part in declared for part in NOT_IN_NUMPY)
+
+
+def _to_value(array: np.ndarray, declared: str) -> Any:
+    if declared != BFLOAT16:
+        return onnxruntime.OrtValue.ortvalue_from_numpy(array)
+    bits = np.array(array.astype(np.float32).view(np.uint32) >> 16, np.uint16)
+    return onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, BFLOAT16_CODE)
+
+
+def _from_value(value: Any) -> Any:
+    """bfloat16 comes as float32. Other types that numpy lacks were computed, and cannot be read."""
+    if value.data_type() != BFLOAT16:
+        return None if _numpy_lacks(value.data_type()) else value.numpy()
+    bits = np.frombuffer(ctypes.string_at(value.data_ptr(), 2 * int(np.prod(value.shape()))), np.uint16)
+    return (bits.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
+
+
+class Runner:
+    def __init__(self, path: str, settings: Mapping[str, Any], outputs: Sequence[str], options: Any = None) -> None:
+        preload(settings["providers"])
+        options = options or onnxruntime.SessionOptions()
+        options.intra_op_num_threads = settings["threads"]
+        self.session = session = onnxruntime.InferenceSession(path, options, providers=settings["providers"])
+        if settings["providers"][0] not in session.get_providers():
+            raise RuntimeError(f"{settings['providers'][0]} does not load here")
+        session.disable_fallback()
+        self._outputs = outputs
+        self._types = {one.name: one.type for one in (*session.get_inputs(), *session.get_overridable_initializers())}
+        self._needs_values = any(_numpy_lacks(one.type) for one in (*session.get_inputs(), *session.get_outputs()))
+
+    def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        # An export drops the inputs that the model does not use.
+        used = {name: array for name, array in inputs.items() if name in self._types}
+        if self._needs_values:
+            values = {name: _to_value(array, self._types[name]) for name, array in used.items()}
+            return dict(zip(self._outputs, map(_from_value, self.session.run_with_ort_values(None, values))))
+        arrays = {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in used.items()}
+        return dict(zip(self._outputs, self.session.run(None, arrays)))

@@ -1,0 +1,233 @@
+"""One pass of a live model under the scan, forward and perhaps backward, and its timing in one dtype."""
+
+from __future__ import annotations
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from probes import dtypes
+from probes.api.errors import message_of, stage
+from probes.api.faults import Fault
+from probes.backends.torch.adapter import ModuleAdapter, adapter_of, named_tensors
+from probes.backends.torch.float32_reference import is_finite, lost
+from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.preserve_state import (
+    converted,
+    held_in,
+    preserve_state,
+    unwrapped,
+    weights_of,
+    with_own_objects,
+)
+from probes.backends.torch.retry import REFUSALS
+from probes.backends.torch.scan import Scan
+from probes.runtime import timer
+
+
+class DryRun(NamedTuple):
+    """What one pass met, and the dtype and the device that it ran in."""
+
+    faults: list[Fault]
+    dtype: str
+    device: str
+    #: The dtype and device of each input, and each pair of them that the weights have.
+    inputs: dict[str, tuple[str, str]]
+    weights: list[tuple[str, str]]
+
+
+def why_unavailable(device: str) -> str:
+    """Raises ``BackendError`` if torch knows no such device."""
+    with stage("load"):
+        place = torch.device(device)
+    try:
+        torch.empty(1, device=place)
+    except Exception as error:
+        return message_of(error)
+    return ""
+
+
+def _usual(tensors: list[torch.Tensor]) -> tuple[torch.dtype, torch.device]:
+    """The float dtype and the device that hold most of their values."""
+    kinds: Counter[torch.dtype] = Counter()
+    places: Counter[torch.device] = Counter()
+    for tensor in tensors:
+        amount = 1 if torch.nn.parameter.is_lazy(tensor) else tensor.numel()
+        kinds[tensor.dtype] += amount * tensor.is_floating_point()
+        places[tensor.device] += amount
+    return max(+kinds, key=kinds.__getitem__, default=torch.float32), max(
+        places, key=places.__getitem__, default=torch.device("cpu")
+    )
+
+
+class Cast:
+    """A model and its example as ``.to()`` would leave them, for the length of one pass.
+
+    If the model is in that dtype or on that device already, the inputs stay as they are: the script
+    would convert nothing. With ``force`` they follow the model in any case.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        example: Any,
+        dtype: str | None,
+        device: str | None,
+        force: bool = False,
+        evaluating: bool = False,
+    ) -> None:
+        self._model, self._example, self._evaluating = unwrapped(model), example, evaluating
+        self._asked = dtype and getattr(torch, dtype), device and torch.empty(0, device=device).device
+        self.originals = weights_of(self._model)
+        weights = list(self.originals.values())
+        usual = _usual(weights or adapter_of(self._model, example).example)
+        self.dtype, self.device = self._asked[0] or usual[0], self._asked[1] or usual[1]
+        kinds = {tensor.dtype for tensor in weights if tensor.is_floating_point()}
+        follows = kinds != {self._asked[0]}, {tensor.device for tensor in weights} != {self._asked[1]}
+        self._for_inputs = (
+            [self.dtype, self.device] if force else [a if f else None for a, f in zip(self._asked, follows)]
+        )
+
+    @contextmanager
+    def running(self) -> Iterator[tuple[ModuleAdapter, list[torch.Tensor]]]:
+        with warnings.catch_warnings(), preserve_state(self._model, *self._asked) as model, torch.no_grad():
+            warnings.simplefilter("ignore")
+            for module in model.modules() if self._evaluating else ():
+                module.training = False
+            example = dict(self._example) if hasattr(self._example, "keys") else self._example
+            adapter = adapter_of(model, with_own_objects(example, model, *self._for_inputs))
+            yield adapter, [converted(tensor, *self._for_inputs) for tensor in adapter.example]
+
+
+def outputs_of(adapter: ModuleAdapter, tensors: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+    result = adapter.module.call(adapter.module.model, dict(zip(adapter.module.names, tensors)))
+    named = dict(named_tensors(result))
+    known = {id(tensor) for tensor in named.values()}
+    return {**{path: tensor for path, tensor in held_in(result).items() if id(tensor) not in known}, **named}
+
+
+def _note_unfit(scan: Scan, module: str, name: str, narrow: torch.Tensor, true: torch.Tensor) -> None:
+    """A tensor that lost values when it was converted. A mask, which has nothing above zero, means the same."""
+    if narrow.dtype != torch.float16 or torch.nn.parameter.is_lazy(narrow) or is_finite(narrow):
+        return
+    if lost(narrow, true).any() and float(true.max()) > 0:
+        message = f"it holds values up to {float(true[true.isfinite()].abs().max()):.3g}"
+        scan.keep(Fault("float16-overflow", message, module=module or "(model)", op=name, works_as="float32"))
+        scan.wide_values.keep(narrow, true)
+
+
+def _seed_of(output: torch.Tensor) -> torch.Tensor:
+    """Without a loss to start from, signs at random: a sum of ones would overflow by its length alone."""
+    if output.numel() == 1:
+        return torch.ones_like(output)
+    signs = torch.rand(output.shape, generator=torch.Generator().manual_seed(0)).round() * 2 - 1
+    return (signs * min(1.0, 32 / max(output.numel(), 1) ** 0.5)).to(output.device, output.dtype)
+
+
+def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+    """Gives the gradients. A tensor that the model only closes over gets its own back."""
+    ends = [tensor for tensor in ([outputs["loss"]] if "loss" in outputs else outputs.values()) if tensor.requires_grad]
+    if not ends:
+        scan.note("no-gradient", "backward", "no output depends on a tensor that requires a gradient")
+        return []
+    scan.tracker.claim(ends)
+    with ExitStack() as undo:
+        for leaf in scan.tracker.leaves:
+            undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+        torch.autograd.backward(ends, [_seed_of(end) for end in ends])
+        return [leaf.grad for leaf in scan.tracker.leaves if leaf.grad is not None]
+
+
+def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """A model that is in training mode keeps its frozen parts. With nothing to train, the inputs get gradients."""
+    if not model.training:
+        model.train()
+    if any(weight.requires_grad for weight in model.parameters()):
+        return tensors
+    return [tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def _scanned(cast: Cast, backward: bool) -> DryRun:
+    scan = Scan(cast.dtype, str(cast.device))
+    with cast.running() as (adapter, tensors):
+        weights = weights_of(adapter.module.model)
+        for path, weight in weights.items():
+            module, _, name = path.rpartition(".")
+            _note_unfit(scan, module, name, weight, cast.originals[path])
+        for name, tensor, true in zip(adapter.module.names, tensors, adapter.example):
+            _note_unfit(scan, "", f"input {name}", tensor, true)
+        inputs = {name: _where(tensor) for name, tensor in zip(adapter.module.names, tensors)}
+        try:
+            with torch.set_grad_enabled(backward):
+                tensors = _for_training(adapter.module.model, tensors) if backward else tensors
+                scan.inputs = tensors
+                with scan.watching(adapter.module):
+                    outputs = outputs_of(adapter, tensors)
+                    gradients = _differentiate(scan, outputs) if backward else []
+            scan.judge(list(outputs.values()), "outputs")
+            scan.judge(gradients, "gradients")
+        except Exception as error:
+            scan.note_failure("backward" if scan.tracker.in_backward else "forward", message_of(error))
+        kinds = list(dict.fromkeys(_where(weight) for weight in weights.values() if weight.is_floating_point()))
+    return DryRun(scan.faults, dtypes.canonical(cast.dtype), str(cast.device), inputs, kinds)
+
+
+def _where(tensor: torch.Tensor) -> tuple[str, str]:
+    return dtypes.canonical(tensor.dtype), str(tensor.device)
+
+
+def run(model: Any, example: Any, dtype: str | None, device: str | None, backward: bool = False) -> DryRun:
+    """Some modules check their inputs in Python, and end the pass. Then a second one has inputs that match."""
+    cast = Cast(model, example, dtype, device)
+    try:
+        found = _scanned(cast, backward)
+    except REFUSALS as error:  # the copy does not fit, or the device lacks a dtype
+        failed = Fault("run-failure", message_of(error), module="(model)", op="to")
+        return DryRun([failed], dtypes.canonical(cast.dtype), str(cast.device), {}, [])
+    last = next((fault for fault in found.faults if fault.kind == "run-failure"), None)
+    odd_dtype = any(kind in dtypes.FLOATS and kind != found.dtype for kind, _ in found.inputs.values())
+    odd_device = any(place not in (found.device, "meta") for _, place in found.inputs.values())
+    if last is None or not (odd_dtype or odd_device):
+        return found
+    again = _scanned(Cast(model, example, dtype, device, force=True), backward).faults
+    if any((fault.kind, fault.place) == (last.kind, last.place) for fault in again):
+        return found
+    mixed = last._replace(kind="device-mismatch" if odd_device else "dtype-mismatch")
+    return found._replace(faults=[mixed, *again])
+
+
+def is_clean(model: Any, example: Any, dtype: str, device: str | None) -> bool:
+    """Nothing fails or overflows, in evaluation mode."""
+    return not _scanned(Cast(model, example, dtype, device, force=True, evaluating=True), False).faults
+
+
+class Timed(NamedTuple):
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    milliseconds: float
+
+
+def _wait_for(device: torch.device) -> None:
+    if device.type in ("cuda", "xpu"):
+        getattr(torch, device.type).synchronize(device)
+    elif device.type == "mps":
+        torch.mps.synchronize()
+
+
+def timed(model: Any, example: Any, dtype: str, device: str | None) -> Timed:
+    """In evaluation mode. Raises ``BackendError`` if the model fails."""
+    cast = Cast(model, example, dtype, device, force=True, evaluating=True)
+    with cast.running() as (adapter, tensors), stage("run"):
+
+        def forward() -> dict[str, torch.Tensor]:
+            outputs = outputs_of(adapter, [tensor.clone() for tensor in tensors])
+            _wait_for(cast.device)
+            return outputs
+
+        arrays = {name: to_numpy(tensor).copy() for name, tensor in forward().items()}
+        return Timed(dict(zip(adapter.module.names, map(to_numpy, tensors))), arrays, timer.turn(forward))

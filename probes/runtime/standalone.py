@@ -1,0 +1,49 @@
+"""Runs the model in this folder, with the settings in manifest.json that it was measured with.
+
+    python run.py INPUTS.npz [OUTPUTS.npz]
+
+In Python, ``load()`` gives a function from arrays by name to arrays by name.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any, Callable
+
+import numpy as np
+
+
+def _as_taken(inputs: dict[str, Any], specs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
+    """Each in the model's dtype. One value, such as a timestep, serves a whole batch."""
+    names = [spec["name"] for spec in specs]
+    if set(inputs) - set(names) or any(spec["name"] not in inputs and not spec["optional"] for spec in specs):
+        raise TypeError(f"the model takes {', '.join(names)}, and got {', '.join(inputs) or 'nothing'}")
+    given = {spec["name"]: spec for spec in specs if spec["name"] in inputs}
+    arrays = {name: np.asarray(inputs[name], spec["dtype"]) for name, spec in given.items()}
+    for name, spec in given.items():
+        if arrays[name].dtype.kind in "iub" and not np.array_equal(arrays[name], inputs[name]):
+            raise TypeError(f"the model takes {name} as {spec['dtype']}, which does not hold these values")
+        if spec["dims"] == ["batch"] and arrays[name].size == 1:
+            rows = [len(arrays[key]) for key in given if arrays[key].ndim > 1 and "batch" in (given[key]["dims"] or ())]
+            arrays[name] = np.full(max(rows, default=1), arrays[name].item(), spec["dtype"])
+    return arrays
+
+
+def open_folder(folder: str, runner_class: Callable[..., Any]) -> Callable[..., dict[str, np.ndarray]]:
+    with open(os.path.join(folder, "manifest.json"), "rb") as file:
+        manifest = json.load(file)
+    runner = runner_class(os.path.join(folder, manifest["model"]), manifest["settings"], manifest["outputs"])
+    return lambda **inputs: runner(_as_taken(inputs, manifest["inputs"]))
+
+
+def main(model: Callable[..., dict[str, np.ndarray]]) -> None:
+    if len(sys.argv) not in (2, 3):
+        sys.exit(f"usage: python {sys.argv[0]} INPUTS.npz [OUTPUTS.npz]")
+    with np.load(sys.argv[1]) as inputs:
+        outputs: dict[str, Any] = model(**inputs)
+    for name, values in outputs.items():
+        print(name, np.asarray(values).dtype, np.shape(values))
+    if sys.argv[2:]:
+        np.savez(sys.argv[2], **outputs)

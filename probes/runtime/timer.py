@@ -1,0 +1,43 @@
+"""The one way in which anything is timed."""
+
+from __future__ import annotations
+
+import sys
+import time
+from typing import Callable
+
+#: A turn ends after the long time, or after the short time and the usual number of runs.
+_LONG_SECONDS, _SHORT_SECONDS = 0.2, 0.025
+_USUAL_RUNS, _MOST_RUNS = 4, 50
+#: torch's and TensorRT's compilers settle only after a few runs.
+_WARM_UP_RUNS = 3
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def warm_up(run: Callable[[], object]) -> None:
+    """A run that takes a second is not repeated."""
+    for _ in range(_WARM_UP_RUNS):
+        if _seconds(run) > 1:
+            return
+
+
+def turn(run: Callable[[], object]) -> float:
+    """The milliseconds of the best of a few runs, which other programs and cold caches disturbed least."""
+    times = [_seconds(run)]
+    while len(times) < _MOST_RUNS and sum(times) < (_SHORT_SECONDS if len(times) >= _USUAL_RUNS else _LONG_SECONDS):
+        times.append(_seconds(run))
+    return 1000 * min(times)
+
+
+def wait_until_idle() -> None:
+    """A runtime's threads spin for a while after a run, and would slow whoever is timed next."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.02 if sys.platform == "win32" else 0.011)  # longer than a tick of the clock
+        if time.process_time() - before < 0.001:
+            return
