@@ -13,6 +13,7 @@ from probes.protocol import MARK
 
 PROBES = os.path.dirname(os.path.abspath(probes.__file__))
 _START_SECONDS = 30
+_asked: dict[str, subprocess.Popen[bytes]] = {}
 
 
 class Stack(NamedTuple):
@@ -50,21 +51,30 @@ def _not_python(python: str, why: str) -> UsageError:
     return UsageError(f"cannot examine '{python}' as a Python interpreter: {why}")
 
 
+def _ask(command: str) -> subprocess.Popen[bytes]:
+    arguments = [*launcher(command, "inventory"), *(backend.module for backend in BACKENDS.values())]
+    return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def ask_early() -> None:
+    """Have this interpreter's inventory taken for the next ``examine``, while this process does other work."""
+    _asked[sys.executable] = _ask(sys.executable)
+
+
 def examine(python: str | None = None) -> Stack:
     command = _command_for(python) if python else sys.executable
-    arguments = [*launcher(command, "inventory"), *(backend.module for backend in BACKENDS.values())]
     try:
-        done = subprocess.run(
-            arguments, stdin=subprocess.DEVNULL, capture_output=True, timeout=_START_SECONDS, check=False
-        )
+        process = _asked.pop(command, None) or _ask(command)
+        printed, errors = process.communicate(timeout=_START_SECONDS)
     except OSError as error:
-        raise _not_python(
-            python or command, "it is a folder" if os.path.isdir(command) else str(error.strerror)
-        ) from None
+        reason = "it is a folder" if os.path.isdir(command) else str(error.strerror)
+        raise _not_python(python or command, reason) from None
     except subprocess.TimeoutExpired:
+        process.kill()
+        process.wait()
         raise _not_python(python or command, f"it gave no answer in {_START_SECONDS} s") from None
-    answers = [line[len(MARK) :] for line in done.stdout.splitlines() if line.startswith(MARK)]
+    answers = [line[len(MARK) :] for line in printed.splitlines() if line.startswith(MARK)]
     if not answers:
-        complaints = done.stderr.decode(errors="replace").strip().splitlines()
+        complaints = errors.decode(errors="replace").strip().splitlines()
         raise _not_python(python or command, complaints[-1][:200] if complaints else "it does not run Python")
     return Stack(command, **ast.literal_eval(answers[-1].decode()))

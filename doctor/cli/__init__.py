@@ -1,5 +1,7 @@
 """The ``doctor`` command: parse, run, show, and turn the result into an exit status."""
 
+import atexit
+import gc
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,11 +25,16 @@ def _complain(text: str) -> None:
 def _run(arguments: Sequence[str]) -> int:
     from importlib import import_module
 
-    from doctor import reports
     from doctor.cli.parser import parse
-    from doctor.report import Report
+    from matrix import stack
 
     options = parse(arguments)
+    if options.command == "overview" and not options.python:
+        stack.ask_early()  # a cached run is mostly this wait and the imports below
+
+    from doctor import reports
+    from doctor.report import Report
+
     inputs = tuple(filter(None, (getattr(options, name, None) for name in _INPUTS)))
     for path in options.report:
         reports.ensure_savable(path, inputs)
@@ -75,6 +82,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if complaint := shadowing.complaint():
         print(f"doctor: {complaint}", file=sys.stderr)
         return BAD_USAGE
+    atexit.register(gc.freeze)  # the collection at exit frees nothing that the system would not
     with suppress(ValueError):  # only the main thread may set a handler
         signal.signal(signal.SIGTERM, _terminated)
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from dataclasses import dataclass
 from typing import Callable, Generic, TypeVar, cast
 
@@ -33,4 +32,6 @@ def answer(call: Callable[[], T]) -> Reply[T]:
         # A copy, because the traceback would keep the job's models alive.
         return Reply(error=BackendError(error.status, error.stage, error.message, error.faults, error.transient))
     except Exception:
+        import traceback
+
         return Reply(error=BackendError(Status.ERROR, None, traceback.format_exc(), transient=True))
