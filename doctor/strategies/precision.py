@@ -149,7 +149,8 @@ class PrecisionSearch(RouteSearch):
                 if evaluation.model:
                     self.evaluator.builder.discard(evaluation.model)
                 tried.append(evaluation)
-                if evaluation.status is not Status.WRONG or not self._could_win(evaluation):
+                # One slow timing after a fast one may be another program's doing.
+                if evaluation.status is not Status.WRONG or not any(map(self._could_win, tried[-2:])):
                     break
         except BackendError as error:
             return self._announced(nothing.fail(error.status, remark=gist(error.message, 160)))
