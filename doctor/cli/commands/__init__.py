@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from doctor.cli.progress import Bars
 from matrix.selection import Filters, Selection
 from matrix.session import Session, Settings
-from probes.api.models import ModelSpec
+from probes.api.models import HubModel, ModelSpec
 from probes.backends import BACKENDS
 
 if TYPE_CHECKING:
@@ -46,7 +46,10 @@ def criteria_of(options: Namespace) -> Criteria:
     return Criteria(gate_of(getattr(options, "fidelity", None)), tuple(options.logits), options.native)
 
 
-def warm(session: Session, spec: ModelSpec, filters: Filters) -> None:
+def warm(session: Session, spec: ModelSpec, filters: Filters, quantizes: bool = False) -> None:
     """The workers import their backends while this process imports ``onnx`` and reads the model."""
     opening = [name for name, backend in BACKENDS.items() if spec.format in backend.opens and not backend.needs]
+    if isinstance(spec, HubModel):  # it takes seconds to load, on one core
+        others = [one for one in BACKENDS.values() if one.process not in opening]
+        opening += [one.name for one in others if quantizes or one.runtime == one.name]
     session.warm([name for name in opening if filters.admit(name)], needed=True)

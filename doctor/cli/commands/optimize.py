@@ -23,7 +23,7 @@ def run(options: Namespace) -> Report:
     options.python = None
     with open_session(options, MODEL_SECONDS) as session:
         filters = filters_of(options).checked(session.catalog)
-        warm(session, spec, filters)
+        warm(session, spec, filters, quantizes=True)
         from doctor.models.readers import Inputs
         from doctor.strategies.goal import Goal
         from doctor.workflows.optimize.workflow import OptimizeRequest, run
