@@ -75,7 +75,7 @@ def evaluator_for(session: Session, case, unseen: bool = False) -> Evaluator:
     model = open_model(session, name, resolve(name))
     dataset = load_dataset(session, model, Inputs(str(source)), most=128, batch=4)
     evaluator = Evaluator(session, model, dataset if unseen else dataset.split(model), Criteria())
-    assert evaluator.reference
+    assert evaluator.reference_method
     return evaluator
 
 

@@ -20,7 +20,7 @@ UNKNOWN = "."
 _STATUSES = {letter: status for status, letter in LETTERS.items()}
 
 
-def order(version: str) -> tuple[int, ...]:
+def parse_version(version: str) -> tuple[int, ...]:
     """For comparing: ``2.1`` equals ``2.1.0+cpu``. What is no version comes first."""
     try:
         return (*Version(version).release, 0, 0)[:3]

@@ -150,7 +150,7 @@ class Session:
                 self._cache_files[backend] = cache.CacheFile(self._key and f"{backend}-{self._key}")
             return self._cache_files[backend]
 
-    def remembered(self, jobs: dict[str, Job[_T]]) -> dict[str, Reply[_T]]:
+    def run_cached(self, jobs: dict[str, Job[_T]]) -> dict[str, Reply[_T]]:
         """Run the jobs whose keys have no reply yet."""
         files = {name: self._cache_file(name) for name in {job.backend for job in jobs.values()}}
         known = {key: wire.decode(files[job.backend].get(key)) or self._unstored.get(key) for key, job in jobs.items()}
@@ -164,8 +164,8 @@ class Session:
                     self._unstored[key] = reply
         return {key: reply for key, reply in known.items() if reply}
 
-    def recall(self, key: str, job: Job[_T]) -> Reply[_T]:
-        return self.remembered({key: job})[key]
+    def run_one_cached(self, key: str, job: Job[_T]) -> Reply[_T]:
+        return self.run_cached({key: job})[key]
 
     def backend(self, name: str) -> BackendInfo:
         if name not in self._backends:
@@ -179,7 +179,7 @@ class Session:
         version = next(filter(None, map(self.stack.packages.get, backend.distributions)), "")
         if lacks := next((needed for needed in backend.needs if not self.stack.has(needed)), ""):
             return BackendInfo(True, version, f"needs {BACKENDS[lacks].title}, which is not installed", lacks=lacks)
-        reply = self.recall(name, Job(name, Call(loading.describe, backend)))
+        reply = self.run_one_cached(name, Job(name, Call(loading.describe, backend)))
         if reply.error:
             lacks = next((needed for needed in backend.needs if self._describe(needed).problem), "")
             return BackendInfo(True, version, reply.error.message, lacks=lacks)
@@ -194,7 +194,8 @@ class Session:
         """In a job of its own, so that an accelerator that crashes or is full for now costs nothing else."""
         if device.name == "cpu":
             return device
-        reply = self.recall(f"device {backend}/{device.name}", Job(backend, Call(BACKENDS[backend].examine, device)))
+        job = Job(backend, Call(BACKENDS[backend].examine, device))
+        reply = self.run_one_cached(f"device {backend}/{device.name}", job)
         return device._replace(problem=reply.error.message) if reply.error else reply.result()
 
     def _outcome(self, cell: Cell, reply: Reply[Outcome] | None) -> Outcome:
@@ -214,7 +215,7 @@ class Session:
             for cell in cells
             if cell[:2] in usable
         }
-        replies = self.remembered(jobs)
+        replies = self.run_cached(jobs)
         return [self._outcome(cell, replies.get(cell.id)) for cell in cells]
 
     def outcomes(self, cells: Sequence[Cell]) -> list[Outcome]:

@@ -2,6 +2,7 @@
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 HALVES = ("float16", "bfloat16")
+FLOAT16_MAX = 65504.0
 WIDE_INTS = ("int64", "int32")
 SIGNED = (*WIDE_INTS, "int8")
 INTS = (*SIGNED, "uint8")

@@ -131,7 +131,7 @@ def measure(release: Release, downloads: str, reports: Path | None) -> Measured:
         if reports:
             (reports / f"{release.backend}-{release.version}.json").write_text(json.dumps(report), "utf-8")
         found, cells = report["environment"]["backends"][release.backend], cells_of(report)
-        if not cells or atlas.order(found["version"]) != atlas.order(release.version):
+        if not cells or atlas.parse_version(found["version"]) != atlas.parse_version(release.version):
             raise ValueError(found["problem"] or f"version {found['version']} gave {len(cells)} results")
         facts: dict[str, Any] = {"source": release.source, "python": release.python}
         if release.backend == "onnxruntime":
@@ -148,7 +148,7 @@ def this_machine() -> dict[str, str]:
 
 def packed(releases: dict[str, Measured]) -> dict[str, Any]:
     """Ops with one history share a line."""
-    names = sorted(releases, key=atlas.order)
+    names = sorted(releases, key=atlas.parse_version)
     cells: dict[str, dict[str, str]] = {}
     for dtype, op in sorted({key for found in releases.values() for key in found.cells}):
         history = "".join(releases[name].cells.get((dtype, op), atlas.UNKNOWN) for name in names)

@@ -87,7 +87,7 @@ def _with_releases(finding: Finding, faults: Sequence[Fault], path: Path, enviro
     elif path.backend == releases.ONNX_RUNTIME:
         limits = (fault.limit for fault in faults if fault.limit and fault.limit.domain in ("", "ir"))
         each = [releases.for_format(limit.domain or "opset", limit.needed) for limit in limits]
-        advice = max(each, key=lambda one: (not one.release, atlas.order(one.release)), default=advice)
+        advice = max(each, key=lambda one: (not one.release, atlas.parse_version(one.release)), default=advice)
     # Unless the interpreter is known, a command might upgrade another one.
     return releases.added(
         finding, advice if environment else advice._replace(release=""), path.backend, environment or ()

@@ -32,8 +32,8 @@ def _gain(history: atlas.History, version: str) -> str | None:
     """The release from which the cell works, if that is an upgrade from this version, which may be unknown."""
     since, first = history.since, next(iter(history.statuses))
     if since == first:
-        return since if version and atlas.order(version)[:2] < atlas.order(first)[:2] else None
-    return since if since and atlas.order(version) < atlas.order(since) else None
+        return since if version and atlas.parse_version(version)[:2] < atlas.parse_version(first)[:2] else None
+    return since if since and atlas.parse_version(version) < atlas.parse_version(since) else None
 
 
 def _works(cells: Sequence[Cell], release: str) -> str:
@@ -56,7 +56,7 @@ def advise(cells: Sequence[Cell], version: str = "") -> Advice:
         if release := _gain(history, version):
             gains.setdefault(release, []).append(cell)
     sentences = [_works(gained, release) for release, gained in list(gains.items())[:2]]
-    newest = max(gains, key=atlas.order, default="")
+    newest = max(gains, key=atlas.parse_version, default="")
     if rest := [cell for gained in list(gains.values())[2:] for cell in gained]:
         sentences.append(f"{newest} also has {_names(rest)}")
     sentences = [f"{'; '.join(sentences)}."] if sentences else []

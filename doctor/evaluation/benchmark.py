@@ -28,7 +28,7 @@ class Timing(NamedTuple):
     beats_original: bool = False
 
 
-class TurnFailed(Exception):
+class BenchmarkError(Exception):
     def __init__(self, config: RunnerConfig, error: BackendError) -> None:
         super().__init__(error.message)
         self.config, self.error = config, error
@@ -62,5 +62,5 @@ def benchmark(session: Session, configs: Sequence[RunnerConfig], sample: Sample,
             try:
                 times[position].append(executors[position].run(trial.take_turn, configs[position], sample))
             except BackendError as error:
-                raise TurnFailed(configs[position], error) from error
+                raise BenchmarkError(configs[position], error) from error
     return [timing_of(own, times[0]) for own in times]

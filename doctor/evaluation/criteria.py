@@ -1,4 +1,4 @@
-"""What counts as right. Every threshold is here."""
+"""What counts as right. Every threshold by which a model is accepted or rejected is here."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ EXACT_DB = 40.0
 #: One edge case may be this much worse than the samples together.
 _EDGE_SLACK_DB = 6.0
 #: A model that is this far under the gate on the first few samples is not run on the others.
-_HOPELESS_DB = 6.0
+_EARLY_STOP_DB = 6.0
 #: A conversion that is this much worse at other sizes than at its own, and under the cap, froze a size.
 _FROZEN_DB, _FROZEN_CAP_DB = 15.0, 35.0
 #: A runtime's own arithmetic may double the error of a result's weights, which costs this much.
@@ -38,7 +38,7 @@ class Gate(NamedTuple):
 
     def miss(self, found: Fidelity) -> str:
         """Why it does not pass, or nothing. A figure within its own error of the gate would miss on other inputs."""
-        if found.fault:
+        if found.mismatch:
             return found.describe()
         if found.snr_db < self.snr_db:
             return f"under {self.snr_db:.3g} dB"
@@ -82,12 +82,12 @@ class Criteria:
     native: bool = False
     #: The dB that the result's weights are known to give. It is then held to that, if that is below the gate.
     promised_db: float | None = None
-    #: For a conversion that no float32 path vouches for: it must be about as good at every size as at its own.
+    #: Also reject it if it is much worse at other input sizes than at the one that it was converted with.
     same_at_every_size: bool = False
 
     @property
-    def hopeless_db(self) -> float:
-        return -PERFECT if self.promised_db is not None else self.gate.snr_db - _HOPELESS_DB
+    def early_stop_db(self) -> float:
+        return -PERFECT if self.promised_db is not None else self.gate.snr_db - _EARLY_STOP_DB
 
     def _gate_for(self, original: Model, target: Target, replayed: bool) -> Gate:
         if self.promised_db is not None and replayed:
@@ -104,13 +104,14 @@ class Criteria:
         gate = self._gate_for(original, target, trial.placement.replayed)
         if reason := gate.miss(found if self.promised_db is None else found._replace(error_db=0.0)):
             return reason
-        # One call says little of a quantized model, whose float model has passed it.
-        least = -PERFECT if target.quantization else min(gate.snr_db, found.snr_db - _EDGE_SLACK_DB)
-        least = gate.snr_db if _is_exact(original, target) else least
+        if target.quantization:  # one call says little of it, and its float model has passed that call
+            least = -PERFECT
+        else:
+            least = gate.snr_db if _is_exact(original, target) else min(gate.snr_db, found.snr_db - _EDGE_SLACK_DB)
         # After softmax the dB differ far more from call to call, so logits are not held to their first.
         if self.same_at_every_size and found.agreement is None:
             least = max(least, min(found.first_db - _FROZEN_DB, _FROZEN_CAP_DB))
         for other in (found, edge):
-            if other and (other.fault or other.snr_db < least):
+            if other and (other.mismatch or other.snr_db < least):
                 return f"at another size or padding, {other.describe()}"
         return ""

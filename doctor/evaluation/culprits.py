@@ -9,7 +9,7 @@ from doctor.evaluation.trials import Run
 from doctor.models.graphs import plan, schemas, walk
 from doctor.models.graphs.model import OnnxModel
 from doctor.models.model import Model
-from doctor.wording import gist, title_of
+from doctor.wording import title_of
 from probes.api.faults import Fault, FaultKind, VersionLimit
 from probes.api.models import Target
 from probes.api.outcome import Status
@@ -45,7 +45,7 @@ def blame(graph: OnnxModel, kind: FaultKind, name: str, detail: str, target: str
 def _anywhere(graph: OnnxModel) -> Iterator[Fault]:
     """What is wrong with the model whatever runs it."""
     lost = {name: problem for name, place in graph.external.items() if (problem := place.problem())}
-    for node in graph.nodes.values() if lost else ():
+    for node in graph.nodes.values():
         yield from (blame(graph, "missing-weights", node.name, lost[name]) for name in node.input if name in lost)
     yield from (Fault("missing-weights", detail=problem) for problem in set(lost.values()))
     for name, problems in graph.typing.faults.items():
@@ -63,8 +63,8 @@ def _versions(graph: OnnxModel, limits: Versions, target: Target) -> Iterator[Fa
             detail = f"It has {what} {own}, and the runtime takes up to {most}."
             yield Fault("version-too-new", detail, target=title_of(target), limit=VersionLimit(domain, own, most))
     own, most = versions.get("", (0, 0))
-    for node in graph.nodes.values() if own > most else ():
-        if not walk.domain_of(node) and schemas.attributes_to_drop(node, own, most) is None:
+    for node in graph.nodes.values():
+        if own > most and not walk.domain_of(node) and schemas.attributes_to_drop(node, own, most) is None:
             since = schemas.schema_of(node.op_type, "", own).since_version
             yield blame(graph, "op-too-new", node.name, f"it needs opset {since}", target=title_of(target))
 
@@ -92,9 +92,8 @@ def classify(graph: OnnxModel, target: Target, found: Culprits) -> list[Fault]:
     faults = []
     for name, (failure, sample) in found.failures.items():
         kind = _kind(graph, name, failure, sample.resized)
-        fault = blame(
-            graph, kind, name, failure.message.replace(f"'{graph.nodes[name].op_type}'", f"'{graph.label(name)}'")
-        )
+        message = failure.message.replace(f"'{graph.nodes[name].op_type}'", f"'{graph.label(name)}'")
+        fault = blame(graph, kind, name, message)
         everywhere = kind in ("custom-op", "frozen-size")
         faults.append(fault if everywhere else fault._replace(target=title_of(target), works_as=failure.works_as or ""))
     return faults
@@ -125,7 +124,7 @@ def of_whole_model(model: Model, target: Target, run: Run) -> Fault:
     message = run.error.message
     if run.error.status is Status.TIMEOUT:
         return Fault("model-fails", f"{message}. --timeout gives it longer.", target=title_of(target))
-    named = gist(message, 2000).partition("with name '")[2].partition("'")[0]
+    named = message.partition("with name '")[2].partition("'")[0]
     if run.failed and (all(sample.resized for sample in run.failed) or (model.is_dynamic and _MISFIT.search(message))):
         return Fault("frozen-size", message, label=named)
     return Fault("model-fails", message, label=named, target=title_of(target))

@@ -19,7 +19,7 @@ from probes.api.backend import path_of
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import Quantization, Target
-from probes.api.outcome import ELSEWHERE, Status, works
+from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
 from probes.api.recipes import Recipe
 from probes.api.trials import PERFECT, Fidelity
 from probes.backends import BACKENDS
@@ -50,7 +50,7 @@ def usage_code(session: Session, target: Target, file: str) -> str:
     info, (imports, expression) = session.backend(target.backend), literal(file)
     device = info.device(target.device)
     assert device
-    code = BACKENDS[target.backend].usage(expression, device, target.dtype, atlas.order(info.version))
+    code = BACKENDS[target.backend].usage(expression, device, target.dtype, atlas.parse_version(info.version))
     return imports + code if expression in code else code
 
 
@@ -75,7 +75,7 @@ class Evaluation:
     #: Of the files that were built, in bytes.
     size: int = 0
     #: No float16 graph was built: its nodes ran one at a time, as they would in one.
-    as_if_converted: bool = False
+    simulated: bool = False
 
     @property
     def target(self) -> Target:
@@ -83,8 +83,7 @@ class Evaluation:
 
     @property
     def is_right(self) -> bool:
-        """As far as this machine can tell."""
-        return self.status in (Status.OK, Status.EMULATED, Status.UNVERIFIED)
+        return self.status in RIGHT
 
     def works(self, native: bool) -> bool:
         return works(self.status, self.runs_as, native)
@@ -104,7 +103,7 @@ class Evaluation:
         steps = [recipe.describe() for recipe in self.candidate.recipes]
         if self.target.float_dtype != "float32":
             steps.append(f"the rest in {self.target.float_dtype}")
-        if self.as_if_converted:
+        if self.simulated:
             steps.append("once converted")
         return list(dict.fromkeys(filter(None, steps)))
 
@@ -134,7 +133,7 @@ class Evaluation:
             return path._replace(reason=reason, measured={"workarounds": list(model.changes)})
         path = path._replace(reason=", ".join(filter(None, (*self.steps(), path.reason, closeness))))
         making = [recipe.code(model.inputs) for recipe in self.candidate.recipes]
-        if self.as_if_converted or not all(making):
+        if self.simulated or not all(making):
             return path
         file = "model.onnx" if making else model.name
         return path._replace(code="".join(making) + usage_code(session, self.target, file))

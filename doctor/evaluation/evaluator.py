@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from doctor.diagnosis.faults import fold
@@ -27,78 +27,77 @@ from probes.api.errors import BackendError
 from probes.api.faults import Fault, FaultKind
 from probes.api.models import MODULE, RunnerConfig, Target, TensorSpec
 from probes.api.outcome import FAILURES, Status
-from probes.api.trials import PERFECT, Sample, Trial
-from probes.backends import BACKENDS, home_of
+from probes.api.trials import PERFECT, Sample, Trial, TrialRequest
+from probes.backends import BACKENDS, reference_backend
 
 
+@dataclass(eq=False)
 class Evaluator:
-    """Holds candidates for one model against its own outputs on one dataset.
+    """Holds candidates for one model against its own outputs on one dataset."""
 
-    ``turns`` is how often each is timed. With ``as_meant``, the original's outputs are those that it would give
-    if no converter had rounded its constants.
-    """
+    session: Session
+    model: Model
+    dataset: Dataset
+    criteria: Criteria
+    #: How often each candidate is timed.
+    turns: int = 0
+    #: The original's outputs are those that it would give if no converter had rounded its constants.
+    restore_scales: bool = False
 
-    def __init__(
-        self,
-        session: Session,
-        model: Model,
-        dataset: Dataset,
-        criteria: Criteria,
-        turns: int = 0,
-        as_meant: bool = False,
-    ) -> None:
-        self.session, self.model, self.dataset, self.criteria = session, model, dataset, criteria
-        self._turns, self._as_meant = turns, as_meant
-        self.trials = Trials(session, dataset, turns)
-        self.sweeps = Sweeps(session, dataset)
+    def __post_init__(self) -> None:
+        self.trials = Trials(self.session, self.dataset, self.turns)
+        self.sweeps = Sweeps(self.session, self.dataset)
         self.builder = Builder(self)
-        self._narrowed: dict[tuple[TensorSpec, ...], Evaluator] = {model.inputs: self}
+        self._narrowed = {self.model.inputs: self}
 
     @cached_property
-    def home(self) -> Target:
-        """Where the model is taken to be itself."""
-        return Target(home_of(self.model.spec.format).name, "cpu", self.model.dtype)
+    def reference_target(self) -> Target:
+        """The target whose outputs are the reference."""
+        return Target(reference_backend(self.model.spec.format).name, "cpu", self.model.dtype)
 
     def narrowed(self, inputs: tuple[TensorSpec, ...]) -> Evaluator:
         """For the same model with fewer dynamic axes."""
         if inputs not in self._narrowed:
             model = replace(self.model, inputs=inputs)
-            dataset = self.dataset.narrowed(model)
-            self._narrowed[inputs] = Evaluator(self.session, model, dataset, self.criteria, self._turns, self._as_meant)
+            self._narrowed[inputs] = replace(self, model=model, dataset=self.dataset.narrowed(model))
         return self._narrowed[inputs]
 
     def on_sample(self, sample: Sample) -> Evaluator:
         dataset = replace(self.dataset, samples=self.dataset.redirected([sample]), calibration=(), edge_cases=())
         return Evaluator(self.session, self.model, dataset, self.criteria)
 
+    def _reference_request(self) -> TrialRequest:
+        config = self.trials.config(self.model, self.reference_target)
+        return self.trials.request(config, self.reference_target, self.criteria)
+
     def noise_floor(self) -> float:
         """The dB of the original against its own earlier outputs."""
-        request = self.trials.request(self.trials.config(self.model, self.home), self.home, self.criteria)
+        request = self._reference_request()
         run = self.trials.submit(request._replace(samples=request.samples[:4], edge_cases=()), self.model.isolation)
         return run.trial.fidelity.snr_db if run.trial.fidelity else -PERFECT
 
     @cached_property
-    def _is_spoilt(self) -> bool:
-        return bool(self._as_meant and self.model.graph and any(rounded_scales(self.model.graph)))
+    def _has_rounded_scales(self) -> bool:
+        return bool(self.restore_scales and self.model.graph and any(rounded_scales(self.model.graph)))
 
     @cached_property
     def original_run(self) -> Run | None:
-        """At home, where it leaves its outputs with the samples. None if that backend cannot be used."""
-        if self.session.backend(self.home.backend).why_unavailable(self.home.device):
+        """Runs the original and saves its outputs. None if its backend cannot be used."""
+        if self.session.backend(self.reference_target.backend).why_unavailable(self.reference_target.device):
             return None
-        request = self.trials.request(self.trials.config(self.model, self.home), self.home, self.criteria)
-        if not (self.model.is_random or self._is_spoilt):
+        request = self._reference_request()
+        if not (self.model.is_random or self._has_rounded_scales):
             request = request._replace(edge_cases=self.dataset.edge_cases, records=True)
-        return self.trials.timed(request, self.model)
+        return self.trials.run_once(request, self.model)
 
     @cached_property
-    def reference(self) -> str:
+    def reference_method(self) -> str:
         """Computes the original's outputs, and says how. Empty if there are none to trust."""
         samples = self.dataset.everything
         if self.model.is_random:
             return ""
         if self.original_run and (not self.model.graph or all(os.path.exists(one.expected) for one in samples)):
-            return f"the original on {title_of(self.home)}"
+            return f"the original on {title_of(self.reference_target)}"
         if not self.model.graph:
             return ""
         true = self.sweeps.compute(self.model, [*samples, *self.dataset.edge_cases], widen=True)
@@ -109,10 +108,10 @@ class Evaluator:
     ) -> Evaluation:
         """Build it, run it, and judge it. One that takes longer than ``time_to_beat`` is verified only briefly."""
         evaluation, target, criteria = Evaluation(candidate), candidate.target, criteria or self.criteria
-        if candidate == Candidate(self.home) and self.original_run:
+        if candidate == Candidate(self.reference_target) and self.original_run:
             evaluation.model, evaluation.run = self.model, self.original_run
             return self._judged(evaluation, criteria)
-        _ = self.reference  # it also shows which edge cases the original takes, and so the converters may get
+        _ = self.reference_method  # it also shows which edge cases the original takes, and so the converters may get
         try:
             evaluation.model = model = self.builder.build(candidate)
         except BackendError as error:
@@ -121,8 +120,8 @@ class Evaluator:
         evaluation.size = size_of(evaluation.folder) if model.parent else 0
         config = self.trials.config(model, target, candidate.fixed_size)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
-            return self._as_if_converted(evaluation, config, criteria)
-        evaluation.run = self.trials.timed(self.trials.request(config, target, criteria), model, time_to_beat)
+            return self._simulate_float16(evaluation, config, criteria)
+        evaluation.run = self.trials.run_once(self.trials.request(config, target, criteria), model, time_to_beat)
         return self._judged(evaluation, criteria)
 
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
@@ -134,7 +133,7 @@ class Evaluator:
             evaluation.fail(Status.WRONG, [Fault("inaccurate", detail, target=title_of(candidate.target))])
         return evaluation
 
-    def _as_if_converted(self, evaluation: Evaluation, config: RunnerConfig, criteria: Criteria) -> Evaluation:
+    def _simulate_float16(self, evaluation: Evaluation, config: RunnerConfig, criteria: Criteria) -> Evaluation:
         """For a float32 graph that is to run in float16: each node runs as it would after a plain conversion."""
         model, few = evaluation.model, self.dataset.few()
         assert model and model.graph
@@ -143,7 +142,9 @@ class Evaluator:
         if found.failures:
             faults = culprits.classify(model.graph, evaluation.target, found)
             return evaluation.fail(Status.UNSUPPORTED, [*faults, *self.hazards(model, evaluation.target)])
-        evaluation.as_if_converted = True
+        if found.error:
+            return evaluation.fail(found.error.status, remark=gist(found.error.message, 160))
+        evaluation.simulated = True
         evaluation.run = Run(config, Trial(fidelity=compare(few, outputs, criteria.logits)))
         return self._judged(evaluation, criteria)
 
@@ -157,7 +158,7 @@ class Evaluator:
         if run.error:
             evaluation.error = run.error
             return evaluation.fail(run.error.status, [culprits.of_whole_model(model, target, run)])
-        if model.parent and model.graph and model.dtype == "float16" != self.model.dtype:
+        if model.parent and model.graph and (self.model.dtype, model.dtype) == ("float32", "float16"):
             trial = self._no_better_than_true_float16(model, trial)
         evaluation.fidelity, evaluation.runs_as = trial.fidelity, trial.placement.runs_as
         if trial.milliseconds and not replayed:
@@ -167,7 +168,7 @@ class Evaluator:
             return evaluation.fail(Status.WRONG, hazards)
         if trial.fidelity and (miss := criteria.miss(self.model, target, trial)):
             detail = f"In {target.dtype}, {trial.fidelity.describe()}"
-            detail += "." if trial.fidelity.fault else f": {miss}."
+            detail += "." if trial.fidelity.mismatch else f": {miss}."
             return evaluation.fail(Status.WRONG, [Fault("inaccurate", detail, target=title)], miss)
         evaluation.status = Status.UNVERIFIED if replayed else Status.EMULATED if evaluation.runs_as else Status.OK
         return evaluation
@@ -199,7 +200,11 @@ class Evaluator:
             return list(float16.hazards(graph_form.graph, ranges))
         if self.model.spec.format != MODULE:
             return []
-        eager = target if target.backend == self.home.backend else self.home._replace(dtype="float16")
+        eager = (
+            target
+            if target.backend == self.reference_target.backend
+            else self.reference_target._replace(dtype="float16")
+        )
         return [fault for fault in self.scan(eager, self.dataset.few()) if fault.kind == "float16-overflow"]
 
     def explain(self, evaluation: Evaluation) -> Evaluation:

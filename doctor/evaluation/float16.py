@@ -6,20 +6,21 @@ from doctor.evaluation.culprits import blame
 from doctor.models.graphs import plan
 from doctor.models.graphs.model import OnnxModel
 from probes.api.faults import Fault
-from probes.runtime.sweep.ranges import HALF_MAX, HARM_DB, Range
+from probes.dtypes import FLOAT16_MAX
+from probes.runtime.sweep.ranges import HARM_DB, Range
 
 
 def hazards(graph: OnnxModel, ranges: dict[str, Range]) -> Iterator[Fault]:
     """A node that only reads a value that is too large is healthy: the one that gives it is to blame."""
     fed = {spec.name for spec in graph.inputs}
-    large = {value for name, seen in ranges.items() if seen.largest > HALF_MAX for value in graph.nodes[name].output}
+    large = {value for name, seen in ranges.items() if seen.largest > FLOAT16_MAX for value in graph.nodes[name].output}
     for name, seen in ranges.items():
         reads = graph.nodes[name].input
-        if seen.largest > HALF_MAX:
+        if seen.largest > FLOAT16_MAX:
             yield blame(graph, "float16-overflow", name, f"its result reaches {seen.largest:.3g}")
-        elif seen.largest_constant > HALF_MAX:
+        elif seen.largest_constant > FLOAT16_MAX:
             yield blame(graph, "float16-overflow", name, f"one of its constants reaches {seen.largest_constant:.3g}")
-        elif seen.largest_input > HALF_MAX and large.isdisjoint(reads) and not fed.isdisjoint(reads):
+        elif seen.largest_input > FLOAT16_MAX and large.isdisjoint(reads) and not fed.isdisjoint(reads):
             yield blame(graph, "float16-overflow", name, f"the model's input reaches {seen.largest_input:.3g}")
         elif seen.vanishing and seen.snr_db < HARM_DB:
             yield blame(graph, "float16-rounding", name, "a tiny constant that it needs becomes zero")
@@ -27,9 +28,8 @@ def hazards(graph: OnnxModel, ranges: dict[str, Range]) -> Iterator[Fault]:
             harm = f"its result falls to {max(seen.snr_db, 0):.0f} dB"
             if not seen.snr_db:
                 harm = "its result changes its size or its integers"
-            yield from (
-                blame(graph, "float16-rounding", node, harm if node == name else "") for node in (name, *seen.shaped_by)
-            )
+            for node in (name, *seen.shaped_by):
+                yield blame(graph, "float16-rounding", node, harm if node == name else "")
 
 
 def halvable(graph: OnnxModel) -> list[str]:

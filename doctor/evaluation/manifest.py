@@ -84,9 +84,8 @@ def read(folder: str) -> Manifest:
     if not all(map(_stays_inside, names)) or not (is_pipeline or fields["runtime"] in BACKENDS):
         raise UsageError(f"{refusal}: its {NAME} names a file outside it, or an unknown runtime.")
     try:
-        return Manifest(
-            fields["files"], fields.get("components", []), None if is_pipeline else _stored_model(folder, fields)
-        )
+        model = None if is_pipeline else _stored_model(folder, fields)
+        return Manifest(fields["files"], fields.get("components", []), model)
     except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{refusal}: its manifest is damaged.") from None
 

@@ -121,9 +121,8 @@ class OutputFolder:
         files.write_text(os.path.join(self.path, SCRIPT), script(run.config.runtime))
         self.describe(evaluation, evaluation.measured_path())
         copy = ModelFile(os.path.join(self.path, os.path.basename(path_of(model.spec))), model.spec.format)
-        config = run.config._replace(
-            model=copy, script="" if run.trial.placement.replayed else os.path.join(self.path, SCRIPT)
-        )
+        run_script = "" if run.trial.placement.replayed else os.path.join(self.path, SCRIPT)
+        config = run.config._replace(model=copy, script=run_script)
         again = self._evaluator.narrowed(model.inputs).verify(evaluation.candidate, model, config, criteria)
         evaluation.fidelity = again.fidelity or evaluation.fidelity
         if not again.is_right:

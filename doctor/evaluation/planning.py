@@ -69,9 +69,9 @@ class Planner:
                     by_kind.setdefault(nodes[0], op)
             return [op for op in catalog.ops if op in by_kind.values()]
         if model.spec.format == MODULE:
-            home, call = BACKENDS[self.evaluator.home.backend], self.evaluator.dataset.samples[0].inputs
+            backend, call = BACKENDS[self.evaluator.reference_target.backend], self.evaluator.dataset.samples[0].inputs
             with reader(self.session, f"{model.name} fails", model.spec) as executor:
-                used = executor.run(home.ops_used, model.spec, call)
+                used = executor.run(backend.ops_used, model.spec, call)
         return [op for op in catalog.ops if op in used] or list(catalog.essential)
 
     @property
@@ -100,7 +100,7 @@ class Planner:
     def _unsuited(self, backend: Backend, target: Target) -> str:
         if not self.reaches(backend):
             return f"it does not take {self.model.spec.format} models"
-        if target.dtype == "bfloat16" != self.model.dtype and backend.needs_typed_graph:
+        if target.dtype == "bfloat16" and self.model.dtype != "bfloat16" and backend.needs_typed_graph:
             return "there is no converter to bfloat16"
         return self.rule_out(target)
 

@@ -63,15 +63,14 @@ def usable(path: Path, native: bool = False) -> bool:
 def time_workload(session: Session, target: Target, rows: int = 1) -> Reply[float]:
     """One at a time, so that no other worker competes for the cores."""
     key = f"workload {target.backend}/{target.device}/{target.dtype} {rows}"
-    return session.recall(key, Job(target.backend, Call(matrix_jobs.time_workload, target, rows)))
+    return session.run_one_cached(key, Job(target.backend, Call(matrix_jobs.time_workload, target, rows)))
 
 
 def _timed(session: Session, path: Path, rows: int) -> Path:
     reply = time_workload(session, Target(path.backend, path.device, path.dtype), rows)
     if reply.error:
-        return path._replace(
-            status=reply.error.status, reason=f"fails on the test workload: {gist(reply.error.message, 100)}"
-        )
+        reason = f"fails on the test workload: {gist(reply.error.message, 100)}"
+        return path._replace(status=reply.error.status, reason=reason)
     return path._replace(milliseconds=reply.value)
 
 
@@ -104,9 +103,8 @@ def choose(
     """The paths with the reason why each lost, and the winner. One that cannot be run wins only if asked for."""
     winner = min((path for path in paths if usable(path, native)), key=_cost, default=None)
     if winner is None:
-        return list(paths), next(
-            (path for path in paths if path.status == Status.UNVERIFIED and path.backend in backends_asked), None
-        )
+        unverified = (path for path in paths if path.status == Status.UNVERIFIED and path.backend in backends_asked)
+        return list(paths), next(unverified, None)
     explained = [
         path._replace(reason=_why_it_lost(path, winner)) if usable(path, native) and path is not winner else path
         for path in paths

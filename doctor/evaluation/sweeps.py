@@ -71,15 +71,14 @@ class Sweeps:
                 return executor.run(jobs.culprits, written, target, samples, progress, crashed, halved)
             except BackendError as error:
                 noted = files.read_bytes(progress) if os.path.exists(progress) else b""
-                last = noted.partition(b"\0")[0].decode(errors="replace")
+                last, last_error = noted.partition(b"\0")[0].decode(errors="replace"), error
                 # A kill from outside, as for memory, is not the node's doing.
                 crashed_itself = error.status is Status.CRASHED and not error.transient
                 if not crashed_itself or last not in model.graph.nodes or last in crashed:
                     break
                 crashed.update(dict.fromkeys(_alike(model.graph, last), error.message))
-        return Culprits(
-            {name: (Failure("run", why, status=Status.CRASHED), samples[0]) for name, why in crashed.items()}, {}
-        )
+        failures = {name: (Failure("run", why, status=Status.CRASHED), samples[0]) for name, why in crashed.items()}
+        return Culprits(failures, {}, last_error)
 
     def _on_runtime(self, model: Model, samples: Sequence[Sample], ranges: bool, widen: bool) -> Values | None:
         backend, device = jobs.STEADY
@@ -89,9 +88,8 @@ class Sweeps:
         limits = self.limits(backend, device, Versions(7, {"": model.graph.opsets.get("", 13)}))
         written = plan.write(model.graph, self._session.workspace(), limits.opsets if limits else None)
         with suppress(BackendError):
-            return self._session.executor(backend, "", model.isolation).run(
-                jobs.compute, written, samples, ranges, widen
-            )
+            executor = self._session.executor(backend, "", model.isolation)
+            return executor.run(jobs.compute, written, samples, ranges, widen)
         return None
 
     def compute(self, model: Model, samples: Sequence[Sample], ranges: bool = False, widen: bool = False) -> TrueValues:
@@ -107,7 +105,6 @@ class Sweeps:
     def true_values(self, model: Model, ranges: bool = False) -> TrueValues:
         """On a few samples. With ``ranges``, also what float16 would do to each node."""
         if (model, ranges) not in self._true_values:
-            self._true_values[model, ranges] = self.compute(
-                model, self._dataset.redirected(self._dataset.few()), ranges
-            )
+            samples = self._dataset.redirected(self._dataset.few())
+            self._true_values[model, ranges] = self.compute(model, samples, ranges)
         return self._true_values[model, ranges]

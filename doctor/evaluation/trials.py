@@ -76,9 +76,9 @@ class Trials:
     def request(self, config: RunnerConfig, target: Target, criteria: Criteria) -> TrialRequest:
         """For comparing a model with the original, untimed."""
         samples, edge_cases = self._dataset.held_out(target), self._dataset.valid_edge_cases()
-        return TrialRequest(config, target, samples, edge_cases, criteria.logits, hopeless_db=criteria.hopeless_db)
+        return TrialRequest(config, target, samples, edge_cases, criteria.logits, early_stop_db=criteria.early_stop_db)
 
-    def timed(self, request: TrialRequest, model: Model, time_to_beat: float = math.inf) -> Run:
+    def run_once(self, request: TrialRequest, model: Model, time_to_beat: float = math.inf) -> Run:
         if (key := repr(request.config)) not in self._done:
             timed = self._dataset.samples[0] if self._turns else None
             request = request._replace(timed=timed, turns=self._turns, time_to_beat=time_to_beat)

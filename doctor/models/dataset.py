@@ -10,7 +10,7 @@ from hashlib import blake2b
 from typing import Literal
 
 from doctor.models import edge_cases, synthetic
-from doctor.models.edge_cases import Call
+from doctor.models.edge_cases import Feeds
 from doctor.models.fitting import fitted
 from doctor.models.model import Model
 from doctor.models.readers import CallReader, Inputs, read_call, spread
@@ -50,7 +50,7 @@ class Dataset:
     #: The shapes that the user pinned.
     pinned: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
-    def new_sample(self, call: Call, name: str = "") -> Sample:
+    def new_sample(self, call: Feeds, name: str = "") -> Sample:
         stem = os.path.join(self.folder, os.urandom(6).hex())
         npz.save(f"{stem}.inputs.npz", call)
         return Sample(f"{stem}.inputs.npz", f"{stem}.outputs.npz", name, group=stem)
@@ -61,7 +61,7 @@ class Dataset:
 
     @property
     def everything(self) -> list[Sample]:
-        """But the edge cases."""
+        """The samples and the calibration samples, without the edge cases."""
         return [*self.samples, *self.calibration]
 
     def held_out(self, target: Target) -> list[Sample]:
@@ -88,9 +88,8 @@ class Dataset:
         return len({sample.group for sample in samples})
 
     def describe(self) -> str:
-        what = (
-            f"{count(len(self.everything), 'call')} from {self.source}" if self.origin is Origin.USER else self.source
-        )
+        calls = count(len(self.everything), "call")
+        what = f"{calls} from {self.source}" if self.origin is Origin.USER else self.source
         resized = next((f", and resized ({_sizes(one)})" for one in self.edge_cases if one.resized), "")
         return f"Tried on {what} ({_sizes(self.samples[0])}){resized}."
 
@@ -98,7 +97,7 @@ class Dataset:
         calls = edge_cases.other_batches(npz.load(self.samples[0].inputs), model)
         return [self.new_sample(call)._replace(resized=True, optional=True) for call in calls]
 
-    def with_edge_cases(self, model: Model, flags: Call | None = None) -> Dataset:
+    def with_edge_cases(self, model: Model, flags: Feeds | None = None) -> Dataset:
         """Every dynamic axis at another size, which the model must take, and others if it takes them.
 
         ``flags`` are inputs whose other values are to be tried at that size too.
@@ -172,7 +171,7 @@ def load_dataset(session: Session, model: Model, inputs: Inputs, most: int = 4, 
     if others := [spec for spec in model.inputs if spec.dtype.endswith("_type") and not spec.optional]:
         kind = others[0].dtype.removesuffix("_type")
         raise UsageError(f"{model.name} takes '{others[0].name}' as a {kind}, and optdoctor feeds only tensors.")
-    flags: Call = {}
+    flags: Feeds = {}
     if inputs.name:
         dataset = Dataset(session.workspace(), Origin.USER, inputs.name, "text" if inputs.are_texts else "call")
         files = CallReader(session, model, inputs, most, batch).files()

@@ -7,11 +7,11 @@ import numpy as np
 from doctor.models.model import Model
 from probes.api.models import LiveModel, ModelFunction
 
-Call = Mapping[str, np.ndarray]
+Feeds = Mapping[str, np.ndarray]
 _MANY_ROWS, _SMALL_ROW = 67, 4096
 
 
-def left_padded(call: Call) -> Iterator[Call]:
+def left_padded(call: Feeds) -> Iterator[Feeds]:
     """A converted decoder may give NaN where a position has nothing to attend to."""
     mask = call.get("attention_mask")
     if mask is not None and mask.ndim == 2 and mask.shape[1] > 1:
@@ -20,7 +20,7 @@ def left_padded(call: Call) -> Iterator[Call]:
         yield {**call, "attention_mask": padded}
 
 
-def other_batches(call: Call, model: Model) -> Iterator[Call]:
+def other_batches(call: Feeds, model: Model) -> Iterator[Feeds]:
     """An export may have assumed that there are several rows, or unrolled a loop over a few."""
     batched = {spec.name: call[spec.name] for spec in model.inputs if 0 in spec.dynamic_axes and spec.name in call}
     if any(len(values) > 1 for values in batched.values()):

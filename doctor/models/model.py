@@ -14,7 +14,7 @@ from matrix.executor import Executor, Isolation
 from matrix.session import Session
 from probes.api.errors import BackendError
 from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelSpec, TensorSpec
-from probes.backends import BACKENDS, home_of
+from probes.backends import BACKENDS, reference_backend
 from probes.backends.torch import BACKEND as TORCH
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ class UnreadableModel(Exception):
 def reader(session: Session, failure: str, spec: ModelSpec | None = None) -> Iterator[Executor]:
     """For jobs whose failure is the input's fault. They run where the model loads, or else in any worker."""
     installed = (backend for backend in BACKENDS.values() if session.stack.has(backend.name))
-    backend = home_of(spec.format) if spec else next(installed, TORCH)
+    backend = reference_backend(spec.format) if spec else next(installed, TORCH)
     if not session.stack.has(backend.name):
         command = pip(session.environment, f"install {backend.distributions[0]}")
         raise UsageError(f"{failure}: that needs {backend.title}. Add it with: {command}")
@@ -104,7 +104,7 @@ def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = 
         return open_onnx(spec.path)
     example = os.path.join(session.workspace(), "example.npz")
     with reader(session, f"cannot load {name}", spec) as executor:
-        signature = executor.run(home_of(spec.format).signature, spec, example, every_axis)
+        signature = executor.run(reference_backend(spec.format).signature, spec, example, every_axis)
     return Model(name, spec, *signature, example=example if os.path.exists(example) else "")
 
 

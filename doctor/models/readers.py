@@ -138,7 +138,10 @@ class CallReader:
         elif not os.path.isdir(source):
             return {source: source}
         else:
-            inside = sorted(entry.path for entry in os.scandir(source) if entry.is_file() and entry.name[0] != ".")
+            try:
+                inside = sorted(entry.path for entry in os.scandir(source) if entry.is_file() and entry.name[0] != ".")
+            except OSError as error:
+                raise UsageError(f"{self._failure}: {error.strerror}") from None
             if archives := [path for path in inside if path.lower().endswith(".npz")]:
                 return {path: path for path in spread(archives, self._most)}
             paths = self._from_images(inside)

@@ -30,9 +30,8 @@ def record(
     for part in (part for part in parts if part in runs[0]):
         spec = replace(pipeline, component=part, recorded_arguments=runs[0][part].arguments)
         model = open_model(session, name, spec, every_axis=True)
-        dataset = Dataset(
-            session.workspace(), origin, prompts.name or "a run of the pipeline on a made-up prompt", "prompt"
-        )
+        source = prompts.name or "a run of the pipeline on a made-up prompt"
+        dataset = Dataset(session.workspace(), origin, source, "prompt")
         calls = [(text, call) for text, run in zip(texts, runs, strict=True) if part in run for call in run[part].calls]
         samples = [dataset.new_sample(npz.load(call))._replace(group=text) for text, call in calls]
         found[part] = model, replace(dataset, samples=samples).with_edge_cases(model)

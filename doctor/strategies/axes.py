@@ -11,16 +11,14 @@ from probes.api.models import BATCH, TensorSpec
 from probes.api.outcome import Status
 from probes.api.trials import Sample
 
-Inputs = tuple[TensorSpec, ...]
 
-
-def sizes_in(sample: Sample, inputs: Inputs) -> dict[str, int]:
+def sizes_in(sample: Sample, inputs: tuple[TensorSpec, ...]) -> dict[str, int]:
     """Of each dynamic axis."""
     shapes = shapes_of(sample)
     return {name: shapes[spec.name][axis] for spec in inputs for axis, name in spec.dynamic_axes.items()}
 
 
-def keeping(evaluator: Evaluator, names: Collection[str]) -> Inputs:
+def keeping(evaluator: Evaluator, names: Collection[str]) -> tuple[TensorSpec, ...]:
     """The model's inputs with only these axes dynamic. The others have the typical sample's sizes."""
     sizes = sizes_in(evaluator.dataset.samples[0], evaluator.model.inputs)
     fixed = {name: size for name, size in sizes.items() if name not in names}
@@ -33,7 +31,7 @@ def varying(evaluator: Evaluator) -> set[str]:
     return {name for name, size in typical.items() if any(sizes[name] != size for sizes in others)}
 
 
-def _choices(evaluator: Evaluator) -> Iterator[Inputs]:
+def _choices(evaluator: Evaluator) -> Iterator[tuple[TensorSpec, ...]]:
     """All the axes, then those on which the samples differ and the batch, and so down to none."""
     needed = varying(evaluator)
     fewer = (keeping(evaluator, names) for names in ({*needed, BATCH}, needed, {BATCH}, set()))
@@ -45,9 +43,8 @@ def with_most_axes(evaluator: Evaluator, candidate: Candidate, criteria: Criteri
     tries: list[Evaluation] = []
     for inputs in _choices(evaluator):
         narrowed = evaluator.narrowed(inputs)
-        tries.append(
-            last := narrowed.evaluate(candidate, replace(criteria, same_at_every_size=narrowed.model.is_dynamic))
-        )
+        last = narrowed.evaluate(candidate, replace(criteria, same_at_every_size=narrowed.model.is_dynamic))
+        tries.append(last)
         if last.is_right and last.fidelity:
             return tries
         lacks_op = any(fault.kind == "converter-lacks-op" for fault in last.faults)

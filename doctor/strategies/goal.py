@@ -23,6 +23,10 @@ class Goal(NamedTuple):
         """A budget of bits brings no gate by itself."""
         return None if self.bits and self.fidelity is None else gate_of(self.fidelity)
 
+    @property
+    def needs_palettes(self) -> bool:
+        return bool(self.bits) or self.fidelity is not None
+
     def to_json(self) -> dict[str, Any]:
         gate = self.gate._asdict() if self.gate else dict.fromkeys(Gate._fields)
         return {"aim": self.aim, "bits": self.bits, **gate}

@@ -20,7 +20,7 @@ from probes.api.recipes import Quantizer
 from probes.backends import BACKENDS
 from probes.scenarios import SCENARIOS
 
-_SATURATION = "int8_saturation"
+_SATURATION, _NO_LAYER = "int8_saturation", "the model has no layer that it would quantize"
 #: With less than this share of the best speed so far, a candidate is verified only briefly.
 _LOSES_BY_FAR = 0.8
 #: With less than this share, one that is too inaccurate is not refined.
@@ -32,7 +32,7 @@ class PrecisionSearch(RouteSearch):
         super().__init__(problem.evaluator)
         self._problem, self._planner, self._by_size = problem, planner, problem.goal.aim == "size"
         self.found: list[Evaluation] = []
-        #: What the others are timed against: the original at home, or else its first form that works.
+        #: What the others are timed against: the original on its own backend, or else its first form that works.
         self.baseline: Evaluation | None = None
 
     def passes(self, evaluation: Evaluation) -> bool:
@@ -95,9 +95,7 @@ class PrecisionSearch(RouteSearch):
         return best
 
     def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
-        return Evaluation(Candidate(plan.target)).fail(
-            Status.SKIPPED, remark=f"{base.path().id} is already {base.status}"
-        )
+        return Evaluation(Candidate(plan.target), Status.SKIPPED, remark=f"{base.path().id} is already {base.status}")
 
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
         return self.evaluate(Candidate(plan.target, (*base.candidate.recipes, Repair(plan.target))))
@@ -118,10 +116,8 @@ class PrecisionSearch(RouteSearch):
 
     def _with_quantizer(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Evaluation:
         for dtype in self._float_dtypes(target):
-            evaluation = self.evaluate(
-                Candidate(target._replace(float_dtype=dtype), (*base.candidate.recipes, quantizer))
-            )
-            if self.passes(evaluation):
+            candidate = Candidate(target._replace(float_dtype=dtype), (*base.candidate.recipes, quantizer))
+            if self.passes(evaluation := self.evaluate(candidate)):
                 break
         return evaluation
 
@@ -141,28 +137,28 @@ class PrecisionSearch(RouteSearch):
 
     def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
         tried: list[Evaluation] = []
-        nothing = Evaluation(Candidate(plan.target))
+        closest = Evaluation(Candidate(plan.target), Status.SKIPPED, remark=_NO_LAYER)
         try:
             for evaluation in self._refined(plan.target, base, quantizer):
                 if self.passes(evaluation):
                     return evaluation
-                if evaluation.model:
-                    self.evaluator.builder.discard(evaluation.model)
                 tried.append(evaluation)
+                closest = max(tried, key=lambda one: one.fidelity.snr_db if one.fidelity else -math.inf)
+                for model in (one.model for one in tried if one.model and one is not closest):
+                    self.evaluator.builder.discard(model)
                 # One slow timing after a fast one may be another program's doing.
                 if evaluation.status is not Status.WRONG or not any(map(self._could_win, tried[-2:])):
                     break
         except BackendError as error:
-            return self._announced(nothing.fail(error.status, remark=gist(error.message, 160)))
-        nothing.fail(Status.SKIPPED, remark="the model has no layer that it would quantize")
-        return max(tried, key=lambda one: one.fidelity.snr_db if one.fidelity else -math.inf, default=nothing)
+            return self._announced(Evaluation(Candidate(plan.target), error.status, remark=gist(error.message, 160)))
+        return closest
 
     def run_all(self, plans: Sequence[Plan]) -> None:
-        home = self.evaluator.home
+        reference = self.evaluator.reference_target
         if self.evaluator.original_run:
-            original = self.evaluator.evaluate(Candidate(home))
+            original = self.evaluator.evaluate(Candidate(reference))
             self.baseline = original if original.timing else None
             if self.baseline is None:
-                self.base(home.backend, home.device)
+                self.base(reference.backend, reference.device)
         for plan in plans:
             self.found.append(self.run(plan))

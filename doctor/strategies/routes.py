@@ -54,8 +54,13 @@ class RouteSearch:
         return Evaluation(Candidate(plan.target)).fail(base.status, [*base.faults, *hazards], base.remark)
 
     def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
+        """7-bit weights cannot saturate, and 8-bit ones are finer."""
         route = saved(base.candidate.recipes, BACKENDS[base.target.backend])[0]
-        return self.evaluate(Candidate(plan.target, (*route, replace(quantizer, seven_bits=True))))
+        first = self.evaluate(Candidate(plan.target, (*route, replace(quantizer, seven_bits=True))))
+        if first.status is not Status.WRONG:
+            return first
+        second = self.evaluate(Candidate(plan.target, (*route, quantizer)))
+        return second if second.is_right else first
 
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
         """float16 on a backend whose graph must say so. Only the cells can tell whether it would be emulated."""

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from doctor.evaluation import ranking
-from doctor.evaluation.benchmark import Timing, TurnFailed, benchmark
+from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.planning import HEAVY_OPS, Plan, Planner
 from doctor.evaluation.results import ModelResult
@@ -43,7 +43,7 @@ class _Planner(Planner):
 
     def _failing_cell(self, target: Target) -> str:
         """A graph keeps single ops wide where it must. An eager model has one dtype, unless its own code casts."""
-        eager = self.model.spec.format == MODULE and target.backend == self.evaluator.home.backend
+        eager = self.model.spec.format == MODULE and target.backend == self.evaluator.reference_target.backend
         ops = self.ops if eager else [op for op in HEAVY_OPS if op in self.ops]
         failed = [outcome for outcome in self.outcomes(target, ops) if outcome.status in FAILURES]
         if failed and (not eager or self.evaluator.scan(target, self.evaluator.dataset.samples[:1])):
@@ -57,22 +57,21 @@ class _Planner(Planner):
         if reason := self._failing_cell(target):
             return reason
         if target.dtype in HALVES and target.device == "cpu" and self.needs_gain and not plan.runs_as:
-            narrow, full = (
-                ranking.time_workload(self.session, target._replace(dtype=one)) for one in (target.dtype, "float32")
-            )
+            narrow = ranking.time_workload(self.session, target)
+            full = ranking.time_workload(self.session, target._replace(dtype="float32"))
             if narrow.value and full.value and (slower := narrow.value / full.value) > _HOPELESSLY_SLOWER:
                 return f"no gain: {target.cell(HEAVY_OPS[0]).id} and others run {slower:.0f}x slower"
         return ""
 
-    def _turn(self, plan: Plan) -> tuple[bool, bool, int]:
+    def _sort_key(self, plan: Plan) -> tuple[bool, bool, int]:
         """Those that keep the precision come first: the others are made from them, and must beat them."""
-        target, home = plan.target, self.evaluator.home
-        return target != home, target.dtype != home.dtype, [None, *Quantization].index(target.quantization)
+        target, reference = plan.target, self.evaluator.reference_target
+        return target != reference, target.dtype != reference.dtype, [None, *Quantization].index(target.quantization)
 
     def in_order(self) -> list[Plan]:
         backends = [one for one in BACKENDS.values() if self.filters.admit(one.name)]
         names = [one.name for one in backends if self.reaches(one) or one.name in self.filters.backends]
-        return sorted((plan for name in names for plan in self.plans(name)), key=self._turn)
+        return sorted((plan for name in names for plan in self.plans(name)), key=self._sort_key)
 
 
 def _timing(evaluation: Evaluation) -> Timing:
@@ -128,7 +127,7 @@ class _Selection:
             finalists = self._finalists()
             try:
                 self._time(finalists)
-            except TurnFailed as failure:
+            except BenchmarkError as failure:
                 failed = [one for one in finalists if one.run and one.run.config is failure.config]
                 for one in failed or self._passing():  # without the original, nothing can be timed
                     one.fail(failure.error.status, remark=gist(failure.error.message, 160))

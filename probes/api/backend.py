@@ -1,7 +1,7 @@
 """All that a backend must give.
 
 A backend is a folder in ``probes/backends``. Its ``__init__.py`` holds a ``Backend``, which any process may import.
-Its ``library.py`` holds a ``Library`` and its ``runner.py`` a ``Runner``, and only these import the library itself.
+Its ``library.py`` holds a ``Library`` and its ``runner.py`` a ``Runner``. They import the library, so only jobs may.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, NamedTuple, Protocol
 
 from probes.api.faults import Fault
-from probes.api.models import Format, ModelFile, ModelSpec, RunnerConfig, Settings, Signature, Target
+from probes.api.models import Format, ModelFile, ModelSpec, RunnerConfig, RunnerSettings, Signature, Target
 
 if TYPE_CHECKING:
     import numpy as np
@@ -150,7 +150,7 @@ class Backend(ABC):
         """The one that ``int8`` means here when no scheme is named."""
         return next((one for one in self.quantizers() if one.quantization.rounds_activations), None)
 
-    def settings(self, options: RunnerOptions) -> Settings:
+    def settings(self, options: RunnerOptions) -> RunnerSettings:
         return {}
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:

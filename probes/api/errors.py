@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from probes.api.faults import Fault
-from probes.api.outcome import Status
+from probes.api.outcome import Stage, Status
 
 _MAX_MESSAGE = 1500
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
@@ -27,7 +27,7 @@ class BackendError(Exception):
     """A job ended without a result: a library refused, or its process died or hung."""
 
     def __init__(
-        self, status: Status, stage: str | None, message: str, faults: Sequence[Fault] = (), transient: bool = False
+        self, status: Status, stage: Stage | None, message: str, faults: Sequence[Fault] = (), transient: bool = False
     ) -> None:
         super().__init__(message)
         self.status, self.stage, self.message = status, stage, message
@@ -55,8 +55,8 @@ def plain(text: str) -> str:
 
 
 @contextmanager
-def stage(name: str) -> Iterator[None]:
-    """Wrap calls into a backend: build, convert, load or run."""
+def stage(name: Stage) -> Iterator[None]:
+    """Wrap calls into a backend."""
     try:
         yield
     except BackendError:

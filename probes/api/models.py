@@ -147,7 +147,7 @@ class Target(NamedTuple):
 
 
 #: A runner's options, as a manifest stores them. Only their own backend reads them.
-Settings = Dict[str, Any]
+RunnerSettings = Dict[str, Any]
 
 
 class RunnerConfig(NamedTuple):
@@ -155,7 +155,7 @@ class RunnerConfig(NamedTuple):
 
     runtime: str
     model: ModelSpec
-    settings: Settings
+    settings: RunnerSettings
     outputs: tuple[str, ...]
     #: A result folder's ``run.py``, if the model is to be opened through it, as its users will.
     script: str = ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 class Word(str, Enum):
@@ -33,6 +33,9 @@ class Status(Word):
 
 
 #: The op was tried and did not deliver, so a fallback is looked for.
+#: Not known to be wrong, as far as this machine can tell.
+RIGHT = (Status.OK, Status.EMULATED, Status.UNVERIFIED)
+Stage = Literal["build", "convert", "load", "run", "compare"]
 FAILURES = (Status.WRONG, Status.UNSUPPORTED, Status.CRASHED, Status.TIMEOUT)
 STATUSES = tuple(Status)
 #: As ``runs_as``, these are a device that stood in for the one asked for, and no dtype.
@@ -73,7 +76,7 @@ class Outcome:
 
     cell: Cell
     status: Status
-    stage: str | None = None
+    stage: Stage | None = None
     message: str = ""
     runs_as: str | None = None
     error: float | None = None

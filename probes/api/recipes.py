@@ -69,13 +69,13 @@ class Layers(NamedTuple):
     """The names of a graph's layers with weights, by how much quantizing harms them, in running order."""
 
     all: list[str]
-    tables: list[str]
+    embeddings: list[str]
     heads: list[str]
     vocabularies: list[str]
-    products: list[str]
+    matmuls: list[str]
     convolutions: list[str]
     #: What follows a feed-forward block's activation, which has the largest outliers.
-    narrowing: list[str]
+    down_projections: list[str]
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,14 @@ class Quantizer(Recipe):
     devices: ClassVar[tuple[str, ...]] = ()
     #: The layers to leave in float, and what to call them.
     keep: tuple[str, ...] = ()
-    kept: str = ""
+    keep_description: str = ""
     #: Weights of 7 bits, whose products cannot saturate.
     seven_bits: bool = False
     #: The smallest file is wanted, also where that costs time.
     smallest: bool = False
 
     def describe(self) -> str:
-        steps = {"7-bit weights": self.seven_bits, f"{self.kept} kept in float": self.keep}
+        steps = {"7-bit weights": self.seven_bits, f"{self.keep_description} kept in float": self.keep}
         return ", ".join(step for step, taken in steps.items() if taken)
 
     def layers(self, model: ModelSpec) -> Layers:

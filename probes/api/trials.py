@@ -34,7 +34,7 @@ class Fidelity(NamedTuple):
     snr_db: float
     #: The worst output, and what is wrong with it if no number can say.
     output: str = ""
-    fault: str = ""
+    mismatch: str = ""
     #: For logits: how often the top choice is the original's.
     agreement: float | None = None
     #: The standard error of ``snr_db`` over the calls, and how many there were.
@@ -44,7 +44,7 @@ class Fidelity(NamedTuple):
     first_db: float = PERFECT
 
     def describe(self) -> str:
-        return f"output '{self.output}' {self.fault or f'has {self.snr_db:.1f} dB against the original'}"
+        return f"output '{self.output}' {self.mismatch or f'has {self.snr_db:.1f} dB against the original'}"
 
 
 class Placement(NamedTuple):
@@ -67,7 +67,7 @@ class TrialRequest(NamedTuple):
     #: This is the original: its outputs are written to each sample's ``expected``.
     records: bool = False
     #: If the first few samples stay below this, the others are spared.
-    hopeless_db: float = -PERFECT
+    early_stop_db: float = -PERFECT
     #: The sample to time, how often, and the milliseconds above which the model cannot win.
     timed: Sample | None = None
     turns: int = 1

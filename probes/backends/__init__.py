@@ -13,6 +13,6 @@ _FOUND: list[Backend] = [import_module(f"{__name__}.{name}").BACKEND for name in
 BACKENDS = {backend.name: backend for backend in sorted(_FOUND, key=lambda backend: backend.rank)}
 
 
-def home_of(model_format: Format) -> Backend:
+def reference_backend(model_format: Format) -> Backend:
     """The backend on whose CPU a model in this format is taken to be itself."""
     return next(backend for backend in BACKENDS.values() if model_format in backend.opens)

@@ -22,7 +22,7 @@ _FIRST_FEW = 4
 if TYPE_CHECKING:
     Tensors = Mapping[str, np.ndarray]
     #: A call's inputs, the original's outputs, and the other model's.
-    Run = tuple[Tensors, Tensors, Tensors]
+    Comparison = tuple[Tensors, Tensors, Tensors]
 
 
 def _energies(true: np.ndarray, other: np.ndarray) -> tuple[float, float]:
@@ -59,18 +59,19 @@ class _Tally:
         self._output, self._logits = output, logits
         self._energies: list[tuple[float, float]] = []
         self._agreeing = self._decided = 0
-        self._fault = ""
+        self._mismatch = ""
 
     def add(self, inputs: Tensors, true: np.ndarray, other: np.ndarray | None) -> None:
         if other is None or (other.shape != true.shape and not other.size == true.size == 1):
-            self._fault = "is missing" if other is None else f"has shape {other.shape}, not {true.shape}"
+            self._mismatch = "is missing" if other is None else f"has shape {other.shape}, not {true.shape}"
             return
         if true.dtype.kind not in "fiub":
-            self._fault = self._fault if np.array_equal(true, other) else "differs"
+            self._mismatch = self._mismatch if np.array_equal(true, other) else "differs"
+            self._energies.append((1.0, 0.0))
             return
         true, other = (_unpadded(values.reshape(true.shape), inputs, self._output) for values in (true, other))
         if np.isfinite(true).all() and not np.isfinite(other).all():
-            self._fault = "holds NaN or infinity"
+            self._mismatch = "holds NaN or infinity"
             return
         if self._logits and true.ndim and true.shape[-1] > 1 and true.dtype.kind == "f":
             true, other = softmax(true.astype(np.float64)), softmax(other.astype(np.float64))
@@ -87,20 +88,19 @@ class _Tally:
         without = [_decibels(*pair) for pair in left]
         error_db = math.sqrt((len(without) - 1) * np.var(without)) if without else 0.0
         agreement = self._agreeing / self._decided if self._decided else None
-        decibels = -PERFECT if self._fault else _decibels(signal, noise)
+        decibels = -PERFECT if self._mismatch else _decibels(signal, noise)
         first_db = _decibels(*self._energies[0]) if self._energies else PERFECT
-        return Fidelity(decibels, self._output, self._fault, agreement, error_db, len(self._energies), first_db)
+        return Fidelity(decibels, self._output, self._mismatch, agreement, error_db, len(self._energies), first_db)
 
 
-def measure(runs: Iterable[Run], logits: Sequence[str] = (), hopeless_db: float = -PERFECT) -> Fidelity:
-    """``runs`` is not read to its end if the first few calls stay under ``hopeless_db``."""
+def measure(runs: Iterable[Comparison], logits: Sequence[str] = (), early_stop_db: float = -PERFECT) -> Fidelity:
+    """``runs`` is not read to its end if the first few calls stay under ``early_stop_db``."""
     tallies: dict[str, _Tally] = {}
     for number, (inputs, true, other) in enumerate(runs, 1):
         for name, values in true.items():
-            tallies.setdefault(name, _Tally(name, name == "logits" or name in logits)).add(
-                inputs, values, other.get(name)
-            )
-        if number == _FIRST_FEW and any(tally.result().snr_db < hopeless_db for tally in tallies.values()):
+            tally = tallies.setdefault(name, _Tally(name, name == "logits" or name in logits))
+            tally.add(inputs, values, other.get(name))
+        if number == _FIRST_FEW and any(tally.result().snr_db < early_stop_db for tally in tallies.values()):
             break
     results = [tally.result() for tally in tallies.values()]
     agreement = min((result.agreement for result in results if result.agreement is not None), default=None)

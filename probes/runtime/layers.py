@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from probes.api.recipes import Layers
 
-PRODUCT, CONVOLUTION, TABLE = "product", "convolution", "table"
+MATMUL, CONVOLUTION, EMBEDDING = "matmul", "convolution", "embedding"
 
 
 class Node(NamedTuple):
@@ -23,17 +23,18 @@ class Node(NamedTuple):
 def groups(nodes: Sequence[Node]) -> Layers:
     """The nodes come in the order in which they run."""
     weighted = [node for node in nodes if node.role and len(node.shape) > 1]
-    names = {node.name for node in weighted if node.role != TABLE}
+    names = {node.name for node in weighted if node.role != EMBEDDING}
+    matmuls = [node for node in weighted if node.role == MATMUL]
     feeding: set[str] = set()
     for node in reversed(nodes):
         if node.name in names or not feeding.isdisjoint(node.gives):
             feeding.update(node.reads)
     return Layers(
         all=[node.name for node in weighted],
-        tables=[node.name for node in weighted if node.role == TABLE],
+        embeddings=[node.name for node in weighted if node.role == EMBEDDING],
         heads=[node.name for node in weighted if node.name in names and feeding.isdisjoint(node.gives)],
-        vocabularies=[node.name for node in weighted if node.role == PRODUCT and node.shape[-1] > 8 * node.shape[-2]],
-        products=[node.name for node in weighted if node.role == PRODUCT],
+        vocabularies=[node.name for node in matmuls if node.shape[-1] > 8 * node.shape[-2]],
+        matmuls=[node.name for node in matmuls],
         convolutions=[node.name for node in weighted if node.role == CONVOLUTION],
-        narrowing=[node.name for node in weighted if node.role == PRODUCT and node.shape[-2] >= 2 * node.shape[-1]],
+        down_projections=[node.name for node in matmuls if node.shape[-2] >= 2 * node.shape[-1]],
     )

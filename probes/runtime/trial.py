@@ -42,7 +42,7 @@ def _release_memory() -> None:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
-class _Pass:
+class _TrialRunner:
     """One runner's way through the samples. A sample that fails does not stop the others."""
 
     def __init__(self, request: TrialRequest) -> None:
@@ -63,7 +63,7 @@ class _Pass:
                 if np.isnan(values).any() and not os.path.exists(sample.expected):
                     self._nan_outputs[name] = None
 
-    def _runs(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[fidelity.Run]:
+    def _runs(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[fidelity.Comparison]:
         for sample in samples:
             feeds = npz.load(sample.inputs)
             try:
@@ -82,9 +82,9 @@ class _Pass:
             elif os.path.exists(sample.expected):
                 yield feeds, npz.load(sample.expected), outputs
 
-    def _fidelity(self, samples: Sequence[Sample], hopeless_db: float, are_edge_cases: bool) -> Fidelity | None:
-        found = fidelity.measure(self._runs(samples, are_edge_cases), self._request.logits, hopeless_db)
-        return found if found.calls or found.fault else None
+    def _fidelity(self, samples: Sequence[Sample], early_stop_db: float, are_edge_cases: bool) -> Fidelity | None:
+        found = fidelity.measure(self._runs(samples, are_edge_cases), self._request.logits, early_stop_db)
+        return found if found.calls or found.mismatch else None
 
     def _milliseconds(self, turns: int) -> float | None:
         if self._request.timed and not self._failures:
@@ -101,7 +101,7 @@ class _Pass:
                 early = self._milliseconds(1)
         if early and early > request.time_to_beat:
             samples = samples[: max(int(_LOSERS_MILLISECONDS / early), 1)]
-        found = self._fidelity(samples, request.hopeless_db, are_edge_cases=False)
+        found = self._fidelity(samples, request.early_stop_db, are_edge_cases=False)
         on_edge_cases = self._fidelity(request.edge_cases, -PERFECT, are_edge_cases=True)
         late = self._milliseconds(request.turns)
         with stage("run"):
@@ -122,7 +122,7 @@ class _Pass:
 def run(request: TrialRequest) -> Trial:
     """Raises ``BackendError`` if the model does not load."""
     try:
-        return _Pass(request).run()
+        return _TrialRunner(request).run()
     finally:
         _release_memory()
 

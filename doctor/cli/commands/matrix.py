@@ -22,6 +22,5 @@ def run(options: Namespace) -> Report:
     failure = gates.failure(selection, session.environment, outcomes, options.native)
     findings = diagnose(session.environment, outcomes, session.catalog)
     details = {"required": selection.required, "native": options.native}
-    return Report(
-        "matrix", not failure, failure or tally(outcomes), session.environment, findings, outcomes, details=details
-    )
+    verdict = failure or tally(outcomes)
+    return Report("matrix", not failure, verdict, session.environment, findings, outcomes, details=details)

@@ -40,6 +40,5 @@ def run(options: Namespace) -> Report:
         from doctor.models.readers import Inputs
         from doctor.workflows.repair import repair
 
-        return repair(
-            session, spec.path, Inputs(options.inputs, options.shape), options.output, filters, criteria_of(options)
-        )
+        inputs = Inputs(options.inputs, options.shape)
+        return repair(session, spec.path, inputs, options.output, filters, criteria_of(options))

@@ -73,9 +73,8 @@ class GraphEditor:
         for node in self.nodes.values():
             holds_tensor = node.op_type == "Constant" and "value" in node.attributes
             if holds_tensor and node.outputs[0].name in self.source.external:
-                node.attributes["value"] = ir.AttrTensor(
-                    "value", ir.Tensor(np.array(found(node.outputs[0].name, node.attributes["value"].value).numpy()))
-                )
+                weight = found(node.outputs[0].name, node.attributes["value"].value)
+                node.attributes["value"] = ir.AttrTensor("value", ir.Tensor(np.array(weight.numpy())))
 
     @property
     def opset(self) -> int:
@@ -165,9 +164,8 @@ class GraphEditor:
         """Weights that were in another file, or that would not fit in this one, go to ``data_name`` beside it."""
         self._tidy()
         apart = bool(self.source.external) or self.source.size > _LARGEST_INLINE
-        ir.save(
-            self.model, path, format="protobuf", external_data=data_name if apart else None, size_threshold_bytes=1024
-        )
+        data_file = data_name if apart else None
+        ir.save(self.model, path, format="protobuf", external_data=data_file, size_threshold_bytes=1024)
 
 
 class Builder:
@@ -190,9 +188,8 @@ class Builder:
             yield self.const(item, None if np.asarray(item).dtype.kind == "f" else "int64") if plain else item
 
     def op(self, op_type: str, *inputs: Any, outputs: int = 1, **attributes: Any) -> Any:
-        self.nodes.append(
-            self.editor.new_node(self.node.name or "", op_type, list(self._values(inputs)), outputs, **attributes)
-        )
+        values = list(self._values(inputs))
+        self.nodes.append(self.editor.new_node(self.node.name or "", op_type, values, outputs, **attributes))
         return self.nodes[-1].outputs[0] if outputs == 1 else self.nodes[-1].outputs
 
     def __getattr__(self, op_type: str) -> Any:

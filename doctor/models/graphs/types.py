@@ -138,9 +138,8 @@ class Typing:
                 likely = [*(dtype for dtype in inputs if dtype in FLOATS), *inputs, None]
                 outputs[position] = noted[position] or self._seen.get(name) or (None if slots else likely[0])
                 keeps_type = position == 0 and node.domain == "com.microsoft" and node.op_type in FUSED and not guessed
-                scope[name] = Known(
-                    outputs[position], guessed=not (noted[position] or name in self._seen or keeps_type)
-                )
+                is_certain = noted[position] or name in self._seen or keeps_type
+                scope[name] = Known(outputs[position], guessed=not is_certain)
                 continue
             if noted[position] not in (None, outputs[position]):
                 outputs[position] = (
@@ -149,9 +148,8 @@ class Typing:
             is_setter = node.op_type in SETTERS
             scope[name] = Known(outputs[position], is_setter, guessed and not noted[position] and not is_setter)
         scope.maps[0].pop("", None)
-        self.of[node.name] = NodeTypes(
-            inputs, outputs, [None if known.guessed else known.type for known in found], slots, guessed
-        )
+        certain = [None if known.guessed else known.type for known in found]
+        self.of[node.name] = NodeTypes(inputs, outputs, certain, slots, guessed)
 
     def _fit(self, node: NodeProto, slots: Slots, found: list[Known], around: _Surroundings) -> list[str | None]:
         """The types that the inputs should have, which are those that they have unless that is invalid."""
@@ -263,9 +261,8 @@ class Typing:
         subgraphs = walk.bodies(node)
         if not subgraphs:
             return None
-        arriving = {"Loop": ["int64", "bool", *inputs[2:]], "Scan": inputs if self._opsets.get("", 0) > 8 else []}.get(
-            node.op_type, []
-        )
+        by_op = {"Loop": ["int64", "bool", *inputs[2:]], "Scan": inputs if self._opsets.get("", 0) > 8 else []}
+        arriving = by_op.get(node.op_type, [])
         results = [self._graph(body, scope, arriving) for body in subgraphs.values()]
         for body in subgraphs.values():
             for value, given in zip(body.input, arriving, strict=False):
@@ -275,14 +272,12 @@ class Typing:
             return [None] * len(node.output)
         outputs = [*results[0][node.op_type == "Loop" :], *[None] * len(node.output)][: len(node.output)]
         # What a branch gives must match the other branch, and what a loop carries must come back alike.
-        carried = len(inputs) - next(
-            (attribute.i for attribute in node.attribute if attribute.name == "num_scan_inputs"), 0
-        )
+        scanned = next((attribute.i for attribute in node.attribute if attribute.name == "num_scan_inputs"), 0)
+        carried = len(inputs) - scanned
         expected = {"If": results[-1], "Loop": inputs[2:], "Scan": arriving[:carried]}[node.op_type]
         for position, (one, other) in enumerate(zip(outputs, expected, strict=False)):
             if one and other and one != other:
                 self.faults[node.name].append(f"its result {position} is {one} one way and {other} the other")
-                outputs[position] = (
-                    noted[position] if node.op_type == "If" and noted[position] in (one, other) else other
-                )
+                is_declared = node.op_type == "If" and noted[position] in (one, other)
+                outputs[position] = noted[position] if is_declared else other
         return outputs

@@ -56,9 +56,8 @@ class Allocator:
         return {layer.key: bits for layer, bits in zip(self.layers, allocation, strict=True) if bits < layer.bits}
 
     def average(self, allocation: Allocation) -> float:
-        return sum(layer.size * bits for layer, bits in zip(self.layers, allocation, strict=True)) / max(
-            self.weights, 1
-        )
+        total = sum(layer.size * bits for layer, bits in zip(self.layers, allocation, strict=True))
+        return total / max(self.weights, 1)
 
     def size(self, allocation: Allocation) -> int:
         """Of its package, to within a few bytes a layer."""

@@ -66,7 +66,7 @@ def _in_dtype(problem: Problem, target: Target, oldest_os: int) -> ModelResult:
 def dry_run(problem: Problem) -> ModelResult:
     goal, target = problem.goal, _targets(problem)[0]
     reason = f"would be built for {targets.title(deployment.choose(problem.evaluator.session, goal))}"
-    if goal.bits or goal.fidelity is not None:
+    if goal.needs_palettes:
         reason += ", with a palette for each layer"
     path = path_for(target, Status.SKIPPED, reason)._replace(measured={"planned": True})
     return ModelResult("has 1 path worth building, of 1", [path], planned=True)

@@ -17,7 +17,7 @@ _WITHOUT_PALETTES = 17
 def _newest_known(session: Session) -> int:
     """To the coremltools here. That it is absent is said elsewhere."""
     installed = session.stack.packages.get("coremltools")
-    return targets.newest_known(atlas.order(installed)[0]) if installed else max(RELEASES)
+    return targets.newest_known(atlas.parse_version(installed)[0]) if installed else max(RELEASES)
 
 
 def _named(name: str) -> int:
@@ -57,5 +57,5 @@ def choose(session: Session, goal: Goal) -> int:
     if goal.oldest_os:
         return _named(goal.oldest_os)
     runnable = session.executor(COREML.name, "Reading").run(targets.newest_here)
-    wanted = THREE_BITS if goal.bits or goal.fidelity is not None else _WITHOUT_PALETTES
+    wanted = THREE_BITS if goal.needs_palettes else _WITHOUT_PALETTES
     return min(wanted, _newest_known(session), runnable if runnable >= PALETTES else wanted)

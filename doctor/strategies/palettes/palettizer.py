@@ -7,7 +7,7 @@ from typing import Any
 
 from doctor.diagnosis import faults
 from doctor.evaluation import stored_samples
-from doctor.evaluation.benchmark import TurnFailed, benchmark
+from doctor.evaluation.benchmark import BenchmarkError, benchmark
 from doctor.evaluation.criteria import NOISE_DB, Gate
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for, size_of
 from doctor.evaluation.output import write_json
@@ -34,16 +34,14 @@ class Palettizer:
         self._problem, self._evaluator = problem, problem.evaluator
         self._converted, self._oldest_os = converted, oldest_os
         self._goal, self._gate = problem.goal, problem.goal.gate
-        self._searches = bool(self._goal.bits or self._goal.fidelity is not None)
         self._floor_db = round(self._evaluator.noise_floor(), 1)
 
     def _result(
         self, verdict: str, paths: Sequence[Path], findings: Sequence[Finding], notes: Sequence[str] = ()
     ) -> ModelResult:
         floor = "no difference" if self._floor_db >= PERFECT else f"{self._floor_db} dB"
-        return ModelResult(
-            verdict, paths, None, findings, notes=[*notes, f"Noise floor, the original against itself: {floor}."]
-        )
+        note = f"Noise floor, the original against itself: {floor}."
+        return ModelResult(verdict, paths, None, findings, notes=[*notes, note])
 
     def _row(self, point: Point, status: Status, reason: str, **measured: Any) -> Path:
         variant = "" if point.is_whole else f"{point.kind}-{point.bits:.3g}-bit"
@@ -56,9 +54,8 @@ class Palettizer:
             return self._row(point, Status.WRONG, miss, **measured)
         if not self._goal.bits:
             return self._row(point, Status.SKIPPED, "larger", **measured)
-        return self._row(
-            point, Status.SKIPPED, "over the budget" if point.bits > self._goal.bits else "less faithful", **measured
-        )
+        reason = "over the budget" if point.bits > self._goal.bits else "less faithful"
+        return self._row(point, Status.SKIPPED, reason, **measured)
 
     def _rivals(self, points: Sequence[Point], shown: Sequence[Path]) -> list[Path]:
         rows = {row.id: row for row in map(self._rival, points)}
@@ -78,7 +75,7 @@ class Palettizer:
             configs = [evaluator.original_run.config, evaluation.run.config]
             try:
                 evaluation.timing = benchmark(evaluator.session, configs, evaluator.dataset.samples[0], _ROUNDS)[1]
-            except TurnFailed as failure:
+            except BenchmarkError as failure:
                 evaluation.fail(failure.error.status, remark=gist(failure.error.message, 160))
         return evaluation
 
@@ -108,8 +105,8 @@ class Palettizer:
         return self._result(verdict, [path], findings, [*notes, *self._notes(result, point)])._replace(chosen=path)
 
     def _unmeasured(self, why: str) -> ModelResult:
-        """A gate that was only implied is left to the Mac."""
-        if self._searches:
+        """It cannot be replayed. It is written unverified, unless bits or a fidelity were asked for."""
+        if self._goal.needs_palettes:
             path = path_for(self._converted.target, Status.UNSUPPORTED, why)
             fix = "Without --bits and --fidelity it is converted as it is."
             finding = Finding("cannot-replay", Severity.ERROR, "The package cannot be replayed in torch", why, fix)
@@ -120,7 +117,7 @@ class Palettizer:
         return self._success(result, None, {})
 
     def _unmet(self, search: PaletteSearch, best: Point, gate: Gate, curves: Sequence[dict[str, Any]]) -> ModelResult:
-        """Show what each of the two wishes would cost the other."""
+        """Show what ``--bits`` and ``--fidelity`` would each cost the other."""
         budget, where, fix = self._goal.bits, f"in {self._converted.target.dtype}", "Ask for less with --fidelity"
         paths, verdict = [self._rival(best, recipes=curves)], ""
         if budget and curves:
@@ -136,7 +133,7 @@ class Palettizer:
     def _wanted(self, search: PaletteSearch) -> list[Point]:
         """From the best. On a Mac, Core ML's own arithmetic may leave the smallest just short of the gate."""
         budget, gate = self._goal.bits or math.inf, self._gate
-        if not (self._searches and search.allocator.palettes):
+        if not (self._goal.needs_palettes and search.allocator.palettes):
             return [search.whole]
         best = search.within(budget)
         if not gate or gate.miss(search.whole.fidelity):

@@ -51,11 +51,10 @@ class PaletteSearch:
         self._say, self._dataset = problem.say, evaluator.dataset
         self._executor = evaluator.session.executor(converted.target.backend, "Measuring")
         self._probe = PaletteProbe(converted.run.config, evaluator.criteria.logits)
-        home = evaluator.session.executor(converted.target.backend, "Measuring", evaluator.model.isolation)
-        profile = home.run(self._probe.profile, evaluator.model.spec, spread(self._dataset.samples, _WATCHED_CALLS))
-        self.allocator = Allocator(
-            profile.layers, targets.palettes(oldest_os) if profile.layers else [], converted.size
-        )
+        executor = evaluator.session.executor(converted.target.backend, "Measuring", evaluator.model.isolation)
+        profile = executor.run(self._probe.profile, evaluator.model.spec, spread(self._dataset.samples, _WATCHED_CALLS))
+        palettes = targets.palettes(oldest_os) if profile.layers else []
+        self.allocator = Allocator(profile.layers, palettes, converted.size)
         self.overflows = profile.overflows
         # A layer is followed by half the model, on average.
         self._work_of_a_layer = max(profile.work * len(self.allocator.palettes) / 2, 1)
@@ -67,9 +66,8 @@ class PaletteSearch:
     def samples(self) -> list[Sample]:
         """On which sensitivity is measured."""
         affordable = int(_WORK / self._work_of_a_layer / len(self.allocator.layers))
-        return spread(
-            self._dataset.calibration or self._dataset.samples, min(max(affordable, _FEWEST_CALLS), _MOST_CALLS)
-        )
+        calls = min(max(affordable, _FEWEST_CALLS), _MOST_CALLS)
+        return spread(self._dataset.calibration or self._dataset.samples, calls)
 
     @cached_property
     def noises(self) -> np.ndarray:
@@ -79,9 +77,8 @@ class PaletteSearch:
         for first in range(0, len(keys), step):
             which = f"layers {first + 1} to {min(first + step, len(keys))} of {len(keys)}"
             self._say(f"measuring {which} at each palette size, on {count(len(self.samples), 'call')}")
-            rows += self._executor.run(
-                self._probe.noise, self.samples, keys[first : first + step], self.allocator.palettes
-            )
+            batch = keys[first : first + step]
+            rows += self._executor.run(self._probe.noise, self.samples, batch, self.allocator.palettes)
         return np.array(rows)
 
     def fidelity(self, allocation: Allocation, samples: list[Sample]) -> Fidelity:

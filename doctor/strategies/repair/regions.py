@@ -11,12 +11,13 @@ from doctor.evaluation.float16 import halvable
 from doctor.models.graphs.model import OnnxModel
 from doctor.models.graphs.walk import CONTROL_FLOW
 from doctor.strategies.repair.passes.fused import REWRITES
+from probes.dtypes import FLOAT16_MAX
 from probes.onnx_graph.expression import MICROSOFT
-from probes.runtime.sweep.ranges import HALF_MAX, HARM_DB, Range
+from probes.runtime.sweep.ranges import HARM_DB, Range
 from probes.runtime.sweep.scales import RESIZES
 
 #: Other inputs give other values, so half of float16's range is left spare.
-_ROOMY = HALF_MAX / 2
+_ROOMY = FLOAT16_MAX / 2
 #: A tensor this small holds sizes or scales. It costs nothing in float32, and must be exact.
 _TINY = 8
 _MOVES = (
@@ -105,7 +106,7 @@ class Regions:
     def _too_large(self) -> set[str]:
         large = [name for name, seen in self._ranges.items() if seen.largest > _ROOMY]
         # A huge constant is a mask. These inputs may have masked nothing, and others will.
-        masks = [name for name, seen in self._ranges.items() if seen.largest_constant > HALF_MAX]
+        masks = [name for name, seen in self._ranges.items() if seen.largest_constant > FLOAT16_MAX]
         masked = self._spread(masks, lambda name: self._followers(name) if self._is(name, _PASSES_A_MASK) else ())
         return {*large, *masked, *(name for name, seen in self._ranges.items() if seen.largest_input > _ROOMY)}
 

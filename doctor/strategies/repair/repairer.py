@@ -128,9 +128,8 @@ class Repairer:
         enough = min(best, _FLOAT16_GOAL_DB, max(best - _MARGIN_DB, EXACT_DB if best >= EXACT_DB else 0))
         snr_db, halved, draft, changes = next(one for one in tried if one.snr_db >= enough)
         if snr_db < criteria.gate.snr_db:
-            raise _refusal(
-                f"in true float16 it reaches only {snr_db:.0f} dB", list(float16.hazards(graph, true.values.ranges))
-            )
+            hazards = list(float16.hazards(graph, true.values.ranges))
+            raise _refusal(f"in true float16 it reaches only {snr_db:.0f} dB", hazards)
         changes[f"Converted {count(len(halved), 'node')} to float16; inputs and outputs stay float32"] = []
         if kept := [graph.label(name) for name in float16.halvable(graph) if name not in halved]:
             changes[f"Kept {count(len(kept), 'node')} in float32, where the values need it"] = kept

@@ -24,7 +24,9 @@ from probes.api.faults import Fault
 from probes.api.models import ONNX, HubModel, ModelSpec, Target
 from probes.api.outcome import Status
 from probes.api.recipes import Quantizer
-from probes.backends import BACKENDS, home_of
+from probes.backends import BACKENDS, reference_backend
+
+_ON_INT8 = "int8 had every layer quantized and no inputs held out. `doctor optimize` holds some out, and spares layers."
 
 
 class CheckRequest(NamedTuple):
@@ -77,6 +79,8 @@ def _check(session: Session, model: Model, dataset: Dataset, request: CheckReque
     notes = [dataset.describe()]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
+    if any(one.target.quantization and one.fidelity for one, _ in met):
+        notes.append(_ON_INT8)
     return ModelResult("", paths, chosen, findings, sorted(planner.cells.values(), key=lambda one: one.cell[:3]), notes)
 
 
@@ -84,9 +88,10 @@ def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, co
     try:
         model = open_model(session, request.name, spec)
     except UnreadableModel as error:
-        home, has_weights = home_of(spec.format), os.path.isfile(f"{os.path.splitext(path_of(spec))[0]}.bin")
-        fault = Fault("model-fails" if has_weights else "missing-weights", gist(str(error), 400), target=home.title)
-        path = Path(home.name, "cpu", "float32", Status.UNSUPPORTED)
+        backend = reference_backend(spec.format)
+        has_weights = os.path.isfile(f"{os.path.splitext(path_of(spec))[0]}.bin")
+        fault = Fault("model-fails" if has_weights else "missing-weights", gist(str(error), 400), target=backend.title)
+        path = Path(backend.name, "cpu", "float32", Status.UNSUPPORTED)
         return ModelResult("", findings=faults.fold([(fault, path)], Severity.ERROR))
     inputs, names = request.inputs, [spec.name for spec in model.inputs]
     if component:  # in a pipeline the user's texts suit only the text encoders, and a shape only its own input

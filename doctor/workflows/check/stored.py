@@ -69,8 +69,7 @@ def check_folder(
     """By the component of a pipeline. Any other result is one part, with no name."""
     names = manifest.read(folder).components
     if component and component not in names:
-        raise UsageError(
-            f"{folder} has no component '{component}'." + (f" It has: {', '.join(names)}." if names else "")
-        )
+        hint = f" It has: {', '.join(names)}." if names else ""
+        raise UsageError(f"{folder} has no component '{component}'.{hint}")
     parts = {name: os.path.join(folder, name) for name in names if component in (None, name)} or {"": folder}
     return {name: _check(session, place, request, name, trust) for name, place in parts.items()}

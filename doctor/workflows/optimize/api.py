@@ -47,22 +47,23 @@ def _as_file(session: Session, model: Any) -> str:
 
 
 def _parts(item: Any) -> dict[Any, Any]:
-    return (
-        dict(item) if isinstance(item, Mapping) else dict(enumerate(item if isinstance(item, tuple | list) else [item]))
-    )
+    positional = item if isinstance(item, tuple | list) else [item]
+    return dict(item) if isinstance(item, Mapping) else dict(enumerate(positional))
 
 
 def _tensors_only(items: list[Any]) -> list[Any]:
     """A module's other arguments become constants, so every call must have the first one's."""
     plain = (bool, int, float, str, type(None))
     constants = {key: value for key, value in _parts(items[0]).items() if isinstance(value, plain)}
+    if not constants:
+        return items
     found = []
-    for number, item in enumerate(items if constants else ()):
+    for number, item in enumerate(items):
         parts = _parts(item)
         if any(parts.pop(key, ...) != value for key, value in constants.items()):
             raise UsageError(f"item {number} of the inputs differs from the first in an argument that is no tensor.")
         found.append(parts if isinstance(item, Mapping) else tuple(parts.values()))
-    return found or items
+    return found
 
 
 def _registered(model: Any, items: list[Any], cleanup: ExitStack) -> LiveModel:

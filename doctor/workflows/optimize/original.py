@@ -38,9 +38,8 @@ def _unverifiable(evaluator: Evaluator, why: str, sample: Sample) -> ModelResult
     """With what ``check`` finds on that sample."""
     findings, alone = [], evaluator.on_sample(sample)
     if alone.original_run:
-        original = alone.explain(alone.evaluate(Candidate(alone.home)))
-        met = ((fault, original.path()) for fault in (*original.faults, *original.warnings))
-        findings = faults.fold(met, Severity.ERROR, alone.session.environment, alone.dataset.origin is Origin.SYNTHETIC)
+        original = alone.explain(alone.evaluate(Candidate(alone.reference_target)))
+        findings = [one._replace(severity=Severity.ERROR) for one in alone.findings([(original, original.path())])]
     return ModelResult(f"cannot be optimized: {why}" + (f" on {sample.name}" if sample.name else ""), findings=findings)
 
 
@@ -55,7 +54,7 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
             f"{model.name} runs on other inputs, and not on {run.failed[0].name}: {gist(run.error.message, 300)}"
         )
     for sample in samples:
-        if not evaluator.reference or not os.path.exists(sample.expected):
+        if not evaluator.reference_method or not os.path.exists(sample.expected):
             return _unverifiable(evaluator, "the original does not run", sample)
         outputs = npz.load(sample.expected)
         if any(np.isnan(values).any() for values in outputs.values() if values.dtype.kind == "f"):
@@ -71,11 +70,11 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
 
 def frozen_sizes(evaluator: Evaluator) -> list[Finding]:
     """A graph that fails at sizes that it declares. Its result is no worse for that, and keeps the fault."""
-    model, home = evaluator.model, evaluator.home
+    model, reference = evaluator.model, evaluator.reference_target
     failed = [
         sample for sample in evaluator.dataset.edge_cases if sample.resized and not os.path.exists(sample.expected)
     ]
     if not (model.graph and failed and evaluator.original_run and not evaluator.original_run.error):
         return []
-    found = culprits.classify(model.graph, home, evaluator.sweeps.culprits(model, home, failed[:1], {}))
-    return faults.fold(((fault, path_for(home, Status.OK)) for fault in found), Severity.WARNING)
+    found = culprits.classify(model.graph, reference, evaluator.sweeps.culprits(model, reference, failed[:1], {}))
+    return faults.fold(((fault, path_for(reference, Status.OK)) for fault in found), Severity.WARNING)

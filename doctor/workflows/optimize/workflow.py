@@ -30,7 +30,7 @@ from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import Session
 from probes.api.models import BATCH, HubModel, LiveModel, ModelFunction, ModelSpec
-from probes.api.outcome import Status
+from probes.api.outcome import RIGHT, Status
 from probes.backends import BACKENDS
 from probes.backends.coreml import BACKEND as COREML
 
@@ -87,9 +87,9 @@ def _with_only_the_batch(problem: Problem, result: ModelResult) -> Problem | Non
     """Eager torch takes more sizes than an export does. If none kept all the axes that were guessed, give those up."""
     evaluator, spec = problem.evaluator, problem.evaluator.model.spec
     guessed = isinstance(spec, ModelFunction | LiveModel) or (isinstance(spec, HubModel) and spec.recorded_arguments)
-    exported = [path.status for path in result.paths if path.backend != evaluator.home.backend]
+    exported = [path.status for path in result.paths if path.backend != evaluator.reference_target.backend]
     tried = set(exported) - {Status.SKIPPED, Status.UNAVAILABLE}
-    if not guessed or not tried or tried & {Status.OK, Status.EMULATED, Status.UNVERIFIED}:
+    if not guessed or not tried or tried & set(RIGHT):
         return None
     inputs = axes.keeping(evaluator, {BATCH})
     if inputs == evaluator.model.inputs or axes.varying(evaluator) - {BATCH}:
@@ -126,7 +126,7 @@ def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -
     for name, (model, dataset) in parts.items():
         folder = os.path.join(draft, name) if name else draft
         os.makedirs(folder, exist_ok=True)
-        evaluator = Evaluator(session, model, dataset.split(model), request.criteria, _TURNS, as_meant=True)
+        evaluator = Evaluator(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
         problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name))
         result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
         yield name, result._replace(findings=[*result.findings, *warnings[name]])

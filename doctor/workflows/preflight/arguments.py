@@ -22,9 +22,8 @@ def float_dtype(dtype: object) -> str:
     name = dtypes.canonical(dtype)
     if name not in dtypes.FLOATS:
         hint = "" if name in dtypes.ALL else suggestion(name, dtypes.FLOATS)
-        raise UsageError(
-            f"'{dtype}' is no dtype to run a torch model in. {hint or 'Known: ' + ', '.join(dtypes.FLOATS) + '.'}"
-        )
+        hint = hint or f"Known: {', '.join(dtypes.FLOATS)}."
+        raise UsageError(f"'{dtype}' is no dtype to run a torch model in. {hint}")
     return name
 
 

@@ -61,9 +61,8 @@ class _Pass:
 
     def _check(self, index: int, value: Any) -> None:
         if value is None:
-            self.faults.add(
-                index, "transform-returns-none", "the transform returns None." if self._transform else "it is None."
-            )
+            detail = "the transform returns None." if self._transform else "it is None."
+            self.faults.add(index, "transform-returns-none", detail)
             return
         arrays, item_faults = self._checker.check(value)
         for kind, detail, name, code in item_faults:
@@ -71,9 +70,8 @@ class _Pass:
         self.values.add(index, arrays)
         if self._to_compare and not self.faults.has(index):
             self._to_compare = False
-            self.comparison = self._overrides.compare(
-                self._checker.model, dict(value) if isinstance(value, Mapping) else value
-            )
+            plain = dict(value) if isinstance(value, Mapping) else value
+            self.comparison = self._overrides.compare(self._checker.model, plain)
 
     def take(self, index: int, item: Any) -> None:
         if self._transform is None:

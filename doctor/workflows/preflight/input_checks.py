@@ -31,9 +31,8 @@ def _shape(shape: tuple[int, ...], spec: TensorSpec) -> ItemFault:
         for order, words in _LAYOUTS.get(len(batched), {}).items():
             if spec.fits(tuple(batched[position] for position in order)):
                 lacks = ", and no batch axis" if axis else ""
-                return ItemFault(
-                    "data-layout", f"{given}: {words}{lacks}.", spec.name, f"x = np.transpose(x{axis}, {order})"
-                )
+                code = f"x = np.transpose(x{axis}, {order})"
+                return ItemFault("data-layout", f"{given}: {words}{lacks}.", spec.name, code)
     return ItemFault("data-shape", f"{given}.", spec.name)
 
 
@@ -70,7 +69,6 @@ class InputChecker:
     def __init__(
         self, specs: Sequence[TensorSpec], rescaled: set[str], aliases: Mapping[Any, str] | None = None
     ) -> None:
-        self.specs = specs
         self.rescaled = rescaled
         self._by_name = {spec.name: spec for spec in specs}
         self._needed = [spec.name for spec in specs if not spec.optional]

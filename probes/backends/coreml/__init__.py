@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from probes.api.backend import Backend, RunnerOptions
-from probes.api.models import Format, Settings
+from probes.api.models import Format, RunnerSettings
 
 if TYPE_CHECKING:
     from probes.api.recipes import Recipe
@@ -55,7 +55,7 @@ class CoreMl(Backend):
 
         return (Convert(),)
 
-    def settings(self, options: RunnerOptions) -> Settings:
+    def settings(self, options: RunnerOptions) -> RunnerSettings:
         """Core ML chooses its own threads."""
         return {"compute_units": "CPU_ONLY", "inputs": options.inputs}
 

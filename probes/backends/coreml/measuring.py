@@ -19,10 +19,11 @@ from probes.backends.coreml import naming, palettes, program
 from probes.backends.coreml.recipes import Layer, Profile
 from probes.backends.coreml.replay import Replay
 from probes.backends.torch import loaders
+from probes.dtypes import FLOAT16_MAX
 from probes.reference.layers import softmax
 from probes.runtime import fidelity, npz
 
-_HALF, _LARGEST_HALF = import_module("coremltools.converters.mil.mil.types").fp16, 65504.0
+_HALF = import_module("coremltools.converters.mil.mil.types").fp16
 #: The softer odds let more classes count, so that a few inputs rank the layers as many would.
 _TEMPERATURE = 2.0
 _MOST_THREADS = 6
@@ -53,7 +54,7 @@ def profile(config: RunnerConfig, original: ModelSpec, samples: Sequence[Sample]
     def watch(op: Any, values: program.Values) -> None:
         work.append(opened.work(op, values))
         for result in (values[output.name] for output in op.outputs if output.dtype == _HALF):
-            if result.numel() and result.nan_to_num(0, 0, 0).abs().max() > _LARGEST_HALF:
+            if result.numel() and result.nan_to_num(0, 0, 0).abs().max() > FLOAT16_MAX:
                 overflows.append(f"{op.name} ({op.op_type})")
 
     with _side_by_side():
@@ -71,7 +72,7 @@ def fidelity_with(
     path = path_of(config.model)
     replay = Replay(config, {name: torch.from_numpy(palettes.rounded(path, name, size)) for name, size in bits.items()})
 
-    def run(sample: Sample) -> fidelity.Run:
+    def run(sample: Sample) -> fidelity.Comparison:
         feeds = npz.load(sample.inputs)
         return feeds, npz.load(sample.expected), replay(feeds)
 

@@ -11,10 +11,10 @@ from probes.api.recipes import Artifact, BuildRequest, Layers, Quantizer
 from probes.runtime import layers, npz
 
 _ROLES = {
-    "MatMul": layers.PRODUCT,
+    "MatMul": layers.MATMUL,
     "Convolution": layers.CONVOLUTION,
     "GroupConvolution": layers.CONVOLUTION,
-    "Gather": layers.TABLE,
+    "Gather": layers.EMBEDDING,
 }
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from probes import dtypes
 from probes.api.backend import Backend, Device, RunnerOptions
-from probes.api.models import ONNX, Settings
+from probes.api.models import ONNX, RunnerSettings
 
 if TYPE_CHECKING:
     from probes.api.recipes import Quantizer
@@ -56,7 +56,7 @@ class OnnxRuntime(Backend):
 
         return (DynamicInt8(),)
 
-    def settings(self, options: RunnerOptions) -> Settings:
+    def settings(self, options: RunnerOptions) -> RunnerSettings:
         return {"providers": provider_chain(options.device.description), "threads": options.threads}
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:

@@ -11,7 +11,7 @@ from probes.api.models import ONNX, ModelSpec, Quantization
 from probes.api.recipes import Artifact, BuildRequest, Layers, Quantizer
 from probes.runtime import layers
 
-_ROLES = {"MatMul": layers.PRODUCT, "Gemm": layers.PRODUCT, "Gather": layers.TABLE}
+_ROLES = {"MatMul": layers.MATMUL, "Gemm": layers.MATMUL, "Gather": layers.EMBEDDING}
 _MOST_PROTOBUF_BYTES = 2_000_000_000
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from probes import dtypes
 from probes.api.backend import Backend, Device, RunnerOptions, path_of
-from probes.api.models import ONNX, OPENVINO_IR, ModelSpec, Settings, Signature
+from probes.api.models import ONNX, OPENVINO_IR, ModelSpec, RunnerSettings, Signature
 
 if TYPE_CHECKING:
     from probes.api.recipes import Quantizer, Recipe
@@ -61,7 +61,7 @@ class OpenVino(Backend):
 
         return (Int8Weights(),)
 
-    def settings(self, options: RunnerOptions) -> Settings:
+    def settings(self, options: RunnerOptions) -> RunnerSettings:
         config = {"PERFORMANCE_HINT": "LATENCY", **precision_hint(options.device.name, options.dtype)}
         if options.device.name == "cpu":
             config["INFERENCE_NUM_THREADS"] = str(options.threads)

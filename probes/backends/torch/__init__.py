@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from probes import dtypes
 from probes.api.backend import Backend, Device, RunnerOptions
 from probes.api.faults import Fault
-from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, Settings, Signature, Target
+from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, RunnerSettings, Signature, Target
 
 if TYPE_CHECKING:
     from probes.api.recipes import Recipe
@@ -52,7 +52,7 @@ class Torch(Backend):
 
         return SaveTrace(), SaveProgram(), SaveCode()
 
-    def settings(self, options: RunnerOptions) -> Settings:
+    def settings(self, options: RunnerOptions) -> RunnerSettings:
         device, dtype, threads, inputs, original, _ = options
         builder = {"function": original.function} if isinstance(original, ModelFunction) else {}
         return {"device": device.name, "dtype": dtype, "threads": threads, "inputs": inputs, **builder}

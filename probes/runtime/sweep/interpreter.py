@@ -10,7 +10,7 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from probes.api.errors import BackendError, message_of
-from probes.api.outcome import Status
+from probes.api.outcome import Stage, Status
 from probes.dtypes import FLOATS
 from probes.onnx_graph import types
 from probes.runtime.sweep import control, substitutes
@@ -31,7 +31,7 @@ _SIGN_BLIND = ("Where", "Equal", "Pad", "Trilu", "Add", "Sub", "Mul", "CumSum", 
 
 
 class Failure(NamedTuple):
-    stage: str | None
+    stage: Stage | None
     message: str
     #: The first other dtype in which the node runs, if there is one.
     works_as: str | None = None

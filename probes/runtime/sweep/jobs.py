@@ -14,7 +14,7 @@ from probes.api.errors import BackendError
 from probes.api.models import ONNX, Target
 from probes.api.outcome import Status
 from probes.api.trials import Sample
-from probes.backends import BACKENDS, home_of
+from probes.backends import BACKENDS, reference_backend
 from probes.onnx_graph import wire
 from probes.runtime import loading, npz
 from probes.runtime.sweep import substitutes
@@ -24,7 +24,7 @@ from probes.runtime.sweep.plan import Plan, Step
 from probes.runtime.sweep.ranges import Range, Ranges
 
 #: The runtime whose values stand in for those of another, and which ranges and references come from.
-STEADY = (home_of(ONNX).name, "cpu")
+STEADY = (reference_backend(ONNX).name, "cpu")
 _NAME_BYTES = 1024
 
 
@@ -60,6 +60,8 @@ class Culprits(NamedTuple):
     failures: dict[str, tuple[Failure, Sample]]
     #: By value: the shape that it had.
     shapes: dict[str, list[int]]
+    #: What ended the sweep before its last node.
+    error: BackendError | None = None
 
 
 def _announce(file: IO[bytes], name: str) -> None:

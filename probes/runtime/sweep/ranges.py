@@ -8,11 +8,11 @@ from typing import Any, Callable, NamedTuple
 import numpy as np
 
 from probes.api.trials import PERFECT
+from probes.dtypes import FLOAT16_MAX
 from probes.runtime.fidelity import snr
 from probes.runtime.sweep.engine import Operand
 from probes.runtime.sweep.plan import Step
 
-HALF_MAX = 65504.0
 #: Below this many dB a value or a node's result counts as harmed by rounding.
 HARM_DB = 20.0
 
@@ -104,7 +104,7 @@ class Ranges:
         computed = [
             (old.value, new.value) for old, new in zip(operands, rounded) if not old.weight and _is_float(old.value)
         ]
-        if _largest([*values, *results]) > HALF_MAX or any(snr(*pair) < HARM_DB for pair in computed):
+        if _largest([*values, *results]) > FLOAT16_MAX or any(snr(*pair) < HARM_DB for pair in computed):
             return Range()  # the harm was done before this node, or is overflow
         again = self._rerun(step, rounded) or [None] * len(results)
         agreement = min((_agreement(step, *pair) for pair in zip(results, again)), default=PERFECT)

@@ -6,6 +6,11 @@ import sys
 import numpy as np
 import pytest
 
+from matrix.executor import Executor
+from probes.api.errors import BackendError
+from probes.api.outcome import Status
+from probes.runtime.sweep import jobs
+
 #: In float16 the product overflows, and the division brings it back. A CPU that computes in float32 hides that.
 OVERFLOWS = "g (float[n, 8] x) => (float[n, 8] y) { p = MatMul(x, w)  y = Div(p, k) }"
 #: The export keeps only the branch that the example took.
@@ -44,3 +49,41 @@ def test_the_command_itself_imports_no_backend(model, normal, tmp_path, command)
     )
     done = subprocess.run([sys.executable, "-c", code, *command, path], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_int8_that_needs_all_8_bits_gets_one_verdict(run, model, normal, tmp_path):
+    """One large row sets the scales, and leaves the others 17 dB in 7 bits and 23 dB in 8."""
+    weight = normal(256, 256)
+    weight[0] = 32
+    path = model("g (float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=weight)
+    (tmp_path / "data").mkdir()
+    for number in range(16):
+        np.savez(tmp_path / "data" / f"{number}.npz", x=normal(8, 256) * (np.arange(256) > 0))
+    arguments = (path, "--inputs", tmp_path / "data", "--backend", "onnxruntime", "--device", "cpu", "--dtype", "int8")
+    assert run("check", *arguments).code == run("optimize", *arguments, "-o", tmp_path / "out").code
+
+
+def test_a_first_output_of_texts_is_verified_like_any_other(run, model, normal, tmp_path):
+    text = """g (float[n, 8] x) => (string[n] label, float[n, 2] p) {
+        p = MatMul(x, w)
+        top = ArgMax<axis = 1, keepdims = 0>(p)
+        label = ai.onnx.ml.CategoryMapper<cats_int64s = [0, 1], cats_strings = ["no", "yes"]>(top)
+    }"""
+    arguments = (model(text, w=normal(8, 2)), "--backend", "onnxruntime", "--device", "cpu")
+    assert run("optimize", *arguments, "--dtype", "float32", "-o", tmp_path / "out")["chosen"]["snr_db"] > 100
+    assert run("repair", *arguments, "-o", tmp_path / "out.onnx")["snr_db"] > 100
+
+
+def test_a_float16_sweep_that_does_not_finish_is_no_tick(check, model, normal, monkeypatch):
+    usual = Executor.run
+
+    def hanging(self, function, *arguments):
+        if function is jobs.culprits:
+            raise BackendError(Status.TIMEOUT, "run", "no answer in 600 s")
+        return usual(self, function, *arguments)
+
+    path = model("g (float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    assert check(path, "--dtype", "float16").code == 0
+    monkeypatch.setattr(Executor, "run", hanging)
+    said = check(path, "--dtype", "float16")
+    assert (said.code, said.statuses["onnxruntime/cpu/float16"]) == (1, "timeout")

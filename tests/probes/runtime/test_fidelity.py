@@ -17,7 +17,7 @@ def test_padded_positions_do_not_count():
     true = np.ones((1, 3, 2))
     other = true + np.array([0, 0, np.nan]).reshape(1, 3, 1)
     assert measure([({"attention_mask": np.array([[1, 1, 0]])}, {"h": true}, {"h": other})]).snr_db == PERFECT
-    assert "NaN" in measure([({}, {"h": true}, {"h": other})]).fault
+    assert "NaN" in measure([({}, {"h": true}, {"h": other})]).mismatch
 
 
 def test_logits_are_compared_after_softmax():

@@ -2,14 +2,14 @@
 
 from doctor.diagnosis.logs.kind import INSTALL, SYMPTOM, USUAL, Kind, Named, Values
 from doctor.diagnosis.logs.kinds.commands import pip
-from matrix.atlas import order
+from matrix.atlas import parse_version
 
 #: No lossy model comes near it, so a higher PSNR is that of equal outputs.
 _IDENTICAL_DB = 150
 
 
 def _is_unreachable(values: Values) -> bool:
-    return "number" not in values or _IDENTICAL_DB <= order(values["number"])[0] < 1000
+    return "number" not in values or _IDENTICAL_DB <= parse_version(values["number"])[0] < 1000
 
 
 KINDS = [

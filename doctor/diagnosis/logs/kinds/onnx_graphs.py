@@ -7,14 +7,14 @@ from doctor.diagnosis import releases
 from doctor.diagnosis.logs.kind import Kind, Problem
 from doctor.diagnosis.logs.kinds.commands import CHECK, REPAIR, pip
 from doctor.diagnosis.logs.kinds.onnxruntime import cells
-from matrix.atlas import order
+from matrix.atlas import parse_version
 
 _INVALID_TYPE = "Type 'tensor({dtype})' of input parameter ({detail}) of operator ({op}) in node ({node}) is invalid"
 
 
 def _runtime_for(kind: str) -> Callable[[Problem], releases.Advice]:
     def advise(problem: Problem) -> releases.Advice:
-        numbers = [order(number)[0] for number in problem.all(kind)]
+        numbers = [parse_version(number)[0] for number in problem.all(kind)]
         known = numbers and not problem.near("domainai.onnx.ml|domaincom")
         return releases.for_format(kind, max(numbers)) if known else releases.Advice()
 

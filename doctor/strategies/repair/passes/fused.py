@@ -40,9 +40,8 @@ def nhwc_conv(b: Builder, x: Value, w: Value, bias: Maybe = None, **given: Any) 
 def group_norm(b: Builder, x: Value, gamma: Value, beta: Value, **given: Any) -> list[Value]:
     groups, channels_last = given["groups"], given.get("channels_last", 1)
     planar = b.Transpose(x, perm=_first(4)) if channels_last else x
-    normal = b.InstanceNormalization(
-        b.Reshape(planar, [0, groups, -1]), [1.0] * groups, [0.0] * groups, epsilon=given.get("epsilon", 1e-5)
-    )
+    grouped = b.Reshape(planar, [0, groups, -1])
+    normal = b.InstanceNormalization(grouped, [1.0] * groups, [0.0] * groups, epsilon=given.get("epsilon", 1e-5))
     y = b.Reshape(normal, b.Shape(planar))
     scale, shift = (b.Reshape(b.cast(value), [-1] if channels_last else [-1, 1, 1]) for value in (gamma, beta))
     y = b.Add(b.Mul(b.Transpose(y, perm=_last(4)) if channels_last else y, scale), shift)

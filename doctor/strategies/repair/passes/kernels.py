@@ -48,9 +48,8 @@ def _gemm(b: Builder, x: ir.Value, y: ir.Value, z: ir.Value | None, **given: flo
     factors = [given.get("alpha", 1.0), given.get("beta", 1.0)]
     if b.dtype not in FLOATS and any(factor != int(factor) for factor in factors):
         raise CannotRewrite("it scales integers by a fraction")
-    product = b.MatMul(
-        *(b.Transpose(value) if given.get(flag) else value for value, flag in ((x, "transA"), (y, "transB")))
-    )
+    operands = [b.Transpose(value) if given.get(flag) else value for value, flag in ((x, "transA"), (y, "transB"))]
+    product = b.MatMul(*operands)
     terms: list[Any] = [
         term if term is None or factor == 1 else b.Mul(term, b.const(factor))
         for term, factor in zip((product, z), factors, strict=True)
@@ -65,9 +64,8 @@ def _rewrite(editor: GraphEditor, node: ir.Node, rewrite: fused.Rewrite) -> None
         raise CannotRewrite("the type of its input is not known")
     builder = Builder(editor, node, dtype)
     try:
-        results = rewrite(
-            builder, *node.inputs, **{name: attribute.value for name, attribute in node.attributes.items()}
-        )
+        attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+        results = rewrite(builder, *node.inputs, **attributes)
     except (TypeError, KeyError) as error:
         raise CannotRewrite(f"it has inputs or attributes that its op does not define ({error})") from error
     editor.replace(node, builder.nodes, results)
@@ -116,12 +114,10 @@ def spell_out(editor: GraphEditor, node: ir.Node) -> bool:
     known: dict[str, ir.Value | None] = {"": None, **{value.name or "": value for value in node.inputs if value}}
     nodes = []
     for inner in definition:
-        nodes.append(
-            editor.new_node(node.name or "", inner.op_type, [known[name] for name in inner.input], len(inner.output))
-        )
-        nodes[-1].attributes.update(
-            {attribute.name: ir.serde.deserialize_attribute(attribute) for attribute in inner.attribute}
-        )
+        inputs = [known[name] for name in inner.input]
+        nodes.append(editor.new_node(node.name or "", inner.op_type, inputs, len(inner.output)))
+        for attribute in inner.attribute:
+            nodes[-1].attributes[attribute.name] = ir.serde.deserialize_attribute(attribute)
         known.update((name, value) for name, value in zip(inner.output, nodes[-1].outputs, strict=True) if name)
     editor.note(f"Spelled out {node.op_type} as ONNX defines it", node)
     editor.replace(node, nodes, [known.get(value.name or "") for value in node.outputs])  # type: ignore[misc]

@@ -36,9 +36,8 @@ def _store_in_half(value: ir.Value) -> bool:
     if producer and producer.op_type == "Constant" and "sparse_value" not in producer.attributes:
         retarget(producer, HALF)
     elif tensor is not None and not producer and not value.is_graph_input():
-        value.const_value = ir.LazyTensor(
-            lambda: _read_in_half(tensor), ir.DataType.FLOAT16, ir.Shape(tensor.shape.numpy()), name=value.name
-        )
+        shape = ir.Shape(tensor.shape.numpy())
+        value.const_value = ir.LazyTensor(lambda: _read_in_half(tensor), ir.DataType.FLOAT16, shape, name=value.name)
         value.dtype = ir.DataType.FLOAT16
     else:
         return False

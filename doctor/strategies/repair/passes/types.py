@@ -13,9 +13,8 @@ from doctor.models.graphs.types import SETTERS
 from doctor.models.graphs.walk import CONTROL_FLOW
 from doctor.strategies.repair.passes import scales
 from probes.api.faults import Fault
-from probes.dtypes import FLOATS
+from probes.dtypes import FLOAT16_MAX, FLOATS
 from probes.onnx_graph import types as spelling
-from probes.runtime.sweep.ranges import HALF_MAX
 from probes.runtime.sweep.scales import RESIZES, position_of_scales
 
 _MASK = -1e8
@@ -28,7 +27,7 @@ def converted(tensor: ir.TensorProtocol, dtype: str) -> np.ndarray:
     if dtype == "float16" and values.dtype.kind == "f":
         if values.size == 1:
             values = np.sign(values) * np.maximum(np.abs(values), _SMALLEST_HALF)
-        return np.where(np.isfinite(values), np.clip(values, -HALF_MAX, HALF_MAX), values).astype(wanted)
+        return np.where(np.isfinite(values), np.clip(values, -FLOAT16_MAX, FLOAT16_MAX), values).astype(wanted)
     if values.dtype.kind in "iu" and not np.array_equal(values.astype(wanted).astype(values.dtype), values):
         raise CannotRewrite(f"its constant does not fit {dtype}")
     return values.astype(wanted)
@@ -50,7 +49,7 @@ def retarget(node: ir.Node, dtype: str) -> None:
 def _too_large_for_half(tensor: ir.TensorProtocol) -> bool:
     """A hugely negative constant is a mask, for which the lowest float16 does as well."""
     values = tensor.numpy().astype(np.float64)
-    return bool(((np.abs(values) > HALF_MAX) & (values > _MASK) & np.isfinite(values)).any())
+    return bool(((np.abs(values) > FLOAT16_MAX) & (values > _MASK) & np.isfinite(values)).any())
 
 
 def _compute_wider(editor: GraphEditor, node: ir.Node, dtype: str) -> None:
