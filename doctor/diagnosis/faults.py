@@ -34,7 +34,7 @@ def _of_graph(faults: Sequence[Fault], repair: str) -> Finding:
     examples: dict[tuple[str, str], str] = {}
     for fault in (fault for fault in faults if fault.detail):
         examples.setdefault((fault.op, fault.dtype), f"{fault.place}: {gist(fault.detail, 260)}".removeprefix(": "))
-    words = {"target": first.target, "ops": ops, "nodes": count(len(places), "node")}
+    words = {"target": first.target, "ops": ops, "nodes": count(len(places), "node") if places else "the model"}
     finding = entry.finding(first.kind, words, list(examples.values())[:_EXAMPLES])
     if all(fault.works_as for fault in faults):
         finding = finding._replace(fix=f"{finding.fix} It runs {_fallbacks(faults)} (checked).")

@@ -167,8 +167,8 @@ class Evaluator:
         if hazards := self.hazards(model, target):
             return evaluation.fail(Status.WRONG, hazards)
         if trial.fidelity and (miss := criteria.miss(self.model, target, trial)):
-            detail = f"In {target.dtype}, {trial.fidelity.describe()}"
-            detail += "." if trial.fidelity.mismatch else f": {miss}."
+            usual = "" if trial.fidelity.mismatch else f" On the usual inputs, {trial.fidelity.describe()}."
+            detail = f"In {target.dtype}: {miss}.{usual}"
             return evaluation.fail(Status.WRONG, [Fault("inaccurate", detail, target=title)], miss)
         evaluation.status = Status.UNVERIFIED if replayed else Status.EMULATED if evaluation.runs_as else Status.OK
         return evaluation

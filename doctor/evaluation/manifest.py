@@ -57,6 +57,7 @@ def _stays_inside(name: object) -> bool:
 def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
     file, path = ModelFile(os.path.join(folder, fields["model"]), _STORED), fields["path"]
     inputs = [TensorSpec(**spec) for spec in fields["inputs"]]
+    inputs = [spec._replace(dtype="string") if spec.dtype == "object" else spec for spec in inputs]
     return StoredModel(
         RunnerConfig(fields["runtime"], file, fields["settings"], tuple(fields["outputs"])),
         tuple(spec._replace(dims=None if spec.dims is None else tuple(spec.dims)) for spec in inputs),

@@ -76,7 +76,8 @@ class Planner:
 
     @property
     def heavy_ops(self) -> list[str]:
-        return [op for op in HEAVY_OPS if op in self.ops] or self.ops
+        """With none, all its ops stand in, and one that every backend has: a repair may replace the others."""
+        return [op for op in HEAVY_OPS if op in self.ops] or [*self.ops, HEAVY_OPS[0]]
 
     def outcomes(self, target: Target, ops: Sequence[str]) -> list[Outcome]:
         """Runs these cells, and keeps them for the report."""
@@ -119,7 +120,7 @@ class Planner:
             plan = plan._replace(runs_as=emulated[0].runs_as) if emulated and 2 * len(emulated) >= len(heavy) else plan
         if reason := self.rule_out_by_cells(plan):
             return plan._replace(reason=reason)
-        if plan.runs_as and (self.needs_gain or self.evaluator.criteria.native):
+        if plan.runs_as and self.needs_gain:
             return plan._replace(reason=f"no gain: {emulated[0].cell.id} runs as {plan.runs_as}")
         return plan
 

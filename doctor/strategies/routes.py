@@ -63,11 +63,8 @@ class RouteSearch:
         return second if second.is_right else first
 
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
-        """float16 on a backend whose graph must say so. Only the cells can tell whether it would be emulated."""
-        evaluation = self.evaluate(Candidate(plan.target, base.candidate.recipes))
-        if evaluation.is_right and plan.runs_as:
-            evaluation.status, evaluation.runs_as = Status.EMULATED, plan.runs_as
-        return evaluation
+        """float16 on a backend whose graph must say so."""
+        return self.evaluate(Candidate(plan.target, base.candidate.recipes))
 
     def run(self, plan: Plan) -> Evaluation:
         target, backend = plan.target, BACKENDS[plan.target.backend]
@@ -82,6 +79,8 @@ class RouteSearch:
             return self.without_base(plan, base)
         if plan.quantizer:
             return self.quantized(plan, base, plan.quantizer)
-        if backend.needs_typed_graph:
-            return self.retyped(plan, base)
-        return self.evaluate(Candidate(target, base.candidate.recipes))
+        as_it_is = Candidate(target, base.candidate.recipes)
+        evaluation = self.retyped(plan, base) if backend.needs_typed_graph else self.evaluate(as_it_is)
+        if evaluation.status is Status.OK and plan.runs_as:  # the cells know what a runtime may not tell
+            evaluation.status, evaluation.runs_as = Status.EMULATED, plan.runs_as
+        return evaluation

@@ -26,7 +26,7 @@ from probes.api.outcome import Status
 from probes.api.recipes import Quantizer
 from probes.backends import BACKENDS, reference_backend
 
-_ON_INT8 = "int8 had every layer quantized and no inputs held out. `doctor optimize` holds some out, and spares layers."
+_ON_INT8 = "In int8, all layers were quantized and no input was held out. `doctor optimize` can do better on both."
 
 
 class CheckRequest(NamedTuple):

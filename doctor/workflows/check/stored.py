@@ -44,7 +44,8 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
     findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
     fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
-    return ModelResult("", [path], None, [finding._replace(fix=fix) for finding in findings], notes=notes)
+    findings = [one if one.id == "frozen-size" else one._replace(fix=fix) for one in findings]
+    return ModelResult("", [path], None, findings, notes=notes)
 
 
 def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:

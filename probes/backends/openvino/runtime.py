@@ -53,6 +53,10 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
     return {dtypes.canonical(_text(info["runtimePrecision"])) for info in work} & set(dtypes.ALL)
 
 
+def fell_back_to_float32(compiled: Any) -> bool:
+    return bool(compiled.get_property("INFERENCE_PRECISION_HINT") == api.Type.f32)
+
+
 def _text(value: Any) -> str:
     return str(value.value if hasattr(value, "value") else value)
 

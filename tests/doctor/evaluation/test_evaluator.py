@@ -87,3 +87,23 @@ def test_a_float16_sweep_that_does_not_finish_is_no_tick(check, model, normal, m
     monkeypatch.setattr(Executor, "run", hanging)
     said = check(path, "--dtype", "float16")
     assert (said.code, said.statuses["onnxruntime/cpu/float16"]) == (1, "timeout")
+
+
+def test_a_float16_model_is_native_or_emulated_alike_in_both(run, model, normal, tmp_path):
+    """Compiled for a fixed size, the cast of its output looks like a layer that computes in float16."""
+    path = model("g (float16[n, 64] x) => (float16[n, 64] y) { y = MatMul(x, w) }", w=normal(64, 64, dtype="float16"))
+    target = ("--backend", "openvino", "--device", "cpu")
+    checked, optimized = run("check", path, *target), run("optimize", path, *target, "-o", tmp_path / "out")
+    assert checked.statuses == optimized.statuses == run("check", tmp_path / "out").statuses
+
+
+def test_an_emulated_path_under_native_is_a_no_and_not_a_usage_error(check, model, normal):
+    path = model("g (float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    said = check(path, "--dtype", "float16", "--native")
+    assert (said.code, said.statuses["onnxruntime/cpu/float16"]) in [(1, "emulated"), (0, "ok")]
+
+
+def test_a_result_that_takes_texts_is_checked_on_texts(run, model, tmp_path):
+    path = model("g (string[n] x) => (string[n] y) { y = Identity(x) }")
+    assert run("optimize", path, "--backend", "onnxruntime", "--device", "cpu", "-o", tmp_path / "out").code == 0
+    assert run("check", tmp_path / "out").code == 0
