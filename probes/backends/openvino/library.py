@@ -48,8 +48,8 @@ class OpenVinoLibrary(Library):
         assert isinstance(runner, CompiledRunner)
         asked = target.kernel_dtype
         # A CPU that lacks the dtype says so here. Its layers may not: a cast of an output looks like work in it.
-        if target.device == "cpu" and asked in dtypes.HALVES and runtime.fell_back_to_float32(runner.compiled):
-            return Placement("float32")
+        if target.device == "cpu" and asked in dtypes.HALVES and runtime.own_precision(runner.compiled) != asked:
+            return Placement(runtime.own_precision(runner.compiled))
         used = runtime.precisions(runner.compiled, target.device, asked)
         if used & ({"int8", "uint8"} if asked == "int8" else {asked}):
             return None

@@ -53,8 +53,9 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
     return {dtypes.canonical(_text(info["runtimePrecision"])) for info in work} & set(dtypes.ALL)
 
 
-def fell_back_to_float32(compiled: Any) -> bool:
-    return bool(compiled.get_property("INFERENCE_PRECISION_HINT") == api.Type.f32)
+def own_precision(compiled: Any) -> str:
+    """The one that the device took for the whole model, which may not be the one that it was asked for."""
+    return dtypes.canonical(compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name())
 
 
 def _text(value: Any) -> str:
