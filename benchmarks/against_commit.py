@@ -36,7 +36,7 @@ with tempfile.TemporaryDirectory() as source, tempfile.TemporaryDirectory() as w
         "`doctor`, cold": (["--no-cache"], 7),
         "`doctor`, cached": ([], 31),
         "`check` on MiniLM's ONNX file": (["check", onnx], 7),
-        "`check` on MiniLM": (["check", MINILM], 3),
+        "`check` on MiniLM itself": (["check", MINILM], 5),
         "`optimize` on MiniLM": (["optimize", MINILM, "--inputs", inputs, "-o", f"{work}/out"], 3),
     }
     chosen = [title for title in commands if any(word in title for word in sys.argv[2:] or [""])]

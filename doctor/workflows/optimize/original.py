@@ -71,9 +71,7 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
 def frozen_sizes(evaluator: Evaluator) -> list[Finding]:
     """A graph that fails at sizes that it declares. Its result is no worse for that, and keeps the fault."""
     model, reference = evaluator.model, evaluator.reference_target
-    failed = [
-        sample for sample in evaluator.dataset.edge_cases if sample.resized and not os.path.exists(sample.expected)
-    ]
+    failed = [one for one in evaluator.dataset.edge_cases if one.resized and not os.path.exists(one.expected)]
     if not (model.graph and failed and evaluator.original_run and not evaluator.original_run.error):
         return []
     found = culprits.classify(model.graph, reference, evaluator.sweeps.culprits(model, reference, failed[:1], {}))

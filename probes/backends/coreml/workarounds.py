@@ -17,10 +17,17 @@ from probes.backends.torch.adapter import module_path
 
 _ops: Any = import_module("coremltools.converters.mil.frontend.torch.ops")
 _mil: Any = import_module("coremltools.converters.mil.mil")
-mb = _mil.Builder
+mb, _solve = _mil.Builder, import_module("sympy").solve
 #: It still hides a position from softmax, and two of them add up within float16.
 _MASKED, _MEANT_AS_A_MASK = -30000.0, -1e9
 _ANGLES, _BEFORE_ANGLES = ("sin", "cos"), ("mul", "real_div", "expand_dims", "reshape", "concat", "transpose", "tile")
+
+
+def _solve_by_dividing(equations: Any, unknowns: Any, **options: Any) -> Any:
+    """Each reshape has sympy solve for a factor of its volume, which takes half of a conversion's time."""
+    rest, term = equations[0].as_independent(unknowns[0], as_Add=True)
+    is_linear = term != 0 and unknowns[0].is_Symbol and not (term / unknowns[0]).has(unknowns[0])
+    return [{unknowns[0]: -rest * unknowns[0] / term}] if is_linear else _solve(equations, unknowns, **options)
 
 
 def translations() -> dict[str, Any]:
@@ -202,6 +209,7 @@ class Workarounds:
         reader = import_module("coremltools.converters.mil.frontend.torch.internal_graph").InternalTorchIRNode
         with ExitStack() as patches:
             patches.enter_context(mock.patch.dict(known, {**added, **mended}))
+            patches.enter_context(mock.patch("sympy.solve", _solve_by_dividing))
             if own := getattr(reader, "from_torchscript_node", None):
                 patches.enter_context(mock.patch.object(reader, "from_torchscript_node", partial(self._reading, own)))
             yield
