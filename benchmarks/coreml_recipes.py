@@ -74,8 +74,8 @@ def evaluator_for(session: Session, case, unseen: bool = False) -> Evaluator:
     name, source = case(Path(session.workspace()), unseen)
     model = open_model(session, name, resolve(name))
     dataset = load_dataset(session, model, Inputs(str(source)), most=128, batch=4)
-    evaluator = Evaluator(session, model, dataset if unseen else dataset.split(model), Criteria())
-    assert evaluator.reference_method
+    evaluator = Evaluator.of(session, model, dataset if unseen else dataset.split(model), Criteria())
+    assert evaluator.reference.method
     return evaluator
 
 

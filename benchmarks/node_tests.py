@@ -66,7 +66,7 @@ def runs_directly(path, feeds):
 
 def checked(session, path, given):
     model = open_onnx(path)
-    evaluator = Evaluator(session, model, load_dataset(session, model, Inputs(given)), Criteria())
+    evaluator = Evaluator.of(session, model, load_dataset(session, model, Inputs(given)), Criteria())
     faults = evaluator.explain(evaluator.evaluate(Candidate(evaluator.home))).faults
     return not faults, [fault.kind for fault in faults], any(fault.node for fault in faults)
 

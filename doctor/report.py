@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from doctor import __version__
 from doctor.privacy import scrubbed
 from matrix.environment import Environment
+from probes.api.faults import SourceLine
 from probes.api.outcome import Outcome, Status, Word
 
 SCHEMA = 1
@@ -37,6 +38,8 @@ class Finding(NamedTuple):
     #: What is likely and not shown, and what running its cells here gave. The JSON form's cause has both.
     guess: str = ""
     ran: str = ""
+    #: The user's own lines, nearest to the fault first.
+    where: Sequence[SourceLine] = ()
 
     def to_json(self) -> dict[str, Any]:
         cause = [self.cause, self.guess and f"Guess: {self.guess}", self.ran and f"Here: {self.ran}"]
@@ -45,6 +48,7 @@ class Finding(NamedTuple):
             "cause": "\n".join(filter(None, cause)),
             "fix": f"{self.fix}\n{self.command}".strip(),
             "log": [{"line": number, "text": text} for number, text in self.log],
+            "where": [line._asdict() for line in self.where],
         }
 
 

@@ -14,6 +14,8 @@ from probes.api.outcome import Cell
 from probes.backends import BACKENDS
 
 KINDS = ("backend", "device", "dtype", "op")
+#: Where nearly all of a model's time goes.
+HEAVY_OPS = ("matmul", "conv2d")
 CORE_DTYPES = ("float32", "float16", "bfloat16")
 DEVICES = tuple(dict.fromkeys(device for backend in BACKENDS.values() for device in backend.devices))
 _BACKEND_ALIASES = {"pytorch": "torch", "ort": "onnxruntime", "ov": "openvino", "coremltools": "coreml"}

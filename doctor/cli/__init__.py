@@ -1,6 +1,7 @@
 """The ``doctor`` command: parse, run, show, and turn the result into an exit status."""
 
 import atexit
+import errno
 import gc
 import signal
 import sys
@@ -11,7 +12,8 @@ from doctor import __version__, shadowing
 from doctor.pipes import unread
 
 WORKS, DOES_NOT_WORK, BAD_USAGE, OUR_BUG, INTERRUPTED = 0, 1, 2, 3, 130
-_INPUTS = ("old", "new", "model", "inputs", "output", "log")
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_INPUTS = ("old", "new", "model", "against", "inputs", "output", "log")
 
 
 def _complain(text: str) -> None:
@@ -61,9 +63,14 @@ def _guarded(arguments: Sequence[str]) -> int:
     except UsageError as error:
         _complain(f"doctor: {error}")
         return BAD_USAGE
-    except Exception:
+    except Exception as error:
         import traceback
 
+        if getattr(error, "errno", None) in _NO_ROOM or "No space left on device" in str(error):
+            import tempfile
+
+            _complain(f"doctor: {tempfile.gettempdir()} is full. Free some space, or set TMPDIR to another folder.")
+            return BAD_USAGE
         version = f"optdoctor {__version__}, Python {sys.version.split()[0]} on {sys.platform}"
         plea = f"Please report the lines above, your command, and: {version}"
         _complain(f"{traceback.format_exc()}\ndoctor: this is a bug in optdoctor. {plea}")

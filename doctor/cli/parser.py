@@ -64,6 +64,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--native": _switch("an emulated dtype does not count as working"),
     "--inputs": _value("SOURCE", "an .npz or a folder of them, a text file, a folder of images, or file.py:function"),
     "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
+    "--against": _value("ORIGINAL", "the model that another tool converted or quantized into this one"),
     "--task": _value("TASK", "a hub model's task, such as feature-extraction"),
     "--component": _value("NAME", "one part of the model, such as encoder or unet"),
     "--logits": _many("NAME", "an output that holds logits"),
@@ -100,7 +101,7 @@ COMMANDS = {
     "check": Command(
         "doctor check MODEL",
         "say which paths a model can take here, and which nodes block the others",
-        ("model", *_TARGET, *_MODEL, "--require", *_RUN),
+        ("model", "--against", *_TARGET, *_MODEL, "--require", *_RUN),
     ),
     "repair": Command(
         "doctor repair MODEL -o FILE",

@@ -28,6 +28,48 @@ class Entry(NamedTuple):
 
 #: For graphs and whole models, the gravest first. The fields are {target}, {ops} and {nodes}.
 GRAPH_FAULTS: dict[FaultKind, Entry] = {
+    "keeps-state": Entry(
+        "The model keeps state between calls",
+        "An export keeps the state of one moment, so no backend is to blame for other results.",
+        "Make the state an input and an output of forward, or reset it at the start of each call.",
+    ),
+    "random": Entry(
+        "The model is random",
+        "Results are compared with it only as closely as it agrees with itself, and a smaller error can hide in that.",
+        "Unless that is meant, pass training=self.training to dropout, or make the noise an input.",
+    ),
+    "training-mode": Entry(
+        "The model was left in training mode",
+        "It was checked and exported in evaluation mode, so it differs from its export as it stands.",
+        "Call model.eval() before you use it, or compare with it.",
+    ),
+    "frozen-branch": Entry(
+        "A traced export forgets a branch",
+        "",
+        "Write it without the condition, as with torch.where. Until then, use only a path that has a tick here.",
+    ),
+    "frozen-value": Entry(
+        "A traced export makes a constant of a value",
+        "",
+        "Keep it in a tensor: x.shape[0] for len(x), and no int(), float(), item(), tolist() or numpy(). "
+        "Until then, use only a path that has a tick here.",
+    ),
+    "unproven-sizes": Entry(
+        "The export is proven only up to some size",
+        "",
+        "A folder from `doctor optimize` refuses larger inputs. If you need them, give one with --inputs.",
+    ),
+    "dropped-output": Entry(
+        "An output is no tensor, so no export has it",
+        "",
+        "Return it as a tensor, or compute it from the other outputs.",
+    ),
+    "dropped-input": Entry(
+        "The export does not take every input",
+        "",
+        "If it is to vary, pass it as a tensor and use it as one.",
+        severity=Severity.INFO,
+    ),
     "missing-weights": Entry(
         "A file with the model's weights is missing or cut off",
         "The model keeps weights in another file, which must travel with it.",
@@ -81,6 +123,17 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
     "conversion-fails": Entry(
         "The model does not convert for {target}", "", "Take another path, or another release of the converter."
     ),
+    "optimizer-bug": Entry(
+        "{target} breaks the model with its {ops}",
+        "The model is valid: with that switched off it gives the right results (checked).",
+        "`doctor optimize` switches it off in its result. Or have the graph changed so that it does not apply.",
+        "",
+    ),
+    "shape-mismatch": Entry(
+        "The shapes at {nodes} do not fit, at any input size",
+        "A weight has the wrong shape, or the graph was edited wrongly.",
+        "Export the model again, or correct the weight.",
+    ),
     "frozen-size": Entry(
         "A size is frozen in {nodes}",
         "The model declares dynamic axes and does not run at every size: a size became a constant at export.",
@@ -108,9 +161,21 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
         "",
     ),
     "inaccurate": Entry("{target} changes the model's results", "", "Take another path, or a wider dtype."),
+    "nothing-compared": Entry(
+        "Nothing shows that the results are right",
+        "",
+        "With --inputs, give calls on which every output has values, and none is random.",
+    ),
     "not-finite": Entry(
         "The model gives NaN or infinity", "It starts at these nodes.", "Check the inputs, and what these nodes get."
     ),
+    "tuning-bug": Entry(
+        "{target} breaks the model when it compiles it for a fixed size",
+        "That is a setting of optdoctor's, for speed. Without it the results are right (checked).",
+        "The result does without it. Do not reshape this model to a fixed size yourself.",
+        severity=Severity.INFO,
+    ),
+    "route-not-tried": Entry("A route that might work was not tried", "", "Install that, and run the command again."),
     "cpu-fallback": Entry(
         "{target} quietly runs {nodes} on the CPU",
         "The provider has no kernel for them, so their tensors are copied to the CPU and back on every run.",
@@ -153,6 +218,12 @@ MODULE_FAULTS: dict[FaultKind, Entry] = {
         "The model gives NaN or infinity in {dtype}",
         "",
         "Check the inputs, and what this op gets. In float16 an epsilon under 6e-8 is zero.",
+    ),
+    "loses-accuracy": Entry(
+        "The model loses its accuracy in {dtype}",
+        "",
+        "Keep that module in float32, or use a wider dtype.",
+        id="inaccurate",
     ),
     "no-gradient": Entry(
         "The model cannot be trained", "", "Return tensors that were neither detached nor computed under no_grad."

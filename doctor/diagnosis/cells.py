@@ -7,6 +7,7 @@ from doctor.diagnosis import releases
 from doctor.diagnosis.evidence import Evidence
 from doctor.report import Finding, Severity
 from doctor.wording import SHORT, count, gist, listed, place, some
+from matrix.selection import HEAVY_OPS
 from probes.api import outcome as statuses
 from probes.api.outcome import Outcome, Status
 from probes.backends import BACKENDS
@@ -146,14 +147,16 @@ def emulation(evidence: Evidence) -> Iterator[Finding]:
             headline = f"{title} runs {_op_count(moved)} on {where}, not on {device}"
             yield Finding("op-on-cpu", Severity.INFO, headline, cause, fix, evidence=_ids(moved))
         if widened := [outcome for outcome in outcomes if outcome.runs_as not in statuses.ELSEWHERE]:
+            # Where the products are native, a few ops in float32 are no reason to avoid the dtype.
+            broadly = [outcome.cell.dtype for outcome in widened if outcome.cell.op in HEAVY_OPS]
+            widened = [outcome for outcome in widened if outcome.cell.dtype in broadly] or widened
             actual = Counter(outcome.runs_as for outcome in widened).most_common(1)[0][0]
             hides = any(outcome.cell.dtype == "float16" for outcome in widened)
             cause = f"{_op_count(widened)} ({_ops(widened)}) ran in another dtype than asked, mostly {actual}."
             cause += " That gains no speed, and hides float16 overflow that a GPU would hit." if hides else ""
-            fix = f"Use {actual} here."
+            fix = f"Use {actual} here." if broadly else "Nothing, unless these ops take most of your model's time."
             if actual == "tfloat32":
                 fix = "Turn TF32 off where you need all of float32's precision."
-            broadly = [outcome.cell.dtype for outcome in widened if outcome.cell.op in evidence.catalog.essential]
             what = f"{listed(broadly)} on {place(device)}" if broadly else f"{_headline(widened)}{_at(device)}"
             yield Finding(
                 "dtype-emulated", Severity.INFO, f"{title} only emulates {what}", cause, fix, evidence=_ids(widened)

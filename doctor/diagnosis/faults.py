@@ -1,6 +1,7 @@
 """Fold a model's faults into one finding for each cause."""
 
 from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 
 from doctor.diagnosis import releases
 from doctor.diagnosis.catalogue import GRAPH_FAULTS, MODULE_FAULTS
@@ -11,12 +12,13 @@ from matrix import atlas
 from matrix.catalog import Catalog
 from matrix.environment import Environment
 from probes import dtypes
-from probes.api.faults import Fault
+from probes.api.faults import Fault, SourceLine
 from probes.api.outcome import Cell
 
 _EXAMPLES = 3
 _ORDER = list({**GRAPH_FAULTS, **MODULE_FAULTS})
-_MAY_COME_FROM_INPUTS = ("run-failure", "frozen-size", "not-finite", "inaccurate")
+_MAY_COME_FROM_INPUTS = ("run-failure", "frozen-size", "not-finite", "inaccurate", "nothing-compared")
+_IN_OUR_WORDS = ("frozen-branch", "frozen-value", "unproven-sizes", "inaccurate")
 
 
 def _is_from_a_pass(fault: Fault) -> bool:
@@ -27,15 +29,22 @@ def _fallbacks(faults: Sequence[Fault]) -> str:
     return listed(("on the CPU" if fault.works_as == "cpu" else f"in {fault.works_as}" for fault in faults), "or")
 
 
+def _lines(faults: Sequence[Fault]) -> list[SourceLine]:
+    """Each fault's nearest line, and then the lines that called those."""
+    return list(dict.fromkeys(line for lines in zip_longest(*(one.where for one in faults)) for line in lines if line))
+
+
 def _of_graph(faults: Sequence[Fault], repair: str) -> Finding:
     first, entry = faults[0], GRAPH_FAULTS[faults[0].kind]
     places = list(dict.fromkeys(fault.place for fault in faults if fault.place))
     ops = some((f"{fault.op} in {fault.dtype}" if fault.dtype else fault.op for fault in faults), 2)
-    examples: dict[tuple[str, str], str] = {}
+    examples: dict[object, str] = {}
     for fault in (fault for fault in faults if fault.detail):
-        examples.setdefault((fault.op, fault.dtype), f"{fault.place}: {gist(fault.detail, 260)}".removeprefix(": "))
+        detail = fault.detail if fault.kind in _IN_OUR_WORDS else gist(fault.detail, 260)
+        key = fault.op, fault.dtype, fault.where, detail if fault.kind == "dropped-input" else ""
+        examples.setdefault(key, f"{fault.place}: {detail}".removeprefix(": "))
     words = {"target": first.target, "ops": ops, "nodes": count(len(places), "node") if places else "the model"}
-    finding = entry.finding(first.kind, words, list(examples.values())[:_EXAMPLES])
+    finding = entry.finding(first.kind, words, list(examples.values())[:_EXAMPLES])._replace(where=_lines(faults))
     if all(fault.works_as for fault in faults):
         finding = finding._replace(fix=f"{finding.fix} It runs {_fallbacks(faults)} (checked).")
     if repair and entry.repair is not None:
@@ -65,7 +74,7 @@ def _of_modules(faults: Sequence[Fault], tensors: str = "") -> Finding:
     examples = [f"{op} in {some(one.module for one in own)}: {gist(own[0].detail, 260)}" for op, own in by_op.items()]
     evidence = list(dict.fromkeys(f"{fault.module} ({_called(fault)})" for fault in faults))
     finding = MODULE_FAULTS[faults[0].kind].finding(faults[0].kind, words, examples)
-    return finding._replace(nodes=modules, evidence=evidence)
+    return finding._replace(nodes=modules, evidence=evidence, where=_lines(faults))
 
 
 def fold_pass(faults: Sequence[Fault], tensors: str) -> list[Finding]:
@@ -95,14 +104,14 @@ def _with_releases(finding: Finding, faults: Sequence[Fault], path: Path, enviro
 
 
 def fold(
-    found: Iterable[tuple[Fault, Path]],
+    found: Iterable[tuple[Fault, Path | None]],
     severity: Severity,
     environment: Environment | None = None,
     synthetic: bool = False,
     repair: str = "",
 ) -> list[Finding]:
-    """``found`` has each fault with the path that met it. ``repair`` is the command for this model."""
-    groups: dict[tuple[int, str, bool], list[tuple[Fault, Path]]] = {}
+    """``found`` has each fault with the path that met it, if one did. ``repair`` is the command for this model."""
+    groups: dict[tuple[int, str, bool], list[tuple[Fault, Path | None]]] = {}
     for fault, path in found:
         groups.setdefault((_ORDER.index(fault.kind), fault.target, _is_from_a_pass(fault)), []).append((fault, path))
     findings = []
@@ -113,8 +122,10 @@ def fold(
             doubt = "The inputs were made up, and may be the cause: give real ones with --inputs."
             finding = finding._replace(cause=f"{finding.cause}\n{doubt}".strip())
         places = list(dict.fromkeys(fault.place for fault in faults if fault.place))
-        finding = finding._replace(severity=severity, nodes=places, evidence=list({path.id: None for _, path in group}))
-        findings.append(_with_releases(finding, faults, group[0][1], environment))
+        paths = [path for _, path in group if path]
+        level = Severity.INFO if finding.severity is Severity.INFO else severity
+        finding = finding._replace(severity=level, nodes=places, evidence=list({path.id: None for path in paths}))
+        findings.append(_with_releases(finding, faults, paths[0], environment) if paths else finding)
     return findings
 
 
@@ -122,4 +133,6 @@ def summarize(faults: Sequence[Fault]) -> str:
     """In a few words, for the row of a path."""
     kinds = some((kind.replace("-", " ") for kind in _ORDER if any(fault.kind == kind for fault in faults)), 2)
     places = {fault.place for fault in faults if fault.place}
+    if faults[0].where and not places:
+        return f"{kinds} at {faults[0].where[0].file}:{faults[0].where[0].line}"
     return f"{kinds} in {count(len(places), 'node')}" if places else f"{kinds}: {gist(faults[0].detail, 140)}"

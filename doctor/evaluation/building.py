@@ -83,6 +83,11 @@ class Builder:
         else:
             artifact, made = self._in_worker(model, recipe), recipe.gives
         spec = ModelFile(artifact.path, made)
+        limits = [
+            model.limits,
+            artifact.limits,
+            self._evaluator.reference.frozen.limits if recipe.freezes_sizes else {},
+        ]
         return replace(
             model,
             spec=spec,
@@ -91,6 +96,7 @@ class Builder:
             graph=model.graph if spec == model.spec else open_onnx(spec.path).graph if made == ONNX else None,
             parent=model,
             changes={**model.changes, **artifact.changes},
+            limits=dict(sorted((pair for one in limits for pair in one.items()), key=lambda pair: -pair[1])),
         )
 
     def build(self, candidate: Candidate) -> Model:
@@ -110,4 +116,4 @@ class Builder:
     def discard(self, model: Model) -> None:
         """Free the disk of a result that lost, and that nothing else was made from."""
         self._built = {key: built for key, built in self._built.items() if built is not model}
-        shutil.rmtree(os.path.dirname(path_of(model.spec)), ignore_errors=True)
+        shutil.rmtree(model.folder, ignore_errors=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from matrix.errors import UsageError
-from probes.api.trials import PERFECT, Fidelity, Trial
+from probes.api.trials import PERFECT, Fidelity, Sample, Trial, Weakest
 
 if TYPE_CHECKING:
     from doctor.models.model import Model
@@ -15,8 +15,12 @@ if TYPE_CHECKING:
 
 #: The least dB of a path that gives up no precision, whatever level was asked for.
 EXACT_DB = 40.0
-#: One edge case may be this much worse than the samples together.
-_EDGE_SLACK_DB = 6.0
+#: The least share of such a path's integers that is equal.
+_EXACT_EQUAL = 0.999
+#: On a path that gives up precision, one call may be this much worse than all of them must be together.
+_CALL_SLACK_DB = 6.0
+#: A quantized model loses more on an edge case, which is unlike the inputs that it was fitted to.
+_QUANTIZED_EDGE_SLACK_DB = 12.0
 #: A model that is this far under the gate on the first few samples is not run on the others.
 _EARLY_STOP_DB = 6.0
 #: A conversion that is this much worse at other sizes than at its own, and under the cap, froze a size.
@@ -29,24 +33,52 @@ _REPLAY_DB, _REPLAY_CAP_DB = 1.0, 60.0
 NOISE_DB = 10.0
 
 
+class Miss(NamedTuple):
+    """Why a trial does not pass, with a call and an output that show it."""
+
+    reason: str
+    sample: Sample
+    output: str
+    #: The dB that it was held to.
+    least_db: float
+
+
 class Gate(NamedTuple):
     """The least fidelity that passes."""
 
     snr_db: float
-    #: For logits: how often the top choice must be the original's.
+    #: How often the top choice of logits, and how many integers, must be the original's.
     agreement: float
 
-    def miss(self, found: Fidelity) -> str:
+    def miss(self, found: Fidelity, slack_db: float = _CALL_SLACK_DB) -> str:
         """Why it does not pass, or nothing. A figure within its own error of the gate would miss on other inputs."""
         if found.mismatch:
             return found.describe()
-        if found.snr_db < self.snr_db:
+        if found.judged_db < self.snr_db:
             return f"under {self.snr_db:.3g} dB"
         if found.agreement is not None and found.agreement < self.agreement:
             return f"top-1 agreement is {math.floor(100 * found.agreement)}%, under {self.agreement:.0%}"
-        if found.snr_db - found.error_db < self.snr_db:
+        if found.equal is not None and found.equal < self.agreement:
+            return _unequal(found)
+        if found.weakest_part.snr_db < self.snr_db:
+            return found.weakest_part.describe()
+        if found.weakest_call.snr_db < self.snr_db - slack_db:
+            return f"on one call, {found.weakest_call.describe()}"
+        if found.judged_db - found.error_db < self.snr_db:
             return f"within its error (±{found.error_db:.1f}) of {self.snr_db:g} dB"
         return ""
+
+
+def _unequal(found: Fidelity) -> str:
+    return f"only {math.floor(1000 * (found.equal or 0)) / 10:g}% of output '{found.least_equal}' is equal"
+
+
+def _to_blame(found: Fidelity, least_db: float) -> str:
+    """The output that shows a miss best."""
+    weakest = min(found.weakest_call, found.weakest_part)
+    return (
+        found.least_equal if weakest.snr_db >= least_db and found.equal is not None else weakest.output or found.output
+    )
 
 
 LEVELS = {"strict": Gate(30.0, 0.95), "default": Gate(20.0, 0.95), "loose": Gate(15.0, 0.90)}
@@ -66,7 +98,7 @@ def gate_of(fidelity: str | float | None) -> Gate:
     return LEVELS["loose" if snr_db < DEFAULT.snr_db else "default"]._replace(snr_db=snr_db)
 
 
-def _is_exact(original: Model, target: Target) -> bool:
+def is_exact(original: Model, target: Target) -> bool:
     full = target.dtype in ("float32", "float64") and not target.quantization
     return full and not (original.graph and original.graph.has_16_bit_values)
 
@@ -89,29 +121,65 @@ class Criteria:
     def early_stop_db(self) -> float:
         return -PERFECT if self.promised_db is not None else self.gate.snr_db - _EARLY_STOP_DB
 
-    def _gate_for(self, original: Model, target: Target, replayed: bool) -> Gate:
+    def _gate_for(self, target_is_exact: bool, replayed: bool) -> Gate:
         if self.promised_db is not None and replayed:
             return Gate(min(self.promised_db, _REPLAY_CAP_DB) - _REPLAY_DB, 0.0)
         if self.promised_db is not None:
             return Gate(min(self.gate.snr_db, self.promised_db - _ARITHMETIC_DB), 0.0)
-        return self.gate._replace(snr_db=max(self.gate.snr_db, EXACT_DB)) if _is_exact(original, target) else self.gate
+        return self.gate._replace(snr_db=max(self.gate.snr_db, EXACT_DB)) if target_is_exact else self.gate
 
-    def miss(self, original: Model, target: Target, trial: Trial) -> str:
-        """Why the results are not the original's, or nothing."""
-        found, edge = trial.fidelity, trial.edge_fidelity
-        if found is None:
-            return ""
-        gate = self._gate_for(original, target, trial.placement.replayed)
-        if reason := gate.miss(found if self.promised_db is None else found._replace(error_db=0.0)):
+    def _least_on_edge_case(self, target: Target, exact: bool, gate: Gate, usual: Fidelity, sample: Sample) -> float:
+        if self.promised_db is not None:
+            return -PERFECT
+        if exact:
+            return EXACT_DB
+        if target.quantization or target.dtype == "int8":
+            return gate.snr_db - _QUANTIZED_EDGE_SLACK_DB
+        least = min(gate.snr_db, (gate.snr_db if sample.stress else usual.judged_db) - _CALL_SLACK_DB)
+        return least if sample.stress else max(least, self._least_at_other_sizes(usual))
+
+    def _least_at_other_sizes(self, usual: Fidelity) -> float:
+        """After softmax the dB differ far more from call to call, so logits are not held to their first."""
+        is_held = self.same_at_every_size and usual.agreement is None and not usual.excused_db
+        return min(usual.first_db - _FROZEN_DB, _FROZEN_CAP_DB) if is_held else -PERFECT
+
+    def _miss_on_samples(self, exact: bool, gate: Gate, found: Fidelity) -> str:
+        if self.promised_db is not None:  # the promise is of the figure over all calls
+            return gate.miss(found._replace(error_db=0.0, weakest_call=Weakest(), weakest_part=Weakest()))
+        if reason := gate.miss(found, gate.snr_db - EXACT_DB if exact else _CALL_SLACK_DB):
             return reason
-        if target.quantization:  # one call says little of it, and its float model has passed that call
-            least = -PERFECT
-        else:
-            least = gate.snr_db if _is_exact(original, target) else min(gate.snr_db, found.snr_db - _EDGE_SLACK_DB)
-        # After softmax the dB differ far more from call to call, so logits are not held to their first.
-        if self.same_at_every_size and found.agreement is None:
-            least = max(least, min(found.first_db - _FROZEN_DB, _FROZEN_CAP_DB))
-        for other in (found, edge):
-            if other and (other.mismatch or other.snr_db < least):
-                return f"at another size or padding, {other.describe()}"
+        if exact and found.equal is not None and found.equal < _EXACT_EQUAL:
+            return _unequal(found)
+        return f"at another size, {found.describe()}" if found.judged_db < self._least_at_other_sizes(found) else ""
+
+    def miss(self, original: Model, target: Target, trial: Trial) -> Miss | None:
+        """None if the results are the original's, or if there was nothing to compare with."""
+        if (found := trial.fidelity) is None:
+            return None
+        exact = is_exact(original, target)
+        gate = self._gate_for(exact, trial.placement.replayed)
+        if reason := self._miss_on_samples(exact, gate, found):
+            return Miss(reason, trial.compared[found.weakest_call.call], _to_blame(found, gate.snr_db), gate.snr_db)
+        for sample, edge in trial.edge_cases:
+            least = self._least_on_edge_case(target, exact, gate, found, sample)
+            which = sample.stress or ("at another size" if sample.resized else "with padding on the left")
+            weakest = min(edge.weakest_call, edge.weakest_part) if exact else edge.weakest_call
+            if edge.mismatch or weakest.snr_db < least:
+                return Miss(f"{which}, {weakest.describe()}", sample, weakest.output, least)
+            if exact and edge.equal is not None and edge.equal < _EXACT_EQUAL:
+                return Miss(f"{which}, {_unequal(edge)}", sample, edge.least_equal, least)
+        return None
+
+    def unproven(self, original: Model, target: Target, trial: Trial) -> str:
+        """Why a trial with no miss is still no pass, or nothing."""
+        if (found := trial.fidelity) is None:
+            return ""
+        edges = [edge for _, edge in trial.edge_cases]
+        empty = [name for name in found.empty if all(name in edge.empty for edge in edges)]
+        has_values = any(one.calls for one in (found, *edges))
+        is_narrowed = bool(target.quantization) or target.dtype != original.dtype
+        if empty and (is_narrowed or not has_values):
+            return f"output '{empty[0]}' is empty or NaN on every call"
+        if is_narrowed and original.is_random and found.equal is None and found.snr_db < self.gate.snr_db:
+            return f"the model's own randomness hides whether it keeps {self.gate.snr_db:g} dB"
         return ""

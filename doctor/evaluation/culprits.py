@@ -11,7 +11,7 @@ from doctor.models.graphs.model import OnnxModel
 from doctor.models.model import Model
 from doctor.wording import title_of
 from probes.api.faults import Fault, FaultKind, VersionLimit
-from probes.api.models import Target
+from probes.api.models import MODULE, Target
 from probes.api.outcome import Status
 from probes.api.trials import Sample
 from probes.backends import BACKENDS
@@ -83,6 +83,8 @@ def _kind(graph: OnnxModel, name: str, failure: Failure, on_resized_only: bool) 
         is_fused = domain not in ("", "ai.onnx.ml") and not failure.works_as and failure.stage != "convert"
         return "other-provider-op" if is_fused else "no-kernel"
     dynamic = any(spec.dynamic_axes for spec in graph.inputs)
+    if name in graph.misshapen_nodes:
+        return "shape-mismatch"
     if dynamic and _MISFIT.search(failure.message):
         return "frozen-size"
     return "run-failure" if failure.stage == "run" else "invalid-node"
@@ -94,7 +96,7 @@ def classify(graph: OnnxModel, target: Target, found: Culprits) -> list[Fault]:
         kind = _kind(graph, name, failure, sample.resized)
         message = failure.message.replace(f"'{graph.nodes[name].op_type}'", f"'{graph.label(name)}'")
         fault = blame(graph, kind, name, message)
-        everywhere = kind in ("custom-op", "frozen-size")
+        everywhere = kind in ("custom-op", "frozen-size", "shape-mismatch")
         faults.append(fault if everywhere else fault._replace(target=title_of(target), works_as=failure.works_as or ""))
     return faults
 
@@ -125,7 +127,10 @@ def of_whole_model(model: Model, target: Target, run: Run) -> Fault:
     if run.error.status is Status.TIMEOUT:
         return Fault("model-fails", f"{message}. --timeout gives it longer.", target=title_of(target))
     named = message.partition("with name '")[2].partition("'")[0]
-    if run.failed and (all(sample.resized for sample in run.failed) or (model.is_dynamic and _MISFIT.search(message))):
+    if run.failed and (
+        all(sample.resized for sample in run.failed)
+        or (model.is_dynamic and model.spec.format != MODULE and _MISFIT.search(message))
+    ):
         return Fault("frozen-size", message, label=named)
     return Fault("model-fails", message, label=named, target=title_of(target))
 

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from doctor.diagnosis.faults import summarize
 from doctor.evaluation.benchmark import Timing
+from doctor.evaluation.criteria import Miss
 from doctor.evaluation.trials import Run
 from doctor.models.model import Model
 from doctor.report import Path
-from doctor.wording import count, literal, place
+from doctor.wording import count, listed, literal, place
 from matrix import atlas
 from matrix.session import Session
-from probes.api.backend import path_of
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
-from probes.api.models import Quantization, Target
+from probes.api.models import Quantization, Target, TensorSpec
 from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
 from probes.api.recipes import Recipe
 from probes.api.trials import PERFECT, Fidelity
@@ -32,6 +32,14 @@ class Candidate(NamedTuple):
     recipes: tuple[Recipe, ...] = ()
     #: The runtime may compile it for the size that all the samples have.
     fixed_size: bool = False
+    #: The model's inputs with fewer dynamic axes, if some are given up.
+    inputs: tuple[TensorSpec, ...] | None = None
+    #: The runtime's graph passes that stay off.
+    disabled: tuple[str, ...] = ()
+
+    def then(self, target: Target, *recipes: Recipe) -> Candidate:
+        """For another target, with further recipes."""
+        return self._replace(target=target, recipes=(*self.recipes, *recipes), fixed_size=False)
 
 
 def size_of(folder: str) -> int:
@@ -70,12 +78,18 @@ class Evaluation:
     #: Why it was rejected or not measured, where its faults do not say it best.
     remark: str = ""
     fidelity: Fidelity | None = None
+    miss: Miss | None = None
+    #: It failed in a way that fewer dynamic axes may cure.
+    may_need_fixed_axes: bool = False
+    #: The dynamic axes that were given up for it.
+    fixed_axes: Sequence[str] = ()
     runs_as: str | None = None
     timing: Timing | None = None
     #: Of the files that were built, in bytes.
     size: int = 0
     #: No float16 graph was built: its nodes ran one at a time, as they would in one.
     simulated: bool = False
+    explained: bool = False
 
     @property
     def target(self) -> Target:
@@ -88,12 +102,6 @@ class Evaluation:
     def works(self, native: bool) -> bool:
         return works(self.status, self.runs_as, native)
 
-    @property
-    def folder(self) -> str:
-        """Of the files that were built."""
-        assert self.model and self.model.parent
-        return os.path.dirname(path_of(self.model.spec))
-
     def fail(self, status: Status, faults: Sequence[Fault] = (), remark: str = "") -> Evaluation:
         self.status, self.faults, self.remark = status, faults, remark
         return self
@@ -103,6 +111,10 @@ class Evaluation:
         steps = [recipe.describe() for recipe in self.candidate.recipes]
         if self.target.float_dtype != "float32":
             steps.append(f"the rest in {self.target.float_dtype}")
+        if self.fixed_axes:
+            steps.append(f"{listed(self.fixed_axes)} fixed")
+        if self.candidate.disabled:
+            steps.append(f"{listed(self.candidate.disabled)} off")
         if self.simulated:
             steps.append("once converted")
         return list(dict.fromkeys(filter(None, steps)))
@@ -118,22 +130,28 @@ class Evaluation:
         return path_for(self.target, self.status, self._reason())._replace(
             runs_as=self.runs_as,
             milliseconds=float(f"{self.timing.milliseconds:.4g}") if self.timing else None,
-            snr_db=round(self.fidelity.snr_db, 1) if self.fidelity else None,
+            snr_db=round(self.fidelity.snr_db, 1) if self.fidelity and self.fidelity.calls else None,
         )
 
-    def checked_path(self, session: Session) -> Path:
-        """As ``check`` reports it. Only a file that the user has, or that code of theirs makes, comes with code."""
+    def checked_path(self, session: Session, example: Mapping[str, Sequence[int]]) -> Path:
+        """As ``check`` reports it. Only a file that the user has, or that code of theirs makes, comes with code.
+
+        ``example`` has the shapes of the typical call.
+        """
         path, model = self.path(), self.model
         if not (self.is_right and model):
             return path
         closeness = "" if path.snr_db is None else "same results" if path.snr_db >= PERFECT else f"{path.snr_db:.0f} dB"
         if self.status is Status.UNVERIFIED:
             mended = f" with {count(len(model.changes), 'workaround')} of `doctor optimize`" if model.changes else ""
-            reason = f"converts{mended}, and cannot be run here" + (f"; replayed: {closeness}" if closeness else "")
+            fixed = f" with {listed(self.fixed_axes)} fixed" if self.fixed_axes else ""
+            reason = f"converts{fixed}{mended}, and cannot be run here" + (
+                f"; replayed: {closeness}" if closeness else ""
+            )
             return path._replace(reason=reason, measured={"workarounds": list(model.changes)})
         path = path._replace(reason=", ".join(filter(None, (*self.steps(), path.reason, closeness))))
-        making = [recipe.code(model.inputs) for recipe in self.candidate.recipes]
-        if self.simulated or not all(making):
+        making = [recipe.code(model.inputs, model.outputs, example) for recipe in self.candidate.recipes]
+        if self.simulated or not all(making) or (making and not model.behaviour.is_plain):
             return path
         file = "model.onnx" if making else model.name
         return path._replace(code="".join(making) + usage_code(session, self.target, file))
@@ -147,6 +165,7 @@ class Evaluation:
             "size_bytes": self.size or None,
             "snr_error_db": fidelity and round(fidelity.error_db, 1),
             "agreement": fidelity and fidelity.agreement and round(fidelity.agreement, 4),
+            "equal": fidelity and fidelity.equal and round(fidelity.equal, 4),
             "verified_calls": fidelity and fidelity.calls,
             "steps": self.steps(),
         }

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 
 from doctor.diagnosis.faults import fold
-from doctor.evaluation import culprits, float16
+from doctor.evaluation import culprits, divergence, float16
 from doctor.evaluation.benchmark import Timing
 from doctor.evaluation.building import Builder
-from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.criteria import Criteria, Miss
 from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
+from doctor.evaluation.hazards import Hazards
+from doctor.evaluation.reference import Reference, observed, own_target
 from doctor.evaluation.scales import rounded_scales
 from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials, compare
@@ -23,110 +23,120 @@ from doctor.report import Finding, Path, Severity
 from doctor.wording import gist, title_of
 from matrix.executor import Isolation
 from matrix.session import Session
+from probes.api.backend import EVERY_PASS
 from probes.api.errors import BackendError
-from probes.api.faults import Fault, FaultKind
+from probes.api.faults import Fault
 from probes.api.models import MODULE, RunnerConfig, Target, TensorSpec
 from probes.api.outcome import FAILURES, Status
-from probes.api.trials import PERFECT, Sample, Trial, TrialRequest
-from probes.backends import BACKENDS, reference_backend
+from probes.api.trials import Sample, Trial
+from probes.backends import BACKENDS
 
 
 @dataclass(eq=False)
 class Evaluator:
-    """Holds candidates for one model against its own outputs on one dataset."""
+    """Holds candidates for one model against the reference's outputs on one dataset. ``Evaluator.of`` makes one."""
 
     session: Session
     model: Model
     dataset: Dataset
     criteria: Criteria
-    #: How often each candidate is timed.
-    turns: int = 0
-    #: The original's outputs are those that it would give if no converter had rounded its constants.
-    restore_scales: bool = False
+    reference: Reference
+    #: What stopped some candidate, and is worth a warning even if another one works.
+    caveats: list[Fault] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        session: Session,
+        model: Model,
+        dataset: Dataset,
+        criteria: Criteria,
+        turns: int = 0,
+        restore_scales: bool = False,
+    ) -> Evaluator:
+        """For a model that is its own reference. The last two arguments are the ``Reference``'s."""
+        model = observed(session, model, dataset)
+        dataset = dataset.with_stress_cases(model)
+        return cls(session, model, dataset, criteria, Reference(session, model, dataset, turns, restore_scales))
 
     def __post_init__(self) -> None:
-        self.trials = Trials(self.session, self.dataset, self.turns)
+        self.trials = Trials(self.session, self.dataset, self.reference.turns)
         self.sweeps = Sweeps(self.session, self.dataset)
+        self.hazards = Hazards(self.session, self.dataset, self.sweeps, self.criteria)
         self.builder = Builder(self)
         self._narrowed = {self.model.inputs: self}
 
-    @cached_property
-    def reference_target(self) -> Target:
-        """The target whose outputs are the reference."""
-        return Target(reference_backend(self.model.spec.format).name, "cpu", self.model.dtype)
+    @property
+    def own_target(self) -> Target:
+        return own_target(self.model)
 
-    def narrowed(self, inputs: tuple[TensorSpec, ...]) -> Evaluator:
+    def narrowed(self, inputs: tuple[TensorSpec, ...] | None) -> Evaluator:
         """For the same model with fewer dynamic axes."""
-        if inputs not in self._narrowed:
+        if inputs is not None and inputs not in self._narrowed:
             model = replace(self.model, inputs=inputs)
-            self._narrowed[inputs] = replace(self, model=model, dataset=self.dataset.narrowed(model))
-        return self._narrowed[inputs]
+            dataset = self.dataset.narrowed(model)
+            reference = replace(self.reference, model=model, dataset=dataset)
+            self._narrowed[inputs] = replace(self, model=model, dataset=dataset, reference=reference)
+        return self if inputs is None else self._narrowed[inputs]
 
     def on_sample(self, sample: Sample) -> Evaluator:
-        dataset = replace(self.dataset, samples=self.dataset.redirected([sample]), calibration=(), edge_cases=())
-        return Evaluator(self.session, self.model, dataset, self.criteria)
+        samples = self.dataset.redirected([sample])
+        dataset = replace(self.dataset, samples=samples, calibration=(), edge_cases=(), stress_cases=())
+        return Evaluator(self.session, self.model, dataset, self.criteria, Reference(self.session, self.model, dataset))
 
-    def _reference_request(self) -> TrialRequest:
-        config = self.trials.config(self.model, self.reference_target)
-        return self.trials.request(config, self.reference_target, self.criteria)
-
-    def noise_floor(self) -> float:
-        """The dB of the original against its own earlier outputs."""
-        request = self._reference_request()
-        run = self.trials.submit(request._replace(samples=request.samples[:4], edge_cases=()), self.model.isolation)
-        return run.trial.fidelity.snr_db if run.trial.fidelity else -PERFECT
-
-    @cached_property
-    def _has_rounded_scales(self) -> bool:
-        return bool(self.restore_scales and self.model.graph and any(rounded_scales(self.model.graph)))
-
-    @cached_property
-    def original_run(self) -> Run | None:
-        """Runs the original and saves its outputs. None if its backend cannot be used."""
-        if self.session.backend(self.reference_target.backend).why_unavailable(self.reference_target.device):
-            return None
-        request = self._reference_request()
-        if not (self.model.is_random or self._has_rounded_scales):
-            request = request._replace(edge_cases=self.dataset.edge_cases, records=True)
-        return self.trials.run_once(request, self.model)
-
-    @cached_property
-    def reference_method(self) -> str:
-        """Computes the original's outputs, and says how. Empty if there are none to trust."""
-        samples = self.dataset.everything
-        if self.model.is_random:
-            return ""
-        if self.original_run and (not self.model.graph or all(os.path.exists(one.expected) for one in samples)):
-            return f"the original on {title_of(self.reference_target)}"
-        if not self.model.graph:
-            return ""
-        true = self.sweeps.compute(self.model, [*samples, *self.dataset.edge_cases], widen=True)
-        return "" if set(samples) & set(true.values.inexact) else true.method
+    def _forgotten(self, candidate: Candidate) -> list[Fault]:
+        """What the candidate's recipes would lose of the model's Python code, whatever this dataset shows."""
+        frozen, own, found = self.reference.frozen, self.model.behaviour.faults, []
+        if candidate.recipes:
+            found += [fault for fault in own if fault.kind == "keeps-state"]
+        if any(recipe.freezes_sizes for recipe in candidate.recipes):
+            found += [fault for fault in own if fault.kind == "frozen-value"]
+        if any(recipe.freezes_values for recipe in candidate.recipes):
+            found += [*frozen.on_values, *frozen.on_sizes]
+        return found
 
     def evaluate(
         self, candidate: Candidate, criteria: Criteria | None = None, time_to_beat: float = math.inf
     ) -> Evaluation:
         """Build it, run it, and judge it. One that takes longer than ``time_to_beat`` is verified only briefly."""
-        evaluation, target, criteria = Evaluation(candidate), candidate.target, criteria or self.criteria
-        if candidate == Candidate(self.reference_target) and self.original_run:
-            evaluation.model, evaluation.run = self.model, self.original_run
+        if (narrowed := self.narrowed(candidate.inputs)) is not self:
+            evaluation = narrowed.evaluate(candidate, criteria, time_to_beat)
+            evaluation.fixed_axes = [name for name in self.model.axes if name not in narrowed.model.axes]
+            return evaluation
+        evaluation, criteria = Evaluation(candidate), criteria or self.criteria
+        if self.model is self.reference.model and candidate == Candidate(self.own_target) and self.reference.run:
+            evaluation.model, evaluation.run = self.model, self.reference.run
             return self._judged(evaluation, criteria)
-        _ = self.reference_method  # it also shows which edge cases the original takes, and so the converters may get
+        _ = self.reference.method  # it also shows which edge cases the original takes, and so the converters may get
+        if forgotten := self._forgotten(candidate):
+            self.caveats += forgotten
+            evaluation.may_need_fixed_axes = set(forgotten) <= set(self.reference.frozen.on_sizes)
+            return evaluation.fail(Status.WRONG, forgotten)
         try:
-            evaluation.model = model = self.builder.build(candidate)
+            model = self.builder.build(candidate)
         except BackendError as error:
-            evaluation.error = error
+            lacks_op = any(fault.kind == "converter-lacks-op" for fault in error.faults)
+            is_hopeless = lacks_op or error.status is not Status.UNSUPPORTED or self.reference.frozen.on_values
+            evaluation.error, evaluation.may_need_fixed_axes = error, not is_hopeless
             return evaluation.fail(error.status, error.faults, "" if error.faults else error.message)
-        evaluation.size = size_of(evaluation.folder) if model.parent else 0
-        config = self.trials.config(model, target, candidate.fixed_size)
+        evaluation.size = size_of(model.folder) if model.parent else 0
+        return self.tried(evaluation, model, criteria, time_to_beat)
+
+    def tried(
+        self, evaluation: Evaluation, model: Model, criteria: Criteria, time_to_beat: float = math.inf
+    ) -> Evaluation:
+        """Run and judge a model that is built already."""
+        candidate, target, evaluation.model = evaluation.candidate, evaluation.target, model
+        config = self.trials.config(model, target, candidate.fixed_size, candidate.disabled)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
             return self._simulate_float16(evaluation, config, criteria)
-        evaluation.run = self.trials.run_once(self.trials.request(config, target, criteria), model, time_to_beat)
+        evaluation.run = self.trials.run_once(self.trials.request(config, model, target, criteria), model, time_to_beat)
         return self._judged(evaluation, criteria)
 
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
         """A model that is written already, in a fresh process."""
-        run = self.trials.submit(self.trials.request(config, candidate.target, criteria), Isolation.FRESH_WORKER)
+        request = self.trials.request(config, model, candidate.target, criteria)
+        run = self.trials.submit(request, Isolation.FRESH_WORKER)
         evaluation = self._judged(Evaluation(candidate, model=model, run=run), criteria)
         if evaluation.is_right and run.trial.nan_outputs:
             detail = f"Output '{run.trial.nan_outputs[0]}' holds NaN."
@@ -141,12 +151,28 @@ class Evaluator:
         found = self.sweeps.culprits(model, evaluation.target, outputs, {}, float16.halvable(model.graph))
         if found.failures:
             faults = culprits.classify(model.graph, evaluation.target, found)
-            return evaluation.fail(Status.UNSUPPORTED, [*faults, *self.hazards(model, evaluation.target)])
+            return evaluation.fail(Status.UNSUPPORTED, [*faults, *self.hazards.of(model, evaluation.target)])
         if found.error:
             return evaluation.fail(found.error.status, remark=gist(found.error.message, 160))
         evaluation.simulated = True
-        evaluation.run = Run(config, Trial(fidelity=compare(few, outputs, criteria.logits)))
+        evaluation.run = Run(config, Trial(fidelity=compare(few, outputs, criteria.logits), compared=few))
         return self._judged(evaluation, criteria)
+
+    def _failed_on(self, evaluation: Evaluation, sample: Sample | None) -> list[Fault]:
+        """The user's lines that explain a failure on this sample, if some do."""
+        frozen, is_resized = self.reference.frozen, bool(sample and sample.resized)
+        evaluation.may_need_fixed_axes = is_resized or (sample is not None and sample != self.dataset.samples[0])
+        is_by_another_tool = self.model is not self.reference.model
+        return [*(frozen.on_sizes if is_resized else ()), *(frozen.on_values if is_by_another_tool and sample else ())]
+
+    def _missed(self, evaluation: Evaluation, miss: Miss) -> Evaluation:
+        target, usual, evaluation.miss = evaluation.target, evaluation.fidelity, miss
+        assert usual
+        detail = f"In {target.dtype}: {miss.reason}."
+        if not usual.mismatch and usual.equal is None:
+            detail += f" Over the usual inputs, {usual.describe()}."
+        faults = self._failed_on(evaluation, miss.sample) or [Fault("inaccurate", detail, target=title_of(target))]
+        return evaluation.fail(Status.WRONG, faults, miss.reason)
 
     def _judged(self, evaluation: Evaluation, criteria: Criteria) -> Evaluation:
         model, run, target, title = evaluation.model, evaluation.run, evaluation.target, title_of(evaluation.target)
@@ -157,69 +183,93 @@ class Evaluator:
             return evaluation.fail(Status.UNVERIFIED, remark=gist(run.error.message, 160))
         if run.error:
             evaluation.error = run.error
-            return evaluation.fail(run.error.status, [culprits.of_whole_model(model, target, run)])
+            faults = self._failed_on(evaluation, run.failed[0] if run.failed else None)
+            return evaluation.fail(run.error.status, faults or [culprits.of_whole_model(model, target, run)])
         if model.parent and model.graph and (self.model.dtype, model.dtype) == ("float32", "float16"):
-            trial = self._no_better_than_true_float16(model, trial)
+            trial = self.hazards.no_better_than_true_float16(model, trial)
         evaluation.fidelity, evaluation.runs_as = trial.fidelity, trial.placement.runs_as
         if trial.milliseconds and not replayed:
             evaluation.timing = Timing(trial.milliseconds, trial.milliseconds)
         evaluation.warnings = [Fault("cpu-fallback", label=name, target=title) for name in trial.placement.on_cpu]
-        if hazards := self.hazards(model, target):
+        evaluation.warnings += self._unproven_or_dropped(model)
+        overflows = [Fault("float16-overflow", label=name) for name in trial.placement.overflows]
+        if hazards := overflows or self.hazards.of(model, target):
             return evaluation.fail(Status.WRONG, hazards)
-        if trial.fidelity and (miss := criteria.miss(self.model, target, trial)):
-            usual = "" if trial.fidelity.mismatch else f" On the usual inputs, {trial.fidelity.describe()}."
-            detail = f"In {target.dtype}: {miss}.{usual}"
-            return evaluation.fail(Status.WRONG, [Fault("inaccurate", detail, target=title)], miss)
+        if miss := criteria.miss(self.model, target, trial):
+            return self._missed(evaluation, miss)
+        if reason := criteria.unproven(self.model, target, trial):
+            return evaluation.fail(Status.SKIPPED, [Fault("nothing-compared", f"In {target.dtype}: {reason}.")], reason)
         evaluation.status = Status.UNVERIFIED if replayed else Status.EMULATED if evaluation.runs_as else Status.OK
         return evaluation
 
-    def _no_better_than_true_float16(self, model: Model, trial: Trial) -> Trial:
-        """A CPU may compute in float32, and hide what a GPU would show."""
-        true = compare(self.dataset.few(), self.sweeps.true_values(model).samples, self.criteria.logits)
-        if true and trial.fidelity and true.snr_db < trial.fidelity.snr_db:
-            return trial._replace(fidelity=true._replace(calls=trial.fidelity.calls))
-        return trial
+    def _unproven_or_dropped(self, model: Model) -> list[Fault]:
+        """What a converted model that is right still lacks."""
+        found = list(self.reference.frozen.unproven) if model.limits else []
+        graph = next((one.graph for one in model.lineage[:-1] if one.graph), None)
+        kept = {spec.name for spec in graph.inputs} if graph else set()
+        if graph and (unread := [f"'{spec.name}'" for spec in model.inputs if spec.name not in kept]):
+            found.append(Fault("dropped-input", f"The export has no {', '.join(unread)}, which changed no result."))
+        return found
 
-    def scan(self, target: Target, samples: Sequence[Sample]) -> list[Fault]:
-        """Every op of the original, a module, that fails or overflows there."""
-        backend, calls = BACKENDS[target.backend], [sample.inputs for sample in samples[:2]]
-        executor = self.session.executor(backend.name, isolation=self.model.isolation)
-        try:
-            found = executor.run(backend.scan, self.model.spec, target, calls)
-        except BackendError:
-            return []
-        return [one if one.kind == "float16-overflow" else one._replace(target=title_of(target)) for one in found]
+    def without_bad_pass(self, evaluation: Evaluation) -> Evaluation | None:
+        """A failed one again, with the fewest of the runtime's graph passes off that make it right, if that does."""
+        model, candidate, passes = evaluation.model, evaluation.candidate, BACKENDS[evaluation.target.backend].passes
+        if evaluation.status not in FAILURES or evaluation.status is Status.TIMEOUT or not (model and passes):
+            return None
+        if evaluation.simulated or candidate.target.quantization or not (evaluation.error or evaluation.miss):
+            return None
 
-    def hazards(self, model: Model, target: Target) -> list[Fault]:
-        """What float16 does to a float32 model, whether or not this machine or these outputs would show it."""
-        if (model.dtype, target.dtype) != ("float32", "float16"):
-            return []
-        if graph_form := next((one for one in model.lineage if one.graph), None):
-            assert graph_form.graph
-            ranges = self.sweeps.true_values(graph_form, ranges=True).values.ranges
-            return list(float16.hazards(graph_form.graph, ranges))
-        if self.model.spec.format != MODULE:
-            return []
-        eager = (
-            target
-            if target.backend == self.reference_target.backend
-            else self.reference_target._replace(dtype="float16")
+        def attempt(disabled: Sequence[str]) -> Evaluation:
+            trying = Evaluation(candidate._replace(disabled=tuple(disabled)), size=evaluation.size)
+            trying.fixed_axes = evaluation.fixed_axes
+            return self.narrowed(candidate.inputs).tried(trying, model, self.criteria)
+
+        if not ((cured := attempt([EVERY_PASS])).is_right and cured.fidelity):
+            return None
+        while len(passes) > 1:
+            half = len(passes) // 2
+            passes = passes[:half] if attempt(passes[:half]).is_right else passes[half:]
+        cured = alone if (alone := attempt(passes)).is_right else cured
+        symptom = evaluation.error.message if evaluation.error else evaluation.remark
+        cured.warnings.append(
+            Fault("optimizer-bug", symptom, op=cured.candidate.disabled[0], target=title_of(cured.target))
         )
-        return [fault for fault in self.scan(eager, self.dataset.few()) if fault.kind == "float16-overflow"]
+        return cured
+
+    def _located(self, evaluation: Evaluation, fault: Fault) -> Fault:
+        """With the place at which the results first differ."""
+        assert evaluation.model and evaluation.miss
+        found = divergence.locate(self.reference, evaluation.model, evaluation.target, evaluation.miss)
+        if found is None:
+            return fault
+        is_module = self.reference.model.spec.format == MODULE
+        placed = fault._replace(module=found.place) if is_module else fault._replace(label=found.place)
+        return placed._replace(op=found.op, where=found.where, detail=f"the results first differ here. {fault.detail}")
 
     def explain(self, evaluation: Evaluation) -> Evaluation:
-        """Find the nodes behind a run that failed, and what is suspect in one that did not. That takes a while."""
+        """Find the cause and the place of a failure, and what is suspect in a run with none. That takes a while."""
         model, run, target = evaluation.model, evaluation.run, evaluation.target
-        if model is None or run is None:
+        if (narrowed := self.narrowed(evaluation.candidate.inputs)) is not self:
+            return narrowed.explain(evaluation)
+        if model is None or run is None or evaluation.explained or any(fault.where for fault in evaluation.faults):
             return evaluation
-        if evaluation.status in FAILURES and run.error and model.graph:
+        evaluation.explained = True
+        if cured := self.without_bad_pass(evaluation):
+            evaluation.faults = [fault for fault in cured.warnings if fault.kind == "optimizer-bug"]
+        elif evaluation.status in FAILURES and run.error and model.graph:
             runtime = target._replace(backend=run.config.runtime)
             found = culprits.diagnose(self.sweeps, model, runtime, run, self.dataset.few())
-            evaluation.faults = [*found.faults, *self.hazards(model, target)]
+            evaluation.faults = [*found.faults, *(self.hazards.of(model, target) if model.dtype == "float32" else ())]
         elif evaluation.status in FAILURES and run.failed and model.spec.format == MODULE:
-            evaluation.faults = self.scan(target, run.failed) or evaluation.faults
-        elif model.graph and not run.error:
-            evaluation.warnings += [*rounded_scales(model.graph), *self._not_finite(model, run.trial)]
+            evaluation.faults = self.hazards.scan(model, target, run.failed[:2]) or evaluation.faults
+        elif evaluation.miss and not evaluation.simulated:
+            evaluation.faults = [self._located(evaluation, fault) for fault in evaluation.faults]
+        if model.graph and not run.error:
+            is_explained = run.trial.all_finite or any(one.kind == "float16-overflow" for one in evaluation.faults)
+            evaluation.warnings += [
+                *rounded_scales(model.graph),
+                *(() if is_explained else self.hazards.not_finite(model)),
+            ]
         return evaluation
 
     def findings(
@@ -228,22 +278,13 @@ class Evaluator:
         """Faults and warnings in words. ``met`` has each evaluation with its row, and ``repair`` is a command."""
         synthetic = self.dataset.origin is Origin.SYNTHETIC
         faults = [(fault, path) for one, path in met for fault in one.faults]
-        warnings = [(fault, path) for one, path in met for fault in one.warnings]
+        warnings: list[tuple[Fault, Path | None]] = [(fault, path) for one, path in met for fault in one.warnings]
+        if severity is not Severity.ERROR:  # another path was proven, and this one's row says that it was not
+            faults = [(fault, path) for fault, path in faults if fault.kind != "nothing-compared"]
+        told = {(fault.kind, fault.where) for fault, _ in faults if fault.where or not fault.target}
+        own = [fault for fault in self.reference.faults if fault.kind != "frozen-value"]
+        warnings += [(fault, None) for fault in (*own, *self.caveats) if (fault.kind, fault.where) not in told]
         found = fold(faults, severity, self.session.environment, synthetic, repair)
+        if self.model.dtype == "float16":  # only its float32 form can be converted safely
+            found = [one._replace(command="") if one.id == "float16-overflow" else one for one in found]
         return found + fold(warnings, Severity.WARNING, None, synthetic, repair)
-
-    def _not_finite(self, model: Model, trial: Trial) -> list[Fault]:
-        """The nodes at which NaN or infinity starts: in the outputs, or only in true float16."""
-        assert model.graph
-        may_hide = model.dtype == "float16" and trial.placement.runs_as == "float32" and not model.is_random
-        if trial.all_finite and not may_hide:
-            return []
-        true = self.sweeps.true_values(model, ranges=True)
-        if trial.all_finite:
-            found = compare(self.dataset.few(), true.samples, self.criteria.logits)
-            if found is None or found.snr_db >= self.criteria.gate.snr_db:
-                return []
-        detail = "it gives NaN or infinity from finite values"
-        broken = [name for name, seen in true.values.ranges.items() if seen.breaks]
-        kind: FaultKind = "float16-overflow" if model.dtype == "float16" else "not-finite"
-        return [culprits.blame(model.graph, kind, name, detail) for name in broken]

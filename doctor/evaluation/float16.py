@@ -40,3 +40,9 @@ def halvable(graph: OnnxModel) -> list[str]:
         if types.slots and main and types.inputs[main[0]] == "float32" and "float16" in types.slots[0][main[0]].allowed:
             found.append(name)
     return found
+
+
+def overflows(graph: OnnxModel, ranges: dict[str, Range]) -> list[Fault]:
+    """For a graph that is in float16 already: the nodes at which NaN or infinity starts."""
+    detail = "it gives NaN or infinity from finite values"
+    return [blame(graph, "float16-overflow", name, detail) for name, seen in ranges.items() if seen.breaks]

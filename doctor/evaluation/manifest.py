@@ -28,6 +28,8 @@ class StoredModel(NamedTuple):
     gate_db: float | None
     #: What its weights gave on the samples in the folder, if it has any.
     samples_db: float | None
+    #: By dynamic axis: the largest size that it takes.
+    limits: dict[str, int]
 
 
 class Manifest(NamedTuple):
@@ -66,6 +68,7 @@ def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
         tuple(fields.get("logits", ())),
         fields.get("goal", {}).get("snr_db"),
         fields.get("measurements", {}).get("samples_snr_db"),
+        dict(fields.get("limits", {})),
     )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from doctor import __version__, files
 from doctor.evaluation import manifest
-from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.criteria import Criteria, is_exact
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import Dataset, Origin, shapes_of
@@ -93,6 +93,7 @@ class OutputFolder:
             "model": os.path.basename(path_of(model.spec)),
             "settings": run.config.settings,
             "inputs": inputs,
+            "limits": dict(model.limits),
             "outputs": model.outputs,
             "logits": evaluator.criteria.logits,
         }
@@ -109,14 +110,15 @@ class OutputFolder:
         title = f"The result was verified on {what.get(dataset.origin, 'made-up inputs')}"
         cause = f"With under {_ENOUGH} real inputs to verify on, the dB on yours may be far from the figure here."
         fix = f"Give {2 * _ENOUGH} or more with --inputs. Half of them are kept for calibration."
-        return notes, [Finding("few-inputs", Severity.WARNING, title, cause, fix)]
+        is_safe = is_exact(self._evaluator.model, evaluation.target)  # it gives up nothing, and met the stress cases
+        return notes, [Finding("few-inputs", Severity.INFO if is_safe else Severity.WARNING, title, cause, fix)]
 
     def publish(self, evaluation: Evaluation, criteria: Criteria) -> bool:
         """Write it in place of any earlier try, and judge it again from there. The evaluation gets that verdict."""
         model, run = evaluation.model, evaluation.run
         assert model and run
         shutil.rmtree(self.path)
-        shutil.copytree(evaluation.folder, self.path, copy_function=shutil.copyfile)
+        shutil.copytree(model.folder, self.path, copy_function=shutil.copyfile)
         shutil.copymode(os.path.dirname(self.path), self.path)
         files.write_text(os.path.join(self.path, SCRIPT), script(run.config.runtime))
         self.describe(evaluation, evaluation.measured_path())

@@ -11,16 +11,13 @@ from doctor.models.graphs import walk
 from doctor.models.model import reader
 from doctor.report import Path
 from doctor.wording import gist
-from matrix.selection import Filters
+from matrix.selection import HEAVY_OPS, Filters
 from probes.api.backend import Backend
 from probes.api.models import MODULE, Target
 from probes.api.outcome import Cell, Outcome, Status
 from probes.api.recipes import Quantizer
 from probes.backends import BACKENDS
 from probes.dtypes import HALVES
-
-#: Where nearly all of a model's time goes.
-HEAVY_OPS = ("matmul", "conv2d")
 
 
 class Plan(NamedTuple):
@@ -69,7 +66,7 @@ class Planner:
                     by_kind.setdefault(nodes[0], op)
             return [op for op in catalog.ops if op in by_kind.values()]
         if model.spec.format == MODULE:
-            backend, call = BACKENDS[self.evaluator.reference_target.backend], self.evaluator.dataset.samples[0].inputs
+            backend, call = BACKENDS[self.evaluator.own_target.backend], self.evaluator.dataset.samples[0].inputs
             with reader(self.session, f"{model.name} fails", model.spec) as executor:
                 used = executor.run(backend.ops_used, model.spec, call)
         return [op for op in catalog.ops if op in used] or list(catalog.essential)

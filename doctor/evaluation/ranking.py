@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from doctor.report import Path
 from doctor.wording import gist, place, some
 from matrix.jobs import Call, Job
-from matrix.selection import CORE_DTYPES
+from matrix.selection import CORE_DTYPES, HEAVY_OPS
 from matrix.session import Session
 from probes.api.jobs import Reply
 from probes.api.models import Target
@@ -34,7 +34,10 @@ def _by_cells(key: tuple[str, str, str], cells: Sequence[Outcome], native: bool)
     emulated = [outcome for outcome in cells if outcome.status == Status.EMULATED and outcome.runs_as != "tfloat32"]
     if emulated:
         what = "" if 2 * len(emulated) >= len(cells) else f"{some(outcome.cell.op for outcome in emulated)} "
-        return Path(*key, Status.EMULATED, f"runs {what}in {emulated[0].runs_as}", emulated[0].runs_as)
+        reason, heavy = f"runs {what}in {emulated[0].runs_as}", [one for one in cells if one.cell.op in HEAVY_OPS]
+        if what and heavy and not any(outcome in emulated for outcome in heavy):
+            return Path(*key, Status.OK, reason)
+        return Path(*key, Status.EMULATED, reason, emulated[0].runs_as)
     return Path(*key, Status.OK)
 
 

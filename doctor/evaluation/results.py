@@ -1,11 +1,15 @@
 """What a command found for a model, and the report on it."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from doctor.diagnosis import diagnose
+from doctor.models.model import Model
 from doctor.report import Finding, Path, Report, Severity
 from matrix.session import Session
+from probes.api.models import HubModel
 from probes.api.outcome import Outcome
 
 
@@ -23,6 +27,18 @@ class ModelResult(NamedTuple):
     changes: Mapping[str, Sequence[str]] = {}
     #: A dry run found something to build.
     planned: bool = False
+    #: For a hub model: what it was loaded for, and which part of it.
+    task: str = ""
+    component: str = ""
+
+    def about(self, model: Model) -> ModelResult:
+        """A hub model's name alone does not say what was verified."""
+        architecture, task = model.behaviour.architecture, model.behaviour.task
+        if not (architecture and isinstance(model.spec, HubModel)):
+            return self
+        part = model.spec.component
+        note = f"Loaded {f'its {part} ' if part else ''}as {architecture}{f', for {task}' if task else ''}."
+        return self._replace(notes=[*self.notes, note], task=task, component=part)
 
 
 def report_on(session: Session, command: str, results: Mapping[str, ModelResult]) -> Report:
@@ -42,4 +58,6 @@ def report_on(session: Session, command: str, results: Mapping[str, ModelResult]
     report.chosen = chosen[0] if report.ok else None
     components = {name: result.chosen.to_json() for name, result in results.items() if name and result.chosen}
     report.details = {"notes": list(dict.fromkeys(notes)), "components": components}
+    if (whole := results.get("")) and (whole.task or whole.component):
+        report.details.update(task=whole.task or None, component=whole.component or None)
     return report

@@ -13,6 +13,7 @@ from doctor.models.graphs import plan
 from doctor.models.graphs.model import OnnxModel
 from doctor.models.model import Model
 from matrix.session import Session
+from probes.api.behaviour import Intermediates
 from probes.api.errors import BackendError
 from probes.api.models import Target
 from probes.api.outcome import Status
@@ -79,6 +80,13 @@ class Sweeps:
                 crashed.update(dict.fromkeys(_alike(model.graph, last), error.message))
         failures = {name: (Failure("run", why, status=Status.CRASHED), samples[0]) for name, why in crashed.items()}
         return Culprits(failures, {}, last_error)
+
+    def intermediates(self, model: Model, target: Target, sample: Sample) -> Intermediates:
+        """Raises ``BackendError`` if the worker dies."""
+        assert model.graph
+        folder, executor = self._session.workspace(), self._session.executor(target.backend, "", model.isolation)
+        found = executor.run(jobs.intermediates, plan.write(model.graph, folder), target, sample.inputs, folder)
+        return found._replace(tensors=[one._replace(place=model.graph.label(one.place)) for one in found.tensors])
 
     def _on_runtime(self, model: Model, samples: Sequence[Sample], ranges: bool, widen: bool) -> Values | None:
         backend, device = jobs.STEADY

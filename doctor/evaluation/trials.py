@@ -7,18 +7,20 @@ from functools import cached_property
 from typing import NamedTuple
 
 from doctor.evaluation.criteria import Criteria
-from doctor.models.dataset import Dataset, shapes_of
+from doctor.models.dataset import Dataset, shapes_of, sizes_in
 from doctor.models.model import Model
-from matrix import machine
+from matrix import atlas, machine
 from matrix.executor import Isolation
 from matrix.session import Session
 from probes.api.backend import RunnerOptions
 from probes.api.errors import BackendError
-from probes.api.models import RunnerConfig, Target
+from probes.api.models import Quantization, RunnerConfig, Target
 from probes.api.outcome import Status
 from probes.api.trials import Fidelity, Sample, Trial, TrialRequest
 from probes.backends import BACKENDS
-from probes.runtime import fidelity, npz, trial
+from probes.runtime import fidelity, noise_floor, npz, trial
+
+_USUAL = Criteria()
 
 
 class Run(NamedTuple):
@@ -35,10 +37,10 @@ class Run(NamedTuple):
 
 def compare(true: Sequence[Sample], others: Sequence[Sample], logits: Sequence[str]) -> Fidelity | None:
     """The outputs that two runs wrote for the same inputs. None if no call has both."""
-    files = [(one.inputs, one.expected, other.expected) for one, other in zip(true, others, strict=True)]
-    both = [paths for paths in files if all(map(os.path.exists, paths))]
-    runs = ((npz.load(inputs), npz.load(expected), npz.load(outputs)) for inputs, expected, outputs in both)
-    return fidelity.measure(runs, logits) if both else None
+    pairs = zip(true, others, strict=True)
+    both = [(one, other) for one, other in pairs if os.path.exists(one.expected) and os.path.exists(other.expected)]
+    calls = (noise_floor.against_original(one, npz.load(other.expected)) for one, other in both)
+    return fidelity.measure(calls, logits) if both else None
 
 
 class Trials:
@@ -56,13 +58,25 @@ class Trials:
             return {name: list(shape) for name, shape in first.items()}
         return None
 
-    def config(self, model: Model, target: Target, fixed_size: bool = False) -> RunnerConfig:
+    def config(
+        self, model: Model, target: Target, fixed_size: bool = False, disabled: tuple[str, ...] = ()
+    ) -> RunnerConfig:
+        """Made-up inputs flatter rounded activations, so without real ones the runtime is to round none."""
         runtime = BACKENDS[BACKENDS[target.backend].runtime]
-        device = self._session.backend(runtime.name).device(target.device)
+        info = self._session.backend(runtime.name)
+        device = info.device(target.device)
         assert device
-        names = [spec.name for spec in model.inputs]
-        shapes = self._usual_shapes if fixed_size and model.is_dynamic else None
-        options = RunnerOptions(device, target.compute_dtype, self.threads, names, model.lineage[-1].spec, shapes)
+        options = RunnerOptions(
+            device,
+            target.compute_dtype,
+            self.threads,
+            [spec.name for spec in model.inputs],
+            model.lineage[-1].spec,
+            self._usual_shapes if fixed_size and model.is_dynamic else None,
+            disabled,
+            float_activations=target.quantization is Quantization.WEIGHTS and not self._dataset.calibration,
+            release=atlas.parse_version(info.version),
+        )
         return RunnerConfig(runtime.name, model.spec, runtime.settings(options), model.outputs)
 
     def submit(self, request: TrialRequest, isolation: Isolation) -> Run:
@@ -73,16 +87,26 @@ class Trials:
         failure = BackendError(Status.UNSUPPORTED, "run", found.failures[0][1]) if found.failures else None
         return Run(request.config, found, failure)
 
-    def request(self, config: RunnerConfig, target: Target, criteria: Criteria) -> TrialRequest:
-        """For comparing a model with the original, untimed."""
-        samples, edge_cases = self._dataset.held_out(target), self._dataset.valid_edge_cases()
+    def request(self, config: RunnerConfig, model: Model, target: Target, criteria: Criteria = _USUAL) -> TrialRequest:
+        """For comparing a model with the original, untimed. It gets no stress case beyond its limits."""
+
+        def is_within_limits(sample: Sample) -> bool:
+            sizes = sizes_in(sample, model.inputs) if model.limits else {}
+            return all(sizes.get(name, 0) <= limit for name, limit in model.limits.items())
+
+        dataset = self._dataset
+        taken = [one for one in dataset.stress_for(model, target) if os.path.exists(one.expected)]
+        edge_cases = [*dataset.valid_edge_cases(), *filter(is_within_limits, taken)]
+        samples = dataset.held_out(target)
         return TrialRequest(config, target, samples, edge_cases, criteria.logits, early_stop_db=criteria.early_stop_db)
+
+    def timed(self, request: TrialRequest, time_to_beat: float = math.inf) -> TrialRequest:
+        sample = self._dataset.samples[0] if self._turns else None
+        return request._replace(timed=sample, turns=self._turns, time_to_beat=time_to_beat)
 
     def run_once(self, request: TrialRequest, model: Model, time_to_beat: float = math.inf) -> Run:
         if (key := repr(request.config)) not in self._done:
-            timed = self._dataset.samples[0] if self._turns else None
-            request = request._replace(timed=timed, turns=self._turns, time_to_beat=time_to_beat)
-            self._done[key] = self.submit(request, model.isolation)
+            self._done[key] = self.submit(self.timed(request, time_to_beat), model.isolation)
         return self._done[key]
 
     def smoke_test(self, model: Model, target: Target) -> Run:

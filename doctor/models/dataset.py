@@ -9,7 +9,9 @@ from enum import Enum, auto
 from hashlib import blake2b
 from typing import Literal
 
-from doctor.models import edge_cases, synthetic
+import numpy as np
+
+from doctor.models import edge_cases, stress, synthetic
 from doctor.models.edge_cases import Feeds
 from doctor.models.fitting import fitted
 from doctor.models.model import Model
@@ -17,10 +19,11 @@ from doctor.models.readers import CallReader, Inputs, read_call, spread
 from doctor.wording import count
 from matrix.errors import UsageError
 from matrix.session import Session
-from probes.api.models import Target
+from probes.api.models import Target, TensorSpec
 from probes.api.trials import Sample
 from probes.runtime import npz
 
+MOST_INPUTS = 128
 _FEWEST_TO_SPLIT, _MOST_FOR_CALIBRATION, _SYNTHETIC_SAMPLES = 8, 32, 8
 #: Running a graph node by node is slow, so a larger dataset than this gives only half as many samples for it.
 _FEW = 16
@@ -47,6 +50,8 @@ class Dataset:
     #: Further samples, which a calibrated result is fitted to and not verified on.
     calibration: Sequence[Sample] = ()
     edge_cases: Sequence[Sample] = ()
+    #: Calls that are made to break a conversion. They are never converted with, nor calibrated on.
+    stress_cases: Sequence[Sample] = ()
     #: The shapes that the user pinned.
     pinned: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
@@ -71,10 +76,39 @@ class Dataset:
     def valid_edge_cases(self) -> list[Sample]:
         return [sample for sample in self.edge_cases if not sample.optional or os.path.exists(sample.expected)]
 
+    def with_stress_cases(self, model: Model) -> Dataset:
+        typical, found = npz.load(self.samples[0].inputs), []
+        cases = list(stress.cases(typical, model, self.pinned))
+        if model.example and self.origin is Origin.USER:
+            example = npz.load(model.example)
+            if all(spec.fits(example[spec.name].shape) for spec in model.inputs):
+                cases.append(stress.Case(example, "on the model's own example"))
+        for call, description, resized, extreme in cases:
+            sample = self.new_sample(call)
+            found.append(sample._replace(stress=description, resized=resized, extreme=extreme, optional=True))
+        return replace(self, stress_cases=found)
+
+    def stress_for(self, model: Model, target: Target) -> list[Sample]:
+        """A quantized result is fitted to real inputs, and its float model has met these.
+
+        Extreme values are for full precision, and for a model in which saturation brings no ties.
+        """
+        if target.quantization or target.dtype == "int8":
+            return []
+        takes_extremes = target.dtype in ("float32", "float64") and not model.behaviour.ranks_values
+        takes_extremes &= not (model.graph and model.graph.has_16_bit_values)
+        return [sample for sample in self.stress_cases if takes_extremes or not sample.extreme]
+
+    def has_outputs(self) -> bool:
+        return all(os.path.exists(sample.expected) for sample in self.everything)
+
     def few(self) -> list[Sample]:
         """For work that is slow, with the edge cases."""
         samples = self.everything
-        return [*(samples if len(samples) <= _FEW else spread(samples, _FEW // 2)), *self.valid_edge_cases()]
+        if len(samples) > _FEW:  # with the one on which an overflow is the likeliest
+            loudest = max(samples, key=lambda sample: npz.largest_value(sample.inputs))
+            samples = list(dict.fromkeys([*spread(samples, _FEW // 2), loudest]))
+        return [*samples, *self.valid_edge_cases()]
 
     def examples(self) -> list[str]:
         """For a converter: the files of a few calls, the typical one first and the largest among them."""
@@ -91,7 +125,9 @@ class Dataset:
         calls = count(len(self.everything), "call")
         what = f"{calls} from {self.source}" if self.origin is Origin.USER else self.source
         resized = next((f", and resized ({_sizes(one)})" for one in self.edge_cases if one.resized), "")
-        return f"Tried on {what} ({_sizes(self.samples[0])}){resized}."
+        taken = sum(os.path.exists(one.expected) for one in self.stress_cases)
+        stressed = f" Then on {count(taken, 'stress case')}, with other sizes and values." if taken else ""
+        return f"Tried on {what} ({_sizes(self.samples[0])}){resized}.{stressed}"
 
     def _other_batches(self, model: Model) -> list[Sample]:
         calls = edge_cases.other_batches(npz.load(self.samples[0].inputs), model)
@@ -105,7 +141,7 @@ class Dataset:
         first = npz.load(self.samples[0].inputs)
         resized = synthetic.resized(first, model.inputs, self.pinned)
         sized = [] if resized is None else [resized, {**resized, **flags}] if flags else [resized]
-        found = [self.new_sample(call)._replace(resized=True) for call in sized]
+        found = [self.new_sample(call)._replace(resized=True, optional=model.has_guessed_axes) for call in sized]
         found += [self.new_sample(call)._replace(optional=True) for call in edge_cases.left_padded(first)]
         return replace(self, edge_cases=found if self.pinned else found + self._other_batches(model))
 
@@ -116,7 +152,7 @@ class Dataset:
             return [one for one in samples if all(spec.fits(shapes_of(one)[spec.name]) for spec in model.inputs)]
 
         kept = replace(self, samples=fitting(self.samples), calibration=fitting(self.calibration))
-        return replace(kept, edge_cases=_optional(kept.with_edge_cases(model).edge_cases))
+        return replace(kept, edge_cases=_optional(kept.with_edge_cases(model).edge_cases)).with_stress_cases(model)
 
     def split(self, model: Model) -> Dataset:
         """For building a result: without copies, and with every other input kept for calibration."""
@@ -143,6 +179,12 @@ def shapes_of(sample: Sample) -> dict[str, tuple[int, ...]]:
     return {name: values.shape for name, values in npz.load(sample.inputs).items()}
 
 
+def sizes_in(sample: Sample, inputs: Sequence[TensorSpec]) -> dict[str, int]:
+    """Of each dynamic axis."""
+    shapes = shapes_of(sample)
+    return {name: shapes[spec.name][axis] for spec in inputs for axis, name in spec.dynamic_axes.items()}
+
+
 def _sizes(sample: Sample) -> str:
     shown = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in shapes_of(sample).items()]
     return ", ".join([*shown[:3], "..."] if len(shown) > 3 else shown)
@@ -163,8 +205,17 @@ def _distinct(samples: Sequence[Sample]) -> list[Sample]:
     return list(by_content.values())
 
 
+def _refuse_all_nan(samples: Sequence[Sample]) -> None:
+    """Every path would give NaN for it, and so agree with the original. A few NaN may stand for missing values."""
+    for sample in samples:
+        for name, values in npz.load(sample.inputs).items():
+            if values.dtype.kind == "f" and values.size and np.isnan(values).all():
+                raise UsageError(f"cannot use {sample.name}: '{name}' is NaN throughout, so it would prove nothing.")
+
+
 def load_dataset(session: Session, model: Model, inputs: Inputs, most: int = 4, batch: int = 2) -> Dataset:
-    """Of at most ``most`` inputs, with ``batch`` texts to a call."""
+    """Of at most ``most`` inputs, with ``batch`` texts to a call. A small model gets up to ``MOST_INPUTS``."""
+    most = MOST_INPUTS if model.is_small else most
     pinned = synthetic.parse_shapes(inputs.shapes, model.inputs)
     if inputs.name and pinned:
         raise UsageError("--shape sizes made-up inputs, so it cannot go with --inputs.")
@@ -178,6 +229,7 @@ def load_dataset(session: Session, model: Model, inputs: Inputs, most: int = 4, 
         samples = [
             dataset.new_sample(fitted(read_call(path), model.inputs, name), name) for name, path in files.items()
         ]
+        _refuse_all_nan(samples)
     elif model.example and not pinned:
         dataset = Dataset(session.workspace(), Origin.EXAMPLE, "the model's example inputs")
         samples = [dataset.new_sample(npz.load(model.example))]

@@ -14,7 +14,7 @@ _MANY_ROWS, _SMALL_ROW = 67, 4096
 def left_padded(call: Feeds) -> Iterator[Feeds]:
     """A converted decoder may give NaN where a position has nothing to attend to."""
     mask = call.get("attention_mask")
-    if mask is not None and mask.ndim == 2 and mask.shape[1] > 1:
+    if mask is not None and mask.dtype.kind in "iu" and mask.ndim == 2 and mask.shape[1] > 1:
         padded = np.ones_like(mask)
         padded[0, : max(mask.shape[1] // 4, 1)] = 0
         yield {**call, "attention_mask": padded}

@@ -12,8 +12,10 @@ from doctor.wording import gist, pip
 from matrix.errors import UsageError
 from matrix.executor import Executor, Isolation
 from matrix.session import Session
+from probes.api.backend import path_of
+from probes.api.behaviour import Behaviour
 from probes.api.errors import BackendError
-from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelSpec, TensorSpec
+from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelFunction, ModelSpec, TensorSpec
 from probes.backends import BACKENDS, reference_backend
 from probes.backends.torch import BACKEND as TORCH
 
@@ -22,11 +24,13 @@ if TYPE_CHECKING:
 
 #: Above this many bytes an ONNX model gets a process of its own for each job.
 _LARGE = 256 << 20
+_SMALL = 8 << 20
 _OPTIONAL_PACKAGES = {
     "transformers": "transformers",
     "diffusers": "diffusers",
     "huggingface_hub": "transformers",
     "PIL": "pillow",
+    "timm": "timm",
 }
 
 
@@ -39,12 +43,16 @@ class Model:
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[str, ...]
     dtype: str
+    weight_bytes: int = _LARGE
     graph: OnnxModel | None = None
     #: An .npz file with the call that came with the model.
     example: str = ""
     #: The model that it was made from, and all that was changed on the way, each with its nodes.
     parent: Model | None = None
     changes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    #: By dynamic axis: the largest size for which it is known to be right.
+    limits: Mapping[str, int] = field(default_factory=dict)
+    behaviour: Behaviour = field(default_factory=Behaviour)
 
     @property
     def lineage(self) -> list[Model]:
@@ -52,12 +60,36 @@ class Model:
         return [self, *self.parent.lineage] if self.parent else [self]
 
     @property
+    def folder(self) -> str:
+        """Of a model that was built, which has that folder to itself."""
+        assert self.parent
+        return os.path.dirname(path_of(self.spec))
+
+    @property
+    def axes(self) -> list[str]:
+        """The names of its dynamic axes."""
+        return list(dict.fromkeys(name for spec in self.inputs for name in spec.dynamic_axes.values()))
+
+    @property
     def is_dynamic(self) -> bool:
-        return any(spec.dynamic_axes for spec in self.inputs)
+        return bool(self.axes)
 
     @property
     def is_random(self) -> bool:
-        return bool(self.graph and self.graph.is_random)
+        return bool(self.graph and self.graph.random_nodes) or self.behaviour.has("random")
+
+    @property
+    def has_guessed_axes(self) -> bool:
+        """Only an example showed its inputs, so it never promised to take other sizes."""
+        spec = self.lineage[-1].spec
+        return isinstance(spec, ModelFunction | LiveModel) or (
+            isinstance(spec, HubModel) and bool(spec.recorded_arguments)
+        )
+
+    @property
+    def is_small(self) -> bool:
+        """It costs so little to run that it is tried on every input, and in many more ways."""
+        return self.weight_bytes <= _SMALL
 
     @property
     def isolation(self) -> Isolation:
@@ -95,7 +127,7 @@ def open_onnx(path: str) -> Model:
     from doctor.models.graphs.model import OnnxModel
 
     graph = OnnxModel(path)
-    return Model(path, ModelFile(path, ONNX), graph.inputs, graph.outputs, graph.dtype, graph)
+    return Model(path, ModelFile(path, ONNX), graph.inputs, graph.outputs, graph.dtype, graph.size, graph)
 
 
 def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = False) -> Model:

@@ -14,6 +14,7 @@ MOST_BYTES = 4 << 30
 Shapes = Mapping[str, Sequence[int]]
 #: A model that leaves these open still takes only one size.
 _FIXED_IN_PRACTICE = re.compile(r"channel|feature|mel|hidden|embed|head|dim$", re.IGNORECASE)
+_CACHE = re.compile(r"past|cache|(^|_)kv|mems", re.IGNORECASE)
 
 
 def parse_shapes(texts: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, list[int]]:
@@ -33,7 +34,7 @@ def parse_shapes(texts: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str,
 
 def _channel_axis(spec: TensorSpec) -> int | None:
     dims = spec.dims or ()
-    if len(dims) < 4 or "past" in spec.name:
+    if len(dims) < 4 or _CACHE.search(spec.name):
         return None
     return len(dims) - 1 if dims[-1] in (1, 3) or "channel" in str(dims[-1]) else 1
 
@@ -45,7 +46,7 @@ def _usual_size(spec: TensorSpec, axis: int) -> int:
         return 1
     if axis == _channel_axis(spec):
         return 4 if latent else 3
-    if len(dims) >= 4 and "past" not in spec.name:
+    if len(dims) >= 4 and not _CACHE.search(spec.name):
         return 16 if latent or len(dims) > 4 else 224
     return 16000 if name == "samples" or re.search("input_values|audio|wave", spec.name) else 16
 
@@ -64,7 +65,25 @@ def _shapes(specs: Sequence[TensorSpec], given: Shapes) -> dict[str, list[int]]:
     def usual_shape(spec: TensorSpec) -> list[int]:
         return [1, 16] if spec.dims is None else [size_of(spec, axis, dim) for axis, dim in enumerate(spec.dims)]
 
-    return {spec.name: list(given.get(spec.name) or usual_shape(spec)) for spec in specs}
+    shapes = {spec.name: list(given.get(spec.name) or usual_shape(spec)) for spec in specs}
+    return {**with_cache_mask(shapes, specs), **{name: list(shape) for name, shape in given.items()}}
+
+
+def with_cache_mask(shapes: Shapes, specs: Sequence[TensorSpec]) -> dict[str, list[int]]:
+    """A decoder's mask has an axis of its own, which is as long as its cache and its new tokens together."""
+    found = {name: list(shape) for name, shape in shapes.items()}
+    given = [spec for spec in specs if spec.name in shapes and len(spec.dims or ()) > 1]
+    masks = [spec for spec in given if "mask" in spec.name.lower() and "encoder" not in spec.name]
+    caches = [spec for spec in given if _CACHE.search(spec.name) and "encoder" not in spec.name and spec not in masks]
+    tokens = next(
+        (spec for spec in given if spec not in masks and spec not in caches and "encoder" not in spec.name), None
+    )
+    lengths = [shapes[spec.name][axis] for spec in caches[:1] for axis in spec.dynamic_axes if axis]
+    others = {dim for spec in given if spec not in masks for dim in spec.dims or () if dim != ""}
+    for mask in masks if tokens and lengths else ():
+        if tokens and isinstance(last := (mask.dims or ())[-1], str) and last not in others:
+            found[mask.name][-1] = lengths[-1] + shapes[tokens.name][1]
+    return found
 
 
 def _values(spec: TensorSpec, shape: list[int], random: np.random.Generator) -> np.ndarray:
@@ -110,12 +129,16 @@ def make(specs: Sequence[TensorSpec], given: Shapes, seed: int = 0) -> dict[str,
     return {spec.name: _values(spec, shapes[spec.name], random) for spec in needed}
 
 
+def may_vary(spec: TensorSpec, axis: int) -> bool:
+    dim = (spec.dims or ())[axis]
+    return isinstance(dim, str) and axis != _channel_axis(spec) and not _FIXED_IN_PRACTICE.search(dim)
+
+
 def _other_size(spec: TensorSpec, axis: int, size: int) -> int:
     """A picture is doubled, which keeps what divides it. A sequence is halved, to stay within the model's positions."""
-    dim = (spec.dims or ())[axis]
-    if not isinstance(dim, str) or axis == _channel_axis(spec) or _FIXED_IN_PRACTICE.search(dim):
+    if not may_vary(spec, axis):
         return size
-    return size // 2 if size >= 8 and (len(spec.dims or ()) < 4 or "past" in spec.name) else size * 2
+    return size // 2 if size >= 8 and (len(spec.dims or ()) < 4 or _CACHE.search(spec.name)) else size * 2
 
 
 def _other_shape(spec: TensorSpec, shape: Sequence[int], held: Collection[int | str]) -> list[int]:
@@ -123,7 +146,7 @@ def _other_shape(spec: TensorSpec, shape: Sequence[int], held: Collection[int | 
     return [size if dims[axis] in held else _other_size(spec, axis, size) for axis, size in enumerate(shape)]
 
 
-def _tiled(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+def tiled(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return values[np.ix_(*(np.arange(new) % max(old, 1) for new, old in zip(shape, values.shape, strict=True)))]
 
 
@@ -134,6 +157,7 @@ def resized(
     held = {dim for spec in specs if spec.name in pinned for dim in spec.dims or () if dim != ""}
     free = [spec for spec in specs if spec.name in call and spec.dims and spec.name not in pinned]
     shapes = {spec.name: _other_shape(spec, call[spec.name].shape, held) for spec in free}
+    shapes = with_cache_mask(shapes, specs)
     if all(tuple(shape) == call[name].shape for name, shape in shapes.items()) or too_large(shapes, specs):
         return None
-    return {**call, **{name: _tiled(call[name], shape) for name, shape in shapes.items()}}
+    return {**call, **{name: tiled(call[name], shape) for name, shape in shapes.items()}}

@@ -42,6 +42,8 @@ def _folded(title: str, parts: Iterable[str]) -> Iterator[str]:
 def _findings(document: Document) -> Iterator[str]:
     for finding in document["findings"]:
         yield f"### {finding['severity'].capitalize()}: {_text(finding['title'])}"
+        if lines := summary.lines_of(finding):
+            yield f"**At:** {_text(lines)}"
         if finding["log"]:
             yield _fenced("\n".join(f"Line {quote['line']}: {quote['text']}" for quote in finding["log"]))
         yield from map(_text, finding["cause"].splitlines())

@@ -36,6 +36,7 @@ function drawFindings() {
     const advice = finding.fix.slice(0, finding.fix.length - finding.command.length);
     main.append(el("details", { className: `${finding.severity}-finding`, open: finding.severity !== "info" },
       el("summary", {}, finding.title),
+      finding.where?.length > 0 && el("p", {}, el("b", {}, "At: "), finding.where.map((at) => `${at.file}:${at.line}`).join(", ")),
       finding.log.length > 0 && el("pre", {}, finding.log.map((quote) => `Line ${quote.line}: ${quote.text}`).join("\n")),
       el("p", {}, finding.cause),
       finding.nodes.length > 0 && el("p", {}, el("b", {}, "Nodes: "), finding.nodes.join(", ")),

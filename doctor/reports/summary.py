@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from doctor.reports import Document
+from doctor.wording import some
 from probes import dtypes
 from probes.api.outcome import STATUSES
 
@@ -70,6 +71,11 @@ def duration(milliseconds: float | None) -> str:
 def fallback_text(cell: dict[str, Any]) -> str:
     fallback = cell["fallback"]
     return f"{fallback['summary']} ({'checked' if fallback['verified'] else 'converts; not run'})" if fallback else ""
+
+
+def lines_of(finding: dict[str, Any]) -> str:
+    """``net.py:12, net.py:30``. A stored report may be older than that field."""
+    return some((f"{one['file']}:{one['line']}" for one in finding.get("where", ())), 6)
 
 
 def advice_of(finding: dict[str, Any]) -> str:

@@ -58,6 +58,8 @@ def _finding(finding: dict[str, Any], columns: int, brief: bool) -> Iterator[Lin
         return
     yield from paragraph([_SEVERITIES[finding["severity"]]], finding["title"], columns, "bold")
     if not brief:
+        if lines := summary.lines_of(finding):
+            yield from paragraph([("  At: ", "dim")], lines, columns, "cyan")
         for quote in finding["log"]:
             yield from paragraph([(f"  Line {quote['line']}: ", "dim")], quote["text"], columns, "dim")
         yield from paragraph(indent, finding["cause"], columns)

@@ -7,13 +7,15 @@ from importlib.util import find_spec
 
 from doctor.evaluation.building import saved
 from doctor.evaluation.evaluation import Candidate, Evaluation
-from doctor.evaluation.planning import HEAVY_OPS, Plan, Planner
+from doctor.evaluation.planning import Plan, Planner
 from doctor.strategies.goal import Problem
 from doctor.strategies.refinement import refinements
 from doctor.strategies.repair import Repair
 from doctor.strategies.routes import RouteSearch
-from doctor.wording import gist, size
+from doctor.wording import gist, size, title_of
+from matrix.selection import HEAVY_OPS
 from probes.api.errors import BackendError
+from probes.api.faults import Fault
 from probes.api.models import ONNX, Target
 from probes.api.outcome import Status
 from probes.api.recipes import Quantizer
@@ -25,6 +27,12 @@ _SATURATION, _NO_LAYER = "int8_saturation", "the model has no layer that it woul
 _LOSES_BY_FAR = 0.8
 #: With less than this share, one that is too inaccurate is not refined.
 _LOSES = 0.95
+#: A loss of this many dB is no matter of rounding.
+_BROKEN_DB = 10.0
+
+
+def _is_broken_beside(one: Evaluation, other: Evaluation) -> bool:
+    return not (one.fidelity and other.fidelity) or one.fidelity.snr_db < other.fidelity.snr_db - _BROKEN_DB
 
 
 class PrecisionSearch(RouteSearch):
@@ -62,8 +70,10 @@ class PrecisionSearch(RouteSearch):
             return self._announced(super().evaluate(candidate))
         to_beat = math.inf if self._by_size else self._best_milliseconds() / _LOSES_BY_FAR
         evaluation = self.evaluator.evaluate(candidate._replace(fixed_size=True), time_to_beat=to_beat)
-        if evaluation.run and evaluation.status in (Status.UNSUPPORTED, Status.WRONG):
-            evaluation = self.evaluator.evaluate(candidate, time_to_beat=to_beat)
+        if evaluation.run and evaluation.status in (Status.UNSUPPORTED, Status.WRONG, Status.CRASHED):
+            fixed, evaluation = evaluation, self.evaluator.evaluate(candidate, time_to_beat=to_beat)
+            if evaluation.is_right and _is_broken_beside(fixed, evaluation):
+                evaluation.warnings.append(Fault("tuning-bug", fixed.path().reason, target=title_of(candidate.target)))
         return self._announced(evaluation)
 
     def _repaired(self, target: Target, tried: Sequence[Evaluation]) -> Evaluation | None:
@@ -75,30 +85,40 @@ class PrecisionSearch(RouteSearch):
             return None
         return self.evaluate(Candidate(target, saved((*route, Repair(target)), backend)[0]))
 
+    def _without_bad_pass(self, tried: Sequence[Evaluation]) -> Evaluation | None:
+        cured = next(filter(None, map(self.evaluator.without_bad_pass, tried)), None)
+        return cured and self._announced(cured)
+
     def best_route(self, target: Target) -> Evaluation:
         """A backend's own converter gives another graph than an export does, so for speed both are timed."""
         backend, routes = BACKENDS[target.backend], self.routes_to(target)
+        candidates = [Candidate(target, whole) for route in routes for whole in saved(route, backend)]
+        tried = self.first_that_passes(candidates)
         has_own = any(recipe in backend.converters() for route in routes for recipe in route)
-        tried: list[Evaluation] = []
-        for recipes in (whole for route in routes for whole in saved(route, backend)):
-            tried.append(self.evaluate(Candidate(target, recipes)))
-            if any(map(self.passes, tried)) and (len(tried) > 1 or self._by_size or not has_own):
-                break
+        if has_own and len(tried) == 1 and not self._by_size:
+            tried += map(self.evaluate, candidates[1:2])
         if passing := [one for one in tried if self.passes(one)]:
             best = min(passing, key=lambda one: one.timing.best if one.timing else math.inf)
+        elif cured := self._without_bad_pass(tried):
+            best = cured
         elif (repaired := self._repaired(target, tried)) and (self.passes(repaired) or self.evaluator.model.graph):
             best = repaired
         else:
-            best = next((one for one in tried if one.fidelity), tried[0])
+            telling = (one for one in tried if one.fidelity or any(fault.where for fault in one.faults))
+            best = self.with_fewer_axes(tried) or next(telling, tried[0])
+        if self.passes(best):
+            self.note_silent_failures(tried)
         if self.baseline is None and self.passes(best):
             self.baseline = best
         return best
 
     def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
+        if base not in self.found:  # the filters leave it out, so nothing else would say why
+            self.evaluator.caveats += self.evaluator.explain(base).faults
         return Evaluation(Candidate(plan.target), Status.SKIPPED, remark=f"{base.path().id} is already {base.status}")
 
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
-        return self.evaluate(Candidate(plan.target, (*base.candidate.recipes, Repair(plan.target))))
+        return self.evaluate(base.candidate.then(plan.target, Repair(plan.target)))
 
     def _float_dtypes(self, target: Target) -> list[str]:
         """What is not quantized runs in the device's own default, if that is narrower and real, or else in float32."""
@@ -116,7 +136,7 @@ class PrecisionSearch(RouteSearch):
 
     def _with_quantizer(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Evaluation:
         for dtype in self._float_dtypes(target):
-            candidate = Candidate(target._replace(float_dtype=dtype), (*base.candidate.recipes, quantizer))
+            candidate = base.candidate.then(target._replace(float_dtype=dtype), quantizer)
             if self.passes(evaluation := self.evaluate(candidate)):
                 break
         return evaluation
@@ -154,8 +174,8 @@ class PrecisionSearch(RouteSearch):
         return closest
 
     def run_all(self, plans: Sequence[Plan]) -> None:
-        reference = self.evaluator.reference_target
-        if self.evaluator.original_run:
+        reference = self.evaluator.own_target
+        if self.evaluator.reference.run:
             original = self.evaluator.evaluate(Candidate(reference))
             self.baseline = original if original.timing else None
             if self.baseline is None:

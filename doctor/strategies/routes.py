@@ -1,5 +1,6 @@
 """Find the route by which a model reaches each runtime in its own precision, and derive the other targets from it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from doctor.evaluation.building import Route, routes, saved
@@ -7,7 +8,9 @@ from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan
 from doctor.strategies import axes
-from probes.api.models import Target
+from doctor.wording import pip
+from probes.api.faults import Fault
+from probes.api.models import BATCH, MODULE, Target
 from probes.api.outcome import Status
 from probes.api.recipes import Quantizer
 from probes.backends import BACKENDS
@@ -26,20 +29,70 @@ class RouteSearch:
         found = routes(self.evaluator.model.spec.format, BACKENDS[target.backend])
         return [route for route in found if all(name in installed for recipe in route for name in recipe.packages)]
 
+    def _note_lacking_packages(self, target: Target) -> None:
+        """Once a route has failed, the user must know that there is another."""
+        every = routes(self.evaluator.model.spec.format, BACKENDS[target.backend])
+        for recipe in (recipe for route in every for recipe in route):
+            if lacking := [name for name in recipe.packages if name not in self.evaluator.session.stack.packages]:
+                command = pip(self.evaluator.session.environment, f"install {' '.join(lacking)}")
+                self.evaluator.caveats.append(
+                    Fault("route-not-tried", f"The route {recipe.describe()} needs: {command}")
+                )
+
     def evaluate(self, candidate: Candidate) -> Evaluation:
         if BACKENDS[candidate.target.backend].prefers_fixed_axes:
             return axes.with_most_axes(self.evaluator, candidate, self.evaluator.criteria)[-1]
         return self.evaluator.evaluate(candidate)
 
-    def best_route(self, target: Target) -> Evaluation:
-        """If none works: a failure that names nodes, by the backend's own converter if there is one."""
-        failures, own = [], BACKENDS[target.backend].converters()
-        for route in self.routes_to(target):
-            if (evaluation := self.evaluate(Candidate(target, route))).is_right:
-                return evaluation
-            failures.append(evaluation)
+    def passes(self, evaluation: Evaluation) -> bool:
+        return evaluation.is_right
+
+    def first_that_passes(self, candidates: Sequence[Candidate]) -> list[Evaluation]:
+        """Each try, up to that one."""
+        tried = []
+        for candidate in candidates:
+            tried.append(self.evaluate(candidate))
+            if self.passes(tried[-1]):
+                break
+        return tried
+
+    def with_fewer_axes(self, failures: Sequence[Evaluation]) -> Evaluation | None:
+        """A result that refuses other sizes, by a route that failed only on those."""
+        target = failures[0].target
+        self._note_lacking_packages(target)
+        if self.evaluator.model.spec.format != MODULE or BACKENDS[target.backend].prefers_fixed_axes:
+            return None
+        for inputs in axes.fewer(self.evaluator):
+            hopeful = [one for one in failures if one.may_need_fixed_axes]
+            failures = self.first_that_passes([one.candidate._replace(inputs=inputs) for one in hopeful])
+            if failures and self.passes(found := failures[-1]):
+                is_promised = BATCH in found.fixed_axes or not self.evaluator.model.has_guessed_axes
+                if is_promised and not (hopeful[0].miss or any(fault.where for fault in hopeful[0].faults)):
+                    found.warnings += self.evaluator.explain(hopeful[0]).faults
+                return found
+        return None
+
+    def most_telling(self, failures: Sequence[Evaluation]) -> Evaluation:
+        """A failure that names a line, or else nodes, by the backend's own converter if there is one."""
+        own = BACKENDS[failures[0].target.backend].converters()
+        if with_line := [one for one in failures if any(fault.where for fault in one.faults)]:
+            return with_line[0]
         named = [one for one in map(self.evaluator.explain, failures) if any(fault.place for fault in one.faults)]
         return next((one for one in named if set(own) & set(one.candidate.recipes)), (named or failures)[0])
+
+    def note_silent_failures(self, tried: Sequence[Evaluation]) -> None:
+        """The user's own export would take the first route, and nothing would tell them that it is wrong."""
+        if tried[0].miss and tried[0].candidate.recipes and self.evaluator.model.spec.format == MODULE:
+            faults = self.evaluator.explain(tried[0]).faults
+            title = f"The route {' '.join(tried[0].steps()[:1]) or 'by tracing'}"
+            self.evaluator.caveats += [one._replace(target=title) if one.target else one for one in faults]
+
+    def best_route(self, target: Target) -> Evaluation:
+        tried = self.first_that_passes([Candidate(target, route) for route in self.routes_to(target)])
+        if found := tried[-1] if self.passes(tried[-1]) else self.with_fewer_axes(tried):
+            self.note_silent_failures(tried)
+            return found
+        return self.most_telling(tried)
 
     def base(self, backend: str, device: str) -> Evaluation:
         """The model in its own precision on that backend's runtime."""
@@ -50,21 +103,22 @@ class RouteSearch:
 
     def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
         """What blocks the model in float32 blocks it here too."""
-        hazards = self.evaluator.hazards(base.model, plan.target) if base.model else []
+        hazards = self.evaluator.hazards.of(base.model, plan.target) if base.model else []
         return Evaluation(Candidate(plan.target)).fail(base.status, [*base.faults, *hazards], base.remark)
 
     def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
         """7-bit weights cannot saturate, and 8-bit ones are finer."""
         route = saved(base.candidate.recipes, BACKENDS[base.target.backend])[0]
-        first = self.evaluate(Candidate(plan.target, (*route, replace(quantizer, seven_bits=True))))
+        in_float = base.candidate._replace(recipes=route)
+        first = self.evaluate(in_float.then(plan.target, replace(quantizer, seven_bits=True)))
         if first.status is not Status.WRONG:
             return first
-        second = self.evaluate(Candidate(plan.target, (*route, quantizer)))
+        second = self.evaluate(in_float.then(plan.target, quantizer))
         return second if second.is_right else first
 
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
         """float16 on a backend whose graph must say so."""
-        return self.evaluate(Candidate(plan.target, base.candidate.recipes))
+        return self.evaluate(base.candidate.then(plan.target))
 
     def run(self, plan: Plan) -> Evaluation:
         target, backend = plan.target, BACKENDS[plan.target.backend]
@@ -79,8 +133,9 @@ class RouteSearch:
             return self.without_base(plan, base)
         if plan.quantizer:
             return self.quantized(plan, base, plan.quantizer)
-        as_it_is = Candidate(target, base.candidate.recipes)
-        evaluation = self.retyped(plan, base) if backend.needs_typed_graph else self.evaluate(as_it_is)
+        evaluation = (
+            self.retyped(plan, base) if backend.needs_typed_graph else self.evaluate(base.candidate.then(target))
+        )
         if evaluation.status is Status.OK and plan.runs_as:  # the cells know what a runtime may not tell
             evaluation.status, evaluation.runs_as = Status.EMULATED, plan.runs_as
         return evaluation

@@ -7,16 +7,17 @@ from collections.abc import Sequence
 from doctor.evaluation import ranking
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
-from doctor.evaluation.planning import HEAVY_OPS, Plan, Planner
+from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import shapes_of
 from doctor.report import Finding, Path, Severity
 from doctor.strategies.goal import Problem
 from doctor.strategies.precision import PrecisionSearch
-from doctor.wording import count, gist, size
+from doctor.wording import count, gist, listed, size
 from matrix.errors import UsageError
-from probes.api.models import MODULE, Quantization, Target
-from probes.api.outcome import FAILURES
+from matrix.selection import HEAVY_OPS
+from probes.api.models import BATCH, MODULE, Quantization, Target
+from probes.api.outcome import ELSEWHERE, FAILURES
 from probes.api.trials import PERFECT
 from probes.backends import BACKENDS
 from probes.backends.torch.recipes import SaveCode
@@ -43,10 +44,12 @@ class _Planner(Planner):
 
     def _failing_cell(self, target: Target) -> str:
         """A graph keeps single ops wide where it must. An eager model has one dtype, unless its own code casts."""
-        eager = self.model.spec.format == MODULE and target.backend == self.evaluator.reference_target.backend
+        eager = self.model.spec.format == MODULE and target.backend == self.evaluator.own_target.backend
         ops = self.ops if eager else [op for op in HEAVY_OPS if op in self.ops]
         failed = [outcome for outcome in self.outcomes(target, ops) if outcome.status in FAILURES]
-        if failed and (not eager or self.evaluator.scan(target, self.evaluator.dataset.samples[:1])):
+        if failed and (
+            not eager or self.evaluator.hazards.scan(self.model, target, self.evaluator.dataset.samples[:1])
+        ):
             return f"{failed[0].cell.id} is {failed[0].status}"
         return ""
 
@@ -65,7 +68,7 @@ class _Planner(Planner):
 
     def _sort_key(self, plan: Plan) -> tuple[bool, bool, int]:
         """Those that keep the precision come first: the others are made from them, and must beat them."""
-        target, reference = plan.target, self.evaluator.reference_target
+        target, reference = plan.target, self.evaluator.own_target
         return target != reference, target.dtype != reference.dtype, [None, *Quantization].index(target.quantization)
 
     def in_order(self) -> list[Plan]:
@@ -84,7 +87,11 @@ class _Selection:
         self._by_size = problem.goal.aim == "size"
 
     def _passing(self) -> list[Evaluation]:
-        return [one for one in self._search.found if self._search.passes(one)]
+        """An export that fixes axes does not compete with one that keeps them."""
+        passing = [one for one in self._search.found if self._search.passes(one)]
+        exported = [one for one in passing if one.target.backend != self._evaluator.own_target.backend]
+        fewest = min((len(one.fixed_axes) for one in exported or passing), default=0)
+        return [one for one in passing if len(one.fixed_axes) <= fewest]
 
     def _is_original(self, evaluation: Evaluation) -> bool:
         return self._search.baseline is not None and evaluation.target == self._search.baseline.target
@@ -144,6 +151,8 @@ class _Selection:
             return "the original"
         if winner is None or loser is winner:
             return ""
+        if len(loser.fixed_axes) > len(winner.fixed_axes):
+            return "takes fewer sizes"
         if self._by_size:
             return "larger" if loser.size > (1 + _TIE) * winner.size else "no smaller"
         if _timing(loser).speedup < (1 - _TIE) * _timing(winner).speedup:
@@ -163,7 +172,11 @@ class _Selection:
             return f"is kept {how}: no path that passes {wins}"
         fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
         gain = f"takes {size(winner.size)}" if self._by_size else f"runs {_timing(winner).speedup:.2f}x as fast"
-        return f"{gain} with {ranking.describe(path)}, {fidelity}"
+        if winner.fidelity and winner.fidelity.equal is not None and path.snr_db != PERFECT:
+            equal = f"with {winner.fidelity.equal:.1%} of its integers equal"
+            fidelity = equal if winner.fidelity.output == winner.fidelity.least_equal else f"{fidelity} and {equal}"
+        emulated = f", which computes in {path.runs_as} here" if path.runs_as and path.runs_as not in ELSEWHERE else ""
+        return f"{gain} with {ranking.describe(path)}{emulated}, {fidelity}"
 
     def caveats(self, winner: Evaluation) -> list[Finding]:
         timing = _timing(winner)
@@ -200,6 +213,14 @@ def dry_run(planner: Planner, plans: Sequence[Plan]) -> ModelResult:
     return ModelResult(verdict, paths, cells=list(planner.cells.values()), planned=wanted > 0)
 
 
+def _sizes_refused(winner: Evaluation) -> list[str]:
+    if not (winner.fixed_axes and winner.model):
+        return []
+    takes = "; ".join(f"{spec.name} {spec.describe()}" for spec in winner.model.inputs)
+    kept = "Only the batch is dynamic" if winner.model.axes == [BATCH] else f"It fixes {listed(winner.fixed_axes)}"
+    return [f"{kept}: no export was right at other sizes. It takes {takes}, and refuses the rest."]
+
+
 def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> ModelResult:
     evaluator, search = problem.evaluator, PrecisionSearch(problem, planner)
     search.run_all([one for one in plans if not one.reason])
@@ -214,4 +235,5 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)
     verdict, changes = selection.verdict(winner, paths[0]), winner.model.changes
-    return ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, [*notes, timed], changes)
+    notes += [timed, *_sizes_refused(winner)]
+    return ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, notes, changes)

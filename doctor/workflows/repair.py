@@ -76,9 +76,9 @@ def _success(evaluator: Evaluator, evaluation: Evaluation, output: str, weights:
     target, snr_db = evaluation.target, evaluation.path().snr_db
     path = path_for(target, Status.OK)._replace(snr_db=snr_db, code=usage_code(evaluator.session, target, output))
     closeness = "the same results as" if snr_db == PERFECT else f"{snr_db} dB against"
-    notes = [f"Verified: {closeness} {evaluator.reference_method}.", evaluator.dataset.describe()]
+    notes = [f"Verified: {closeness} {evaluator.reference.method}.", evaluator.dataset.describe()]
     if not evaluation.fidelity:
-        notes[0] = "It runs. Its results are random, and were not compared."
+        notes[0] = "It runs. Its results are random and the original does not run, so they were not compared."
     if weights:
         notes.append(f"Its weights are in {weights}, which must travel with it.")
     if evaluation.runs_as in ELSEWHERE:
@@ -107,7 +107,7 @@ def repair(session: Session, file: str, inputs: Inputs, output: str, filters: Fi
     data_name = os.path.basename(output) + suffix
     with files.writing(output), Draft(output) as draft:
         dataset = load_dataset(session, model, inputs, _MOST_INPUTS)
-        evaluator = Evaluator(session, model, dataset, criteria, restore_scales=True)
+        evaluator = Evaluator.of(session, model, dataset, criteria, restore_scales=True)
         evaluation = evaluator.evaluate(Candidate(target, (Repair(target, data_name, draft),)))
         if not (evaluation.is_right and evaluation.model and (evaluation.fidelity or model.is_random)):
             return _refusal(evaluator, evaluation)

@@ -12,14 +12,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any, Callable, ClassVar, NamedTuple, Protocol
 
 from probes.api.faults import Fault
-from probes.api.models import Format, ModelFile, ModelSpec, RunnerConfig, RunnerSettings, Signature, Target
+from probes.api.models import Format, ModelFile, ModelSpec, RunnerConfig, RunnerSettings, Signature, Target, TensorSpec
 
 if TYPE_CHECKING:
     import numpy as np
 
+    from probes.api.behaviour import Behaviour, Frozen, Intermediates
     from probes.api.recipes import Quantizer, Recipe
-    from probes.api.trials import Placement
+    from probes.api.trials import Placement, Sample
     from probes.case import Case
+
+EVERY_PASS = "graph optimizations"
 
 
 class Device(NamedTuple):
@@ -71,6 +74,11 @@ class RunnerOptions(NamedTuple):
     original: ModelSpec
     #: The size of each input, if the model may be compiled for that one size.
     usual_shapes: dict[str, list[int]] | None = None
+    #: The runtime's graph passes that are to stay off: some of ``Backend.passes``, or ``EVERY_PASS``.
+    disabled: tuple[str, ...] = ()
+    #: Only weights are to be rounded, also by a runtime that would round activations to match them.
+    float_activations: bool = False
+    release: tuple[int, ...] = ()
 
 
 class Backend(ABC):
@@ -121,6 +129,8 @@ class Backend(ABC):
     #: It can run one node at a time, so the nodes to blame can be found. It may need their shapes for that.
     runs_nodes = False
     needs_node_shapes = False
+    #: The graph passes of its runtime that can be switched off, one by one.
+    passes: tuple[str, ...] = ()
 
     @property
     def process(self) -> str:
@@ -177,8 +187,20 @@ class Backend(ABC):
         return []
 
     def scan(self, model: ModelSpec, target: Target, calls: Sequence[str]) -> list[Fault]:
-        """For a model that is code: every op that fails or overflows."""
+        """For a model in a format of its own: every op that fails or overflows."""
         return []
+
+    def observe(self, model: ModelSpec, call: str) -> Behaviour:
+        """For a model that is code. Raises ``BackendError`` if it fails on that call."""
+        raise NotImplementedError
+
+    def frozen(self, model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sample]) -> Frozen:
+        """For a model that is code, and has a branch: what a trace on the first sample gets wrong on the others."""
+        raise NotImplementedError
+
+    def intermediates(self, model: ModelSpec, target: Target, call: str, folder: str) -> Intermediates:
+        """For a model that is code: what it computes on that call."""
+        raise NotImplementedError
 
 
 class Library(ABC):

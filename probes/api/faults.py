@@ -11,25 +11,39 @@ FaultKind = Literal[
     "crash",
     "custom-op",
     "device-mismatch",
+    "dropped-input",
+    "dropped-output",
     "dtype-mismatch",
     "dtype-promoted",
     "float16-overflow",
     "float16-rounding",
+    "frozen-branch",
     "frozen-size",
+    "frozen-value",
     "inaccurate",
     "invalid-graph",
     "invalid-node",
     "invalid-types",
+    "keeps-state",
+    "loses-accuracy",
     "missing-weights",
     "model-fails",
     "no-gradient",
     "no-kernel",
     "not-finite",
+    "nothing-compared",
     "op-too-new",
+    "optimizer-bug",
     "other-provider-op",
+    "random",
     "rounded-scales",
+    "route-not-tried",
+    "tuning-bug",
     "run-failure",
+    "shape-mismatch",
     "stale-shapes",
+    "training-mode",
+    "unproven-sizes",
     "version-too-new",
 ]
 
@@ -40,6 +54,13 @@ class VersionLimit(NamedTuple):
     domain: str
     needed: int
     highest: int
+
+
+class SourceLine(NamedTuple):
+    """A line of the user's own code."""
+
+    file: str
+    line: int
 
 
 class Fault(NamedTuple):
@@ -62,6 +83,8 @@ class Fault(NamedTuple):
     #: A dtype in which the op does run there, or ``cpu``.
     works_as: str = ""
     limit: VersionLimit | None = None
+    #: The user's own lines, nearest to the fault first.
+    where: tuple[SourceLine, ...] = ()
 
     @property
     def place(self) -> str:

@@ -102,6 +102,7 @@ class Signature(NamedTuple):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[str, ...] = ()
     dtype: str = "float32"
+    weight_bytes: int = 0
 
 
 class Quantization(Enum):

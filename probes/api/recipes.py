@@ -32,6 +32,8 @@ class Artifact(NamedTuple):
     dtype: str = ""
     #: What had to be done to the model or its converter, each with the nodes that it was done to.
     changes: Mapping[str, Sequence[str]] = {}
+    #: By dynamic axis: the largest size that it takes.
+    limits: Mapping[str, int] = {}
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,9 @@ class Recipe:
     packages: ClassVar[tuple[str, ...]] = ()
     #: Among the routes to one backend, the lowest is tried first.
     rank: ClassVar[int] = 1
+    #: It keeps what the model's Python code decided from the example's sizes, and from its values.
+    freezes_sizes: ClassVar[bool] = False
+    freezes_values: ClassVar[bool] = False
     #: What a finding calls the thing that it builds for.
     title: ClassVar[str] = ""
 
@@ -52,8 +57,8 @@ class Recipe:
         """How the result was made, in a few words. Empty if that goes without saying."""
         return ""
 
-    def code(self, inputs: Sequence[TensorSpec]) -> str:
-        """Lines of Python that do the same and write ``model.onnx``, if there are such."""
+    def code(self, inputs: Sequence[TensorSpec], outputs: Sequence[str], example: Mapping[str, Sequence[int]]) -> str:
+        """Lines of Python that do the same and write ``model.onnx``, if there are such. ``example`` has shapes."""
         return ""
 
     def for_target(self, target: Target) -> Recipe:

@@ -26,6 +26,30 @@ class Sample(NamedTuple):
     resized: bool = False
     #: It counts only if the original takes it.
     optional: bool = False
+    #: For a stress case: what was done to the typical call, as in "with inputs of zero".
+    stress: str = ""
+    #: Its values lie far outside the real ones, so only a path that gives up no precision is held to it.
+    extreme: bool = False
+
+    @property
+    def noise_floor(self) -> str:
+        """The file with how far the original moves by itself on this call. It is there only if it moves."""
+        return f"{self.expected}.floor.npz"
+
+
+class Weakest(NamedTuple):
+    """The call of an output, or the part of it, that is furthest from the original's."""
+
+    snr_db: float = PERFECT
+    output: str = ""
+    #: Its position among the calls.
+    call: int = 0
+    #: What is wrong with it, if no number can say.
+    problem: str = ""
+    part: str = ""
+
+    def describe(self) -> str:
+        return f"output '{self.output}' {self.problem or f'has {self.snr_db:.1f} dB'} {self.part}".strip()
 
 
 class Fidelity(NamedTuple):
@@ -43,6 +67,20 @@ class Fidelity(NamedTuple):
     #: On the first call alone.
     first_db: float = PERFECT
 
+    #: The dB that ``snr_db`` lacks through the original's own noise, or because the output holds integers.
+    excused_db: float = 0.0
+    #: For integers, booleans and texts: the share that is equal, and the output in which that is the least.
+    equal: float | None = None
+    least_equal: str = ""
+    weakest_call: Weakest = Weakest()
+    weakest_part: Weakest = Weakest()
+    #: The outputs that had no value to compare on any call.
+    empty: tuple[str, ...] = ()
+
+    @property
+    def judged_db(self) -> float:
+        return self.snr_db + self.excused_db
+
     def describe(self) -> str:
         return f"output '{self.output}' {self.mismatch or f'has {self.snr_db:.1f} dB against the original'}"
 
@@ -56,6 +94,8 @@ class Placement(NamedTuple):
     on_cpu: Sequence[str] = ()
     #: The runtime cannot run here, so its program was replayed by other means.
     replayed: bool = False
+    #: The ops of a replayed float16 program whose results do not fit it.
+    overflows: Sequence[str] = ()
 
 
 class TrialRequest(NamedTuple):
@@ -66,6 +106,8 @@ class TrialRequest(NamedTuple):
     logits: Sequence[str] = ()
     #: This is the original: its outputs are written to each sample's ``expected``.
     records: bool = False
+    #: It may draw random numbers, so it runs several times on each call.
+    is_random: bool = False
     #: If the first few samples stay below this, the others are spared.
     early_stop_db: float = -PERFECT
     #: The sample to time, how often, and the milliseconds above which the model cannot win.
@@ -79,11 +121,15 @@ class Trial(NamedTuple):
 
     #: The samples on which it failed, each with the runtime's message.
     failures: Sequence[tuple[Sample, str]] = ()
-    #: On the samples, and on the edge cases. None where there was nothing to compare with.
+    #: On the samples together. None if there was nothing to compare with.
     fidelity: Fidelity | None = None
-    edge_fidelity: Fidelity | None = None
+    #: The samples that went into it.
+    compared: Sequence[Sample] = ()
+    edge_cases: Sequence[tuple[Sample, Fidelity]] = ()
     #: The outputs that held NaN on a sample that had nothing to be compared with.
     nan_outputs: Sequence[str] = ()
     all_finite: bool = True
     placement: Placement = Placement()
     milliseconds: float | None = None
+    #: For an original that may be random: the dB between its own runs on the first call.
+    noise_floor_db: float = PERFECT

@@ -38,10 +38,18 @@ def _is_object(value: Any) -> bool:
     return type(value).__module__ != "builtins" and not isinstance(value, _PLAIN) and not is_tensor(value)
 
 
+def _is_held(value: Any) -> bool:
+    """Of a class attribute: it is an object that the instances share, and no method, property or bookkeeping."""
+    return _is_object(value) and not hasattr(type(value), "__get__") and type(value).__module__ != "_abc"
+
+
 def _members(value: Any) -> dict[str, Any]:
     own = getattr(value, "__dict__", {})
     slots = [name for kind in type(value).__mro__ for name in vars(kind).get("__slots__", ()) if name[:2] != "__"]
-    return {**own.get("_modules", {}), **own, **{name: getattr(value, name, None) for name in slots}}
+    of_class = {
+        name: one for kind in reversed(type(value).__mro__) for name, one in vars(kind).items() if _is_held(one)
+    }
+    return {**of_class, **own.get("_modules", {}), **own, **{name: getattr(value, name, None) for name in slots}}
 
 
 def inside(wrapper: Any, wanted: Callable[[Any], bool]) -> tuple[tuple[str, ...], Any] | None:

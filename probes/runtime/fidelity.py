@@ -1,108 +1,259 @@
-"""How close a model's outputs are to the original's, in dB, computed in float64.
+"""How close a model's outputs are to the original's, computed in float64.
 
-Raw SNR passes broken models, so padded positions are left out, logits are compared after
-softmax and by their top choice, and the worst output counts.
+One SNR over everything passes broken models. So the worst output counts, and its worst call and its worst part
+are measured too. Padded positions are left out, logits are compared after softmax and by their top choice,
+and integers by how many are equal.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from probes.api.trials import PERFECT, Fidelity
+from probes.api.trials import PERFECT, Fidelity, Weakest
 from probes.reference.layers import softmax
+from probes.runtime.parts import FEWEST_VALUES, Channels
 
 #: Two classes whose probabilities are this close in the original are a tie, and either is right.
 _NEAR_TIE = 0.9
 _FIRST_FEW = 4
-
-if TYPE_CHECKING:
-    Tensors = Mapping[str, np.ndarray]
-    #: A call's inputs, the original's outputs, and the other model's.
-    Comparison = tuple[Tensors, Tensors, Tensors]
-
-
-def _energies(true: np.ndarray, other: np.ndarray) -> tuple[float, float]:
-    """Of the signal and of the error. Where the original is not finite, the other must be the same."""
-    true, other = true.astype(np.float64).ravel(), other.astype(np.float64).ravel()
-    finite = np.isfinite(true)
-    if not finite.all():
-        if not np.array_equal(true[~finite], other[~finite], equal_nan=True):
-            return 0.0, math.inf
-        true, other = true[finite], other[finite]
-    with np.errstate(all="ignore"):
-        return float(np.square(true).sum()), float(np.square(true - other).sum())
+#: A call with less than this share of the usual power is judged as if it had that much: the rest is rounding.
+_QUIETEST_CALL = 1e-7
+#: Logits whose own noise has more than this share of their power are compared as they are.
+_STEADY_LOGITS = 1e-6
+#: Among this many integers, nine tenths of them zero, the zeros that stay zero do not count.
+_SPARSE_SIZE = 100
 
 
-def _decibels(signal: float, noise: float) -> float:
+class Comparison(NamedTuple):
+    """One call: its inputs, the original's outputs, and the other model's."""
+
+    inputs: Mapping[str, np.ndarray]
+    true: Mapping[str, np.ndarray]
+    other: Mapping[str, np.ndarray]
+    #: By output: the squared error of each value that the original's own noise explains.
+    noise_floor: Mapping[str, np.ndarray] = {}
+
+
+def decibels(signal: float, noise: float) -> float:
     if not math.isfinite(noise):
         return -PERFECT
-    return PERFECT if noise == 0 else min(max(10 * math.log10(max(signal, 1e-30) / noise), -PERFECT), PERFECT)
+    return PERFECT if noise <= 0 else min(max(10 * math.log10(max(signal, 1e-30) / noise), -PERFECT), PERFECT)
+
+
+def _finite_part(true: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
+    """With zeros where the original is not finite. None unless the other is the same there."""
+    finite = np.isfinite(true)
+    if finite.all():
+        return true, other
+    if not np.array_equal(true[~finite], other[~finite], equal_nan=True):
+        return None
+    return np.where(finite, true, 0), np.where(finite, other, 0)
 
 
 def snr(true: np.ndarray, other: np.ndarray) -> float:
-    return _decibels(*_energies(true, other))
+    pair = _finite_part(true.astype(np.float64).ravel(), other.astype(np.float64).ravel())
+    with np.errstate(all="ignore"):
+        return decibels(np.square(pair[0]).sum(), np.square(pair[0] - pair[1]).sum()) if pair else -PERFECT
 
 
-def _unpadded(values: np.ndarray, inputs: Tensors, output: str) -> np.ndarray:
+def _real_positions(true: np.ndarray, inputs: Mapping[str, np.ndarray], output: str) -> Any:
+    """An index that leaves out the padding, but only where the mask surely marks real tokens with 1.
+
+    torch's own layers mark the padding with True, and an additive mask has 0 for a real token.
+    """
     decodes = any(name.startswith("decoder_input") for name in inputs) and not output.startswith("encoder")
     mask = inputs.get("decoder_attention_mask" if decodes else "attention_mask")
-    per_token = mask is not None and mask.ndim == 2 and values.shape[:2] == mask.shape
-    return values[mask != 0] if mask is not None and per_token and (values.ndim > 2 or output != "logits") else values
+    if mask is None or mask.ndim != 2 or true.shape[:2] != mask.shape or (true.ndim == 2 and output == "logits"):
+        return ...
+    real = mask == 1
+    if real.all() or not (real | (mask == 0)).all() or not real.any(1).all():
+        return ...
+    if mask.dtype == bool and not real[:, 0].all():
+        return ...
+    is_blank = true[real].size > 1 and (true[real] == true[real].flat[0]).all()  # as a model leaves its padding
+    return ... if is_blank and (true != true[real].flat[0]).any() else real
+
+
+class _Call(NamedTuple):
+    """The sums of squares of one output in one call. For integers they count values instead."""
+
+    number: int
+    size: int
+    signal: float
+    noise: float
+    floor: float
+    #: For logits: the dB before softmax, which one unsure prediction does not move.
+    raw_db: float = -PERFECT
 
 
 class _Tally:
-    def __init__(self, output: str, logits: bool) -> None:
-        self._output, self._logits = output, logits
-        self._energies: list[tuple[float, float]] = []
-        self._agreeing = self._decided = 0
-        self._mismatch = ""
+    """One output, over the calls."""
 
-    def add(self, inputs: Tensors, true: np.ndarray, other: np.ndarray | None) -> None:
+    def __init__(self, output: str, is_logits: bool) -> None:
+        self._output, self._is_logits = output, is_logits
+        self._floats: list[_Call] = []
+        self._integers: list[_Call] = []
+        self._channels = Channels()
+        self._agreeing = self._decided = 0
+        self._mismatch: Weakest | None = None
+
+    @property
+    def power(self) -> float:
+        """The mean square of a value."""
+        return sum(call.signal for call in self._floats) / max(sum(call.size for call in self._floats), 1)
+
+    def _add_integers(self, number: int, true: np.ndarray, other: np.ndarray, floor: np.ndarray) -> None:
+        counted = true.size
+        if true.dtype.kind in "iub" and counted >= _SPARSE_SIZE and np.count_nonzero(true) < counted / 10:
+            counted = max(int(np.count_nonzero((true != 0) | (other != 0))), 1)
+        self._integers.append(_Call(number, counted, counted, float(np.sum(true != other)), float(floor.sum())))
+
+    def _add_logits(self, number: int, true: np.ndarray, other: np.ndarray) -> None:
+        raw_db = snr(*(values - values.mean(-1, keepdims=True) for values in (true, other)))
+        true, other = softmax(true), softmax(other)
+        second, first = np.moveaxis(np.partition(true, -2, axis=-1)[..., -2:], -1, 0)
+        decided = second < _NEAR_TIE * first
+        self._decided += int(decided.sum())
+        self._agreeing += int((decided & (true.argmax(-1) == other.argmax(-1))).sum())
+        true, other = _finite_part(true, other) or (np.zeros(1), np.full(1, np.inf))
+        signal, noise = float(np.square(true).sum()), float(np.square(true - other).sum())
+        self._floats.append(_Call(number, true.size, signal, noise, 0.0, raw_db))
+
+    def _add_floats(self, number: int, true: np.ndarray, other: np.ndarray, floor: np.ndarray) -> None:
+        true, other = true.astype(np.float64), other.astype(np.float64)
+        has_classes = self._is_logits and true.ndim and true.shape[-1] > 1
+        if has_classes and not (floor.any() and floor.sum() > _STEADY_LOGITS * np.square(true).sum()):
+            self._add_logits(number, true, other)
+        elif (pair := _finite_part(true, other)) is None:
+            self._mismatch = Weakest(-PERFECT, self._output, number, "is finite where the original's is not")
+        elif size := int(np.isfinite(true).sum()):
+            noise = np.square(pair[0] - pair[1])
+            self._floats.append(_Call(number, size, *(float(one.sum()) for one in (np.square(pair[0]), noise, floor))))
+            self._channels.add(pair[0], noise, floor)
+
+    def add(self, number: int, call: Comparison) -> None:
+        true, other = call.true[self._output], call.other.get(self._output)
+        floor = np.broadcast_to(call.noise_floor.get(self._output, 0.0), true.shape)
+        if self._output in call.noise_floor and np.isinf(floor).any():  # the original itself gives other shapes
+            return
         if other is None or (other.shape != true.shape and not other.size == true.size == 1):
-            self._mismatch = "is missing" if other is None else f"has shape {other.shape}, not {true.shape}"
+            problem = "is missing" if other is None else f"has shape {other.shape}, not {true.shape}"
+            self._mismatch = self._mismatch or Weakest(-PERFECT, self._output, number, problem)
             return
-        if true.dtype.kind not in "fiub":
-            self._mismatch = self._mismatch if np.array_equal(true, other) else "differs"
-            self._energies.append((1.0, 0.0))
+        if true.dtype.kind == "c":
+            true, other, floor = (np.stack([one.real, one.imag], -1) for one in (true, other, floor * (1 + 1j)))
+        real = _real_positions(true, call.inputs, self._output)
+        true, other, floor = true[real], other.reshape(true.shape)[real], floor[real]
+        if not true.size:
             return
-        true, other = (_unpadded(values.reshape(true.shape), inputs, self._output) for values in (true, other))
-        if np.isfinite(true).all() and not np.isfinite(other).all():
-            self._mismatch = "holds NaN or infinity"
-            return
-        if self._logits and true.ndim and true.shape[-1] > 1 and true.dtype.kind == "f":
-            true, other = softmax(true.astype(np.float64)), softmax(other.astype(np.float64))
-            second, first = np.moveaxis(np.partition(true, -2, axis=-1)[..., -2:], -1, 0)
-            decided = second < _NEAR_TIE * first
-            self._decided += int(decided.sum())
-            self._agreeing += int((decided & (true.argmax(-1) == other.argmax(-1))).sum())
-        self._energies.append(_energies(true, other))
+        if true.dtype.kind != "f":
+            self._add_integers(number, true, other, floor)
+        elif np.isfinite(true).all() and not np.isfinite(other).all():
+            self._mismatch = self._mismatch or Weakest(-PERFECT, self._output, number, "holds NaN or infinity")
+        else:
+            with np.errstate(all="ignore"):
+                self._add_floats(number, true, other, floor)
+
+    def _weakest_call(self, usual_power: float) -> Weakest:
+        """A value or two may be near zero by chance, so a small output is held to its usual power."""
+        found = [Weakest()]
+        for call in self._floats:
+            least = usual_power * call.size * max(4.0 ** (1 - call.size), _QUIETEST_CALL)
+            snr_db = max(decibels(max(call.signal, least), call.noise - call.floor), call.raw_db)
+            found.append(Weakest(snr_db, self._output, call.number))
+        for call in self._integers:
+            if call.size >= 2 * FEWEST_VALUES and call.noise - call.floor > call.size / 2:
+                found.append(Weakest(0.0, self._output, call.number, "differs in most of its values"))
+        return min(found, key=lambda one: one.snr_db)
+
+    def _weakest_part(self) -> Weakest:
+        found = [Weakest(decibels(signal, noise), self._output, part=name) for name, signal, noise in self._channels]
+        return min([Weakest(), *found], key=lambda one: one.snr_db)
+
+    def _error_db(self, signal: float, noise: float) -> float:
+        """The jackknife's: from how the figure moves as each call is left out, while a signal is left."""
+        others = [call for call in self._floats if call.signal < signal]
+        without = [decibels(signal - call.signal, max(noise - call.noise, noise / 100)) for call in others]
+        return math.sqrt((len(without) - 1) * np.var(without)) if without else 0.0
+
+    def result(self, usual_power: float = 0.0) -> Fidelity:
+        if self._mismatch:
+            return Fidelity(-PERFECT, self._output, self._mismatch.problem, calls=1, weakest_call=self._mismatch)
+        calls = self._floats or self._integers
+        signal, noise = sum(call.signal for call in calls), sum(call.noise for call in calls)
+        beyond_floor = sum(max(call.noise - call.floor, 0.0) for call in calls) if math.isfinite(noise) else noise
+        snr_db = decibels(signal, noise)
+        return Fidelity(
+            snr_db,
+            self._output,
+            agreement=self._agreeing / self._decided if self._decided else None,
+            error_db=self._error_db(signal, noise),
+            calls=len(calls),
+            first_db=decibels(calls[0].signal, calls[0].noise) if self._floats else PERFECT,
+            excused_db=(decibels(signal, beyond_floor) if self._floats else PERFECT) - snr_db,
+            equal=1 - beyond_floor / signal if self._integers else None,
+            weakest_call=self._weakest_call(usual_power or self.power),
+            weakest_part=self._weakest_part(),
+            empty=() if calls else (self._output,),
+        )
+
+
+def _worst(results: Sequence[Fidelity]) -> Fidelity:
+    """Each figure from the output that does worst by it. Integers give the dB only where there is nothing else."""
+    if not results:
+        return Fidelity(PERFECT)
+    floats = [one for one in results if one.equal is None and one.calls]
+    worst = min(floats or results, key=lambda one: (one.judged_db, one.snr_db))
+    least_equal = min(results, key=lambda one: 1.0 if one.equal is None else one.equal - 1e-12)
+    return worst._replace(
+        agreement=min((one.agreement for one in results if one.agreement is not None), default=None),
+        calls=max(one.calls for one in results),
+        first_db=min(one.first_db for one in results),
+        equal=least_equal.equal,
+        least_equal=least_equal.output,
+        weakest_call=min((one.weakest_call for one in results), key=lambda one: one.snr_db),
+        weakest_part=min((one.weakest_part for one in results), key=lambda one: one.snr_db),
+        empty=tuple(name for one in results for name in one.empty),
+    )
+
+
+class Meter:
+    """Adds up the comparisons of a model's calls. ``logits`` names the outputs that hold such, beside "logits"."""
+
+    def __init__(self, logits: Sequence[str] = ()) -> None:
+        self._logits = ("logits", *logits)
+        self._tallies: dict[str, _Tally] = {}
+        self.calls = 0
+
+    def add(self, call: Comparison) -> None:
+        for name in call.true:
+            self._tallies.setdefault(name, _Tally(name, name in self._logits)).add(self.calls, call)
+        self.calls += 1
 
     def result(self) -> Fidelity:
-        """The error is the jackknife's: from how the figure moves as each call is left out, while a signal is left."""
-        signal, noise = (sum(pair[side] for pair in self._energies) for side in (0, 1))
-        left = [(signal - own, max(noise - error, noise / 100)) for own, error in self._energies if own < signal]
-        without = [_decibels(*pair) for pair in left]
-        error_db = math.sqrt((len(without) - 1) * np.var(without)) if without else 0.0
-        agreement = self._agreeing / self._decided if self._decided else None
-        decibels = -PERFECT if self._mismatch else _decibels(signal, noise)
-        first_db = _decibels(*self._energies[0]) if self._energies else PERFECT
-        return Fidelity(decibels, self._output, self._mismatch, agreement, error_db, len(self._energies), first_db)
+        return _worst([tally.result() for tally in self._tallies.values()])
+
+    def is_hopeless(self, least_db: float) -> bool:
+        """The first few calls stay under that figure."""
+        return self.calls == _FIRST_FEW and self.result().judged_db < least_db
+
+    def apart(self, call: Comparison) -> Fidelity:
+        """Of an edge case by itself. The calls so far only say how large its outputs usually are."""
+        results = []
+        for name in call.true:
+            tally = _Tally(name, name in self._logits)
+            tally.add(0, call)
+            results.append(tally.result(self._tallies[name].power if name in self._tallies else 0.0))
+        return _worst(results)
 
 
-def measure(runs: Iterable[Comparison], logits: Sequence[str] = (), early_stop_db: float = -PERFECT) -> Fidelity:
-    """``runs`` is not read to its end if the first few calls stay under ``early_stop_db``."""
-    tallies: dict[str, _Tally] = {}
-    for number, (inputs, true, other) in enumerate(runs, 1):
-        for name, values in true.items():
-            tally = tallies.setdefault(name, _Tally(name, name == "logits" or name in logits))
-            tally.add(inputs, values, other.get(name))
-        if number == _FIRST_FEW and any(tally.result().snr_db < early_stop_db for tally in tallies.values()):
-            break
-    results = [tally.result() for tally in tallies.values()]
-    agreement = min((result.agreement for result in results if result.agreement is not None), default=None)
-    worst = min(results, key=lambda result: result.snr_db, default=Fidelity(PERFECT))
-    return worst._replace(agreement=agreement, first_db=min((result.first_db for result in results), default=PERFECT))
+def measure(calls: Iterable[Sequence[Mapping[str, np.ndarray]]], logits: Sequence[str] = ()) -> Fidelity:
+    """Each call is a ``Comparison``, or its fields."""
+    meter = Meter(logits)
+    for call in calls:
+        meter.add(Comparison(*call))
+    return meter.result()

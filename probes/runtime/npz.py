@@ -14,8 +14,17 @@ def load(path: str) -> dict[str, np.ndarray]:
         return {name: file[name] for name in file.files}
 
 
+def largest_value(path: str) -> float:
+    """The magnitude of the largest finite float in a file."""
+    floats = [values for values in load(path).values() if values.dtype.kind == "f"]
+    return max((float(np.abs(values[np.isfinite(values)]).max(initial=0)) for values in floats), default=0.0)
+
+
 def _arrays(name: str, value: Any) -> dict[str, np.ndarray]:
-    """A sequence is stored an item at a time. A map, or an empty optional, is left out."""
+    """A sequence is stored an item at a time, and ZipMap's maps as their keys and a row each. No value, no array."""
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        keys = sorted(value[0])
+        return {name: np.array([[item[key] for key in keys] for item in value]), f"{name}.keys": np.array(keys)}
     if isinstance(value, (list, tuple)):
         return {
             key: array for number, item in enumerate(value) for key, array in _arrays(f"{name}.{number}", item).items()

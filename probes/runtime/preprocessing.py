@@ -48,7 +48,7 @@ def from_items(items: Iterable[Any], names: Sequence[str], folder: str) -> list[
 
 def from_function(place: str, function: str, names: Sequence[str], most: int, folder: str) -> list[str]:
     with stage("build"):
-        return from_items(itertools.islice(user_code.call(place, function), most), names, folder)
+        return from_items(itertools.islice(user_code.call(place, function)[0], most), names, folder)
 
 
 def _preprocessor(kind: str, model: HubModel, subfolder: str = "") -> Any:

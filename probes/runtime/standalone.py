@@ -31,11 +31,27 @@ def _as_taken(inputs: dict[str, Any], specs: list[dict[str, Any]]) -> dict[str, 
     return arrays
 
 
+def _within_sizes(arrays: dict[str, np.ndarray], manifest: dict[str, Any]) -> dict[str, np.ndarray]:
+    """At a size that it was not made for, a model may answer wrongly and raise nothing."""
+    for spec in manifest["inputs"] if "limits" in manifest else ():
+        if spec["name"] not in arrays or spec["dims"] is None:
+            continue
+        name, dims, shape = spec["name"], spec["dims"], arrays[spec["name"]].shape
+        if len(shape) != len(dims) or any(isinstance(dim, int) and dim != size for dim, size in zip(dims, shape)):
+            raise ValueError(f"the model takes {name} with the shape {dims}, and got {list(shape)}")
+        for dim, size in zip(dims, shape):
+            if size > manifest["limits"].get(dim, size):
+                raise ValueError(
+                    f"the model was verified up to {dim} = {manifest['limits'][dim]}, and {name} has {size}"
+                )
+    return arrays
+
+
 def open_folder(folder: str, runner_class: Callable[..., Any]) -> Callable[..., dict[str, np.ndarray]]:
     with open(os.path.join(folder, "manifest.json"), "rb") as file:
         manifest = json.load(file)
     runner = runner_class(os.path.join(folder, manifest["model"]), manifest["settings"], manifest["outputs"])
-    return lambda **inputs: runner(_as_taken(inputs, manifest["inputs"]))
+    return lambda **inputs: runner(_within_sizes(_as_taken(inputs, manifest["inputs"]), manifest))
 
 
 def main(model: Callable[..., dict[str, np.ndarray]]) -> None:

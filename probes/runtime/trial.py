@@ -17,9 +17,10 @@ import numpy as np
 from probes.api.backend import Runner
 from probes.api.errors import BackendError, stage
 from probes.api.models import RunnerConfig
-from probes.api.trials import PERFECT, Fidelity, Placement, Sample, Trial, TrialRequest
+from probes.api.trials import PERFECT, Placement, Sample, Trial, TrialRequest
 from probes.backends import BACKENDS
-from probes.runtime import fidelity, npz, timer
+from probes.runtime import noise_floor, npz, timer
+from probes.runtime.fidelity import Comparison, Meter, measure
 
 #: A model that is too slow to win is verified only for this long.
 _LOSERS_MILLISECONDS = 3000
@@ -42,15 +43,29 @@ def _release_memory() -> None:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
+def _loudest(calls: Sequence[str]) -> list[str]:
+    """The first, and the few with the largest values, on which an overflow is the likeliest."""
+    return [*calls[:1], *sorted(calls[1:], key=npz.largest_value, reverse=True)][:_PROFILED_CALLS]
+
+
+def _is_usable(outputs: dict[str, np.ndarray], usual: dict[str, np.ndarray]) -> bool:
+    """The original does not take a call on which it gives NaN, or infinity where it usually gives none."""
+    floats = {name: values for name, values in outputs.items() if values.dtype.kind in "fc"}
+    infinite = [name for name, values in floats.items() if np.isinf(values).any()]
+    if any(np.isnan(values).any() for values in floats.values()):
+        return False
+    return all(name in usual and np.isinf(usual[name]).any() for name in infinite)
+
+
 class _TrialRunner:
     """One runner's way through the samples. A sample that fails does not stop the others."""
 
     def __init__(self, request: TrialRequest) -> None:
         self._request, self._runner = request, _open(request.config)
         self._failures: list[tuple[Sample, str]] = []
-        self._ran: list[str] = []
+        self._ran: list[Sample] = []
         self._nan_outputs: dict[str, None] = {}
-        self._all_finite = True
+        self._all_finite, self._noise_floor_db = True, PERFECT
 
     def _call(self, feeds: dict[str, Any]) -> dict[str, Any]:
         with stage("run"):
@@ -63,7 +78,23 @@ class _TrialRunner:
                 if np.isnan(values).any() and not os.path.exists(sample.expected):
                     self._nan_outputs[name] = None
 
-    def _runs(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[fidelity.Comparison]:
+    def _record(self, sample: Sample, outputs: dict[str, np.ndarray]) -> None:
+        """With its noise floor, where a made-up call may sit on a tie, or where an integer would show one."""
+        typical, feeds = self._ran[0], npz.load(sample.inputs)
+        if sample.stress and not (os.path.exists(typical.expected) and _is_usable(outputs, npz.load(typical.expected))):
+            return
+        npz.save(sample.expected, outputs)
+        may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
+        with suppress(BackendError):
+            if self._request.is_random:
+                draws = [npz.flat(self._call(feeds)) for _ in range(noise_floor.DRAWS)]
+                noise_floor.save(sample, outputs, draws)
+                if sample is typical:
+                    self._noise_floor_db = measure((feeds, outputs, draw) for draw in draws).snr_db
+            elif may_show_a_tie and (nudged := noise_floor.nudged(feeds, npz.load(typical.inputs))):
+                noise_floor.save(sample, outputs, [npz.flat(self._call(nudged))])
+
+    def _comparisons(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[tuple[Sample, Comparison]]:
         for sample in samples:
             feeds = npz.load(sample.inputs)
             try:
@@ -71,20 +102,17 @@ class _TrialRunner:
             except BackendError as error:
                 if error.spoils_process:
                     raise
-                if not (sample.optional and self._request.records):
+                may_refuse = sample.stress and not all(values.size for values in feeds.values())
+                if not (may_refuse or (sample.optional and self._request.records)):
                     self._failures.append((sample, error.message))
                 continue
-            self._ran.append(sample.inputs)
+            self._ran.append(sample)
             if not are_edge_cases:
                 self._note_values(sample, outputs)
             if self._request.records:
-                npz.save(sample.expected, outputs)
+                self._record(sample, outputs)
             elif os.path.exists(sample.expected):
-                yield feeds, npz.load(sample.expected), outputs
-
-    def _fidelity(self, samples: Sequence[Sample], early_stop_db: float, are_edge_cases: bool) -> Fidelity | None:
-        found = fidelity.measure(self._runs(samples, are_edge_cases), self._request.logits, early_stop_db)
-        return found if found.calls or found.mismatch else None
+                yield sample, noise_floor.against_original(sample, outputs)
 
     def _milliseconds(self, turns: int) -> float | None:
         if self._request.timed and not self._failures:
@@ -101,21 +129,28 @@ class _TrialRunner:
                 early = self._milliseconds(1)
         if early and early > request.time_to_beat:
             samples = samples[: max(int(_LOSERS_MILLISECONDS / early), 1)]
-        found = self._fidelity(samples, request.early_stop_db, are_edge_cases=False)
-        on_edge_cases = self._fidelity(request.edge_cases, -PERFECT, are_edge_cases=True)
+        meter, compared = Meter(request.logits), []
+        for sample, comparison in self._comparisons(samples, are_edge_cases=False):
+            meter.add(comparison)
+            compared.append(sample)
+            if meter.is_hopeless(request.early_stop_db):
+                break
+        edge_cases = [(one, meter.apart(found)) for one, found in self._comparisons(request.edge_cases, True)]
         late = self._milliseconds(request.turns)
         with stage("run"):
-            config, calls = request.config, self._ran[:_PROFILED_CALLS]
+            config, calls = request.config, _loudest([sample.inputs for sample in self._ran if not sample.stress])
             library = BACKENDS[config.runtime].library()
             placement = None if config.script else library.placement(self._runner, config, request.target, calls)
         return Trial(
             self._failures,
-            found,
-            on_edge_cases,
+            meter.result() if compared else None,
+            compared,
+            edge_cases,
             list(self._nan_outputs),
             self._all_finite,
             placement or Placement(),
             min(filter(None, (early, late)), default=None),
+            self._noise_floor_db,
         )
 
 

@@ -1,13 +1,22 @@
-"""Call the function that the user named as ``file.py:function`` or ``module:function``."""
+"""The user's own code: call ``file.py:function`` or ``module:function``, and find its lines on the stack."""
 
+from __future__ import annotations
+
+import dis
 import importlib.util
 import os
 import sys
 from importlib import import_module
-from typing import Any
+from types import FrameType
+from typing import Any, Callable
 
 from probes.api.errors import BackendError, stage
+from probes.api.faults import SourceLine
 from probes.api.outcome import Status
+
+_STANDARD_LIBRARY = os.path.dirname(os.__file__)
+_FRAMEWORKS = ("torch", "torchvision", "numpy", "transformers", "diffusers", "timm", "accelerate", "probes", "doctor")
+_CALLS_THE_MODEL = "probes.backends.torch.adapter"
 
 
 def _from_file(path: str) -> Any:
@@ -21,14 +30,52 @@ def _from_file(path: str) -> Any:
     return module
 
 
-def call(place: str, name: str) -> Any:
+def _function(place: str, name: str) -> Callable[[], Any]:
     if place not in sys.modules:
         sys.path.append(os.getcwd())
+    module = _from_file(place) if place.lower().endswith(".py") else import_module(place)
+    if not callable(getattr(module, name, None)):
+        raise BackendError(Status.UNSUPPORTED, "build", f"{place} has no function '{name}'")
+    return getattr(module, name)
+
+
+def call(place: str, name: str) -> tuple[Any, tuple[SourceLine, ...]]:
+    """What the function returns, and its last line."""
     try:
         with stage("build"):
-            module = _from_file(place) if place.lower().endswith(".py") else import_module(place)
-            if not callable(getattr(module, name, None)):
-                raise BackendError(Status.UNSUPPORTED, "build", f"{place} has no function '{name}'")
-            return getattr(module, name)()
+            function = _function(place, name)
+            result, code = function(), getattr(function, "__code__", None)
     except SystemExit as error:
         raise BackendError(Status.UNSUPPORTED, "build", f"it called sys.exit({error.code!r})") from None
+    if code is None:
+        return result, ()
+    return result, (source_line(code.co_filename, max(line or 0 for _, line in dis.findlinestarts(code))),)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def is_own(frame: FrameType) -> bool:
+    """Whether it runs the user's code, and not Python's, a framework's or ours."""
+    file = frame.f_code.co_filename
+    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) and "-packages" not in file
+    return not is_standard and package_of(frame) not in _FRAMEWORKS
+
+
+def source_line(file: str, line: int) -> SourceLine:
+    """The file as the user would type it, and for an installed package without the place of the install."""
+    path, here = os.path.abspath(file), os.path.join(os.getcwd(), "")
+    if f"-packages{os.sep}" in path:
+        return SourceLine(path.rpartition(f"-packages{os.sep}")[2], line)
+    return SourceLine(path[len(here) :] if path.startswith(here) else path, line)
+
+
+def own_lines(frame: FrameType | None) -> tuple[SourceLine, ...]:
+    """The user's lines on the stack, from this frame out to where the model was called."""
+    found = []
+    while frame and frame.f_globals.get("__name__") != _CALLS_THE_MODEL:
+        if is_own(frame):
+            found.append(source_line(frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(dict.fromkeys(found))

@@ -1,4 +1,4 @@
-"""Small ONNX models from text, and the two model commands run on them."""
+"""Small ONNX and torch models from text, and the model commands run on them."""
 
 import json
 import re
@@ -11,6 +11,19 @@ import pytest
 from doctor.cli import main
 
 CPU = ("--backend", "onnxruntime", "--device", "cpu")
+
+TORCH_MODEL = [
+    "import numpy as np, torch, torch.nn.functional as F",
+    "class Net(torch.nn.Module):",
+    "    def __init__(self):",
+    "        super().__init__()",
+    "        self.linear = torch.nn.Linear(8, 8)",
+    "    def forward(self, {arguments}):",
+    "{body}",
+    "def build():",
+    "    torch.manual_seed(0)",
+    "    return Net().{mode}(), {example}",
+]
 
 
 class Said(dict):
@@ -25,6 +38,13 @@ class Said(dict):
         for finding in self["findings"]:
             found.setdefault(finding["id"], set()).update(finding["nodes"])
         return found
+
+    def finding(self, kind):
+        return {finding["id"]: finding for finding in self["findings"]}[kind]
+
+    def lines(self, kind):
+        """Those that the finding names in the ``forward`` of a ``torch_model``, whose first line is 1."""
+        return [place["line"] - TORCH_MODEL.index("{body}") for place in self.finding(kind)["where"]]
 
     @property
     def statuses(self):
@@ -80,6 +100,19 @@ def model(tmp_path):
         return tmp_path / name
 
     return save
+
+
+@pytest.fixture
+def torch_model(tmp_path):
+    """``torch_model("x = x + 1", "return x")`` names a module with these lines as its ``forward``."""
+
+    def write(*lines, arguments="x", example="torch.randn(2, 6, 8)", mode="eval"):
+        body = "\n".join(f"        {line}" for line in lines)
+        source = "\n".join(TORCH_MODEL).format(arguments=arguments, body=body, mode=mode, example=example)
+        (tmp_path / "net.py").write_text(f"{source}\n")
+        return f"{tmp_path / 'net.py'}:build"
+
+    return write
 
 
 @pytest.fixture

@@ -51,7 +51,11 @@ def _verdict(name: str, results: dict[str, ModelResult]) -> str:
 
 def run(options: Namespace) -> Report:
     folder = os.path.expanduser(options.model)
-    spec = None if _is_result(folder) else resolve(options.model, options.trust, options.task, options.component)
+    original = options.against and resolve(options.against, options.trust, options.task, options.component)
+    part = (None, None) if original else (options.task, options.component)  # they then say what the original is
+    spec = None if _is_result(folder) else resolve(options.model, options.trust, *part)
+    if original and spec and not isinstance(spec, ModelFile):
+        raise UsageError(f"--against judges an .onnx or .xml file, or a result folder, and {options.model} is none.")
     with open_session(options, MODEL_SECONDS) as session:
         filters = filters_of(options).checked(session.catalog)
         required, unmet = gates.required(session, options.require, options.native)
@@ -61,11 +65,12 @@ def run(options: Namespace) -> Report:
         from doctor.workflows.check import model, stored
 
         inputs, repair = Inputs(options.inputs, options.shape), _repair_command(options, spec)
-        request = model.CheckRequest(options.model, inputs, filters, criteria_of(options), repair)
+        against = (options.against, original) if original else None
+        request = model.CheckRequest(options.model, inputs, filters, criteria_of(options), repair, against)
         if spec:
             results = model.check_model(session, spec, request)
         else:
-            results = stored.check_folder(session, folder, request, options.component, options.trust)
+            results = stored.check_folder(session, folder, request, part[1], options.trust)
     report = report_on(session, "check", results)
     if not any(one.findings for one in results.values()) and all(one.status is Status.SKIPPED for one in report.paths):
         why = f": {report.paths[0].id} is out, as {report.paths[0].reason}." if report.paths else "."
@@ -74,5 +79,5 @@ def run(options: Namespace) -> Report:
     name = options.model if isinstance(spec, HubModel) else os.path.basename(options.model.rstrip("/\\"))
     report.ok, report.verdict = report.ok and not failure, failure or _verdict(name, results)
     report.cells = list({outcome.cell: outcome for outcome in (*required, *report.cells)}.values())
-    report.details.update(model=options.model, native=options.native)
+    report.details.update(model=options.model, against=options.against, native=options.native)
     return report

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from doctor.models.graphs import walk
@@ -38,12 +40,30 @@ def small_constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return tensor if tensor is not None and tensor.size <= _SMALL else None
 
 
+def _has_map(kind: onnx.TypeProto) -> bool:
+    return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
+
+
+def _without_types(proto: onnx.ModelProto, names: Collection[str]) -> onnx.ModelProto:
+    if names:
+        proto = copy.deepcopy(proto)
+        for value in (*proto.graph.output, *proto.graph.value_info):
+            if value.name in names:
+                value.ClearField("type")
+    return proto
+
+
 class GraphEditor:
     """``shapes`` has the shapes that values had in a run. With ``flat``, local functions are inlined."""
 
     def __init__(self, source: OnnxModel, shapes: dict[str, list[int]] | None = None, flat: bool = False) -> None:
         self.source = source
-        self.model = ir.serde.deserialize_model(source.proto if flat else source.with_functions)
+        proto = source.proto if flat else source.with_functions
+        #: onnx-ir cannot hold the type of a map, so those values go without one until the model is saved.
+        self._maps = {
+            one.name: one.type for one in (*proto.graph.output, *proto.graph.value_info) if _has_map(one.type)
+        }
+        self.model = ir.serde.deserialize_model(_without_types(proto, self._maps))
         self.nodes = {node.name or "": node for node in self.model.graph.all_nodes()}
         self._shapes = shapes or {}
         self._taken = {*source.nodes, *(name for node in source.nodes.values() for name in node.output)}
@@ -118,15 +138,18 @@ class GraphEditor:
 
     def cast_output(self, node: ir.Node, position: int, now: str, wanted: str) -> None:
         """The node gives ``now``. All who read that output, under its old name, get ``wanted``."""
-        value = node.outputs[position]
-        cast = self.new_node(node.name or "", "Cast", [None], to=int(data_type(wanted)))
-        node.append(cast)
-        spare = cast.outputs[0].name
-        self.hand_over(value, cast.outputs[0])
-        value.name = spare
-        cast.replace_input_with(0, value)
+        value, cast = node.outputs[position], self.new_node(node.name or "", "Cast", [None], to=int(data_type(wanted)))
+        self.pass_output_through(node, position, cast)
         annotate(value, now)
         annotate(cast.outputs[0], wanted)
+
+    def pass_output_through(self, node: ir.Node, position: int, follower: ir.Node) -> None:
+        """``follower`` is a new node with one input, and gives that output under its old name."""
+        value, spare = node.outputs[position], follower.outputs[0].name
+        node.append(follower)
+        self.hand_over(value, follower.outputs[0])
+        value.name = spare
+        follower.replace_input_with(0, value)
 
     def hand_over(self, old: ir.Value, new: ir.Value) -> None:
         new.name, new.shape = old.name, old.shape
@@ -166,6 +189,11 @@ class GraphEditor:
         apart = bool(self.source.external) or self.source.size > _LARGEST_INLINE
         data_file = data_name if apart else None
         ir.save(self.model, path, format="protobuf", external_data=data_file, size_threshold_bytes=1024)
+        if self._maps:
+            saved = onnx.load(path, "protobuf", load_external_data=False)
+            for value in (value for value in saved.graph.output if value.name in self._maps):
+                value.type.CopyFrom(self._maps[value.name])
+            onnx.save(saved, path, "protobuf")
 
 
 class Builder:

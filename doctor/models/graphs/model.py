@@ -1,6 +1,7 @@
 """An ONNX file, read without its external weights and made ready for analysis."""
 
 import os
+import re
 from collections import Counter
 from functools import cached_property
 from math import prod
@@ -91,11 +92,15 @@ def _name_uniquely(graph: onnx.GraphProto) -> dict[str, str]:
 
 
 def _spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
-    tensor = value.type.tensor_type
+    """An optional tensor is always given."""
+    kind = value.type
+    if kind.optional_type.elem_type.HasField("tensor_type"):
+        kind = kind.optional_type.elem_type
+    tensor = kind.tensor_type
     dims = [
         dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in tensor.shape.dim
     ]
-    dtype = name_of(tensor.elem_type) if value.type.HasField("tensor_type") else str(value.type.WhichOneof("value"))
+    dtype = name_of(tensor.elem_type) if kind.HasField("tensor_type") else str(kind.WhichOneof("value"))
     return TensorSpec(value.name, dtype, tuple(dims) if tensor.HasField("shape") else None)
 
 
@@ -186,10 +191,21 @@ class OnnxModel:
         return next((dtype for dtype, _ in amounts.most_common() if dtype in FLOATS), "float32")
 
     @cached_property
-    def is_random(self) -> bool:
-        """Two runtimes cannot be compared on it."""
+    def random_nodes(self) -> list[str]:
+        """Those that may draw random numbers."""
         kinds = ("Random", "Multinomial", "Bernoulli")
-        return any(
-            node.op_type.startswith(kinds) or (node.op_type == "Dropout" and len(node.input) > 2)
-            for node in self.nodes.values()
-        )
+        return [
+            name
+            for name, node in self.nodes.items()
+            if node.op_type.startswith(kinds) or (node.op_type == "Dropout" and len(node.input) > 2)
+        ]
+
+    @cached_property
+    def misshapen_nodes(self) -> set[str]:
+        """Those whose operands cannot fit whatever the dynamic axes are, by ONNX's shape inference."""
+        try:
+            onnx.shape_inference.infer_shapes(self.proto, strict_mode=True)
+        except (onnx.shape_inference.InferenceError, ValueError) as error:
+            pattern = r"node name: (.*?)\): \[ShapeInferenceError\] (?!Inferred shape and existing)"
+            return set(re.findall(pattern, str(error)))
+        return set()

@@ -7,6 +7,8 @@ from doctor.evaluation.criteria import DEFAULT
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.results import ModelResult
+from doctor.models.dataset import sizes_in
+from doctor.report import Severity
 from doctor.strategies import axes
 from doctor.strategies.goal import Problem
 from doctor.strategies.palettes import deployment
@@ -21,24 +23,26 @@ from probes.backends.coreml.recipes import Convert, axis_limits
 
 
 def _targets(problem: Problem) -> list[Target]:
-    """float32 is the second try, unless the size is what matters."""
+    """float32 is the second try."""
     if (model := problem.evaluator.model).spec.format != MODULE:
         raise UsageError(f"Core ML converts from torch, and {model.name} is not a torch or Hugging Face model.")
     every = [Target(COREML.name, "cpu", dtype) for dtype in ("float16", "float32")]
     if not (admitted := [target for target in every if problem.filters.admit(*target[:3])]):
         raise UsageError("a Core ML package is in float16 or float32. For smaller weights, use --bits.")
-    return admitted[:1] if problem.goal.bits else admitted
+    return admitted
 
 
 def _why(failed: Evaluation) -> str:
     first = failed.faults[0] if failed.faults else None
+    if first and first.where:
+        return failed.path().reason
     return gist(f"{first.place}: {first.detail}".removeprefix(": ") if first else failed.remark, 160)
 
 
 def _axis_notes(whole: Evaluator, narrowed: Evaluator, tries: Sequence[Evaluation]) -> Iterator[str]:
     if limits := axis_limits(narrowed.model.inputs, narrowed.dataset.examples()):
         yield f"Dynamic axes: {', '.join(f'{name} (1 to {limit})' for name, limit in limits.items())}."
-    sizes = axes.sizes_in(whole.dataset.samples[0], whole.model.inputs)
+    sizes = sizes_in(whole.dataset.samples[0], whole.model.inputs)
     if fixed := [f"{name} at {size}" for name, size in sizes.items() if name not in limits]:
         yield f"The package fixes {listed(fixed)}. With more axes dynamic: {_why(tries[-2])}"
     if (left := len(narrowed.dataset.samples)) < (before := len(whole.dataset.samples)):
@@ -56,11 +60,15 @@ def _in_dtype(problem: Problem, target: Target, oldest_os: int) -> ModelResult:
         narrowed = evaluator.narrowed(converted.model.inputs)
         result = Palettizer(problem._replace(evaluator=narrowed), converted, oldest_os).run()
         notes = [*result.notes, *_axis_notes(evaluator, narrowed, tries)]
-        return result._replace(notes=notes, changes=converted.model.changes)
+        findings = [*result.findings, *evaluator.findings([(converted, result.paths[0])])]
+        return result._replace(findings=findings, notes=notes, changes=converted.model.changes)
     places = some(fault.place for fault in converted.faults if fault.place)
     path = path_for(target, converted.status, f"stopped by {places}" if places else _why(converted))
     findings = evaluator.findings([(converted, path)])
-    return ModelResult(f"does not convert for Core ML: {path.reason}", [path], None, findings)
+    verdict = (
+        f"is wrong on Core ML in {target.dtype}" if converted.status is Status.WRONG else "does not convert for Core ML"
+    )
+    return ModelResult(f"{verdict}: {path.reason}", [path], None, findings)
 
 
 def dry_run(problem: Problem) -> ModelResult:
@@ -78,5 +86,9 @@ def optimize(problem: Problem) -> ModelResult:
     result = _in_dtype(problem, first, oldest_os)
     if result.chosen or not wider or result.paths[0].status is not Status.WRONG:
         return result
+    if problem.goal.bits and not any(finding.id == "float16-overflow" for finding in result.findings):
+        return result  # then the palettes are what loses accuracy, and float32 would not bring it back
     second = _in_dtype(problem, wider[0], oldest_os)
-    return second._replace(paths=[*second.paths, *result.paths])
+    told = {finding.id for finding in second.findings}
+    why_wider = [one._replace(severity=Severity.WARNING) for one in result.findings if one.id not in told]
+    return second._replace(paths=[*second.paths, *result.paths], findings=[*second.findings, *why_wider])

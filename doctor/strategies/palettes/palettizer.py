@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from doctor.diagnosis import faults
 from doctor.evaluation import stored_samples
 from doctor.evaluation.benchmark import BenchmarkError, benchmark
 from doctor.evaluation.criteria import NOISE_DB, Gate
@@ -18,7 +17,6 @@ from doctor.strategies.palettes.search import PaletteSearch, Point
 from doctor.wording import gist, size
 from probes.api.backend import path_of
 from probes.api.errors import BackendError
-from probes.api.faults import Fault
 from probes.api.models import Quantization
 from probes.api.outcome import Status
 from probes.api.trials import PERFECT
@@ -34,7 +32,7 @@ class Palettizer:
         self._problem, self._evaluator = problem, problem.evaluator
         self._converted, self._oldest_os = converted, oldest_os
         self._goal, self._gate = problem.goal, problem.goal.gate
-        self._floor_db = round(self._evaluator.noise_floor(), 1)
+        self._floor_db = round(self._evaluator.reference.noise_floor(), 1)
 
     def _result(
         self, verdict: str, paths: Sequence[Path], findings: Sequence[Finding], notes: Sequence[str] = ()
@@ -69,10 +67,10 @@ class Palettizer:
         evaluation = evaluator.evaluate(candidate, criteria)
         if not (evaluation.is_right and self._problem.output.publish(evaluation, criteria)):
             return evaluation
-        assert evaluation.model and evaluation.run and evaluator.original_run
+        assert evaluation.model and evaluation.run and evaluator.reference.run
         evaluation.size = size_of(path_of(evaluation.model.spec))
         if evaluation.status is not Status.UNVERIFIED:
-            configs = [evaluator.original_run.config, evaluation.run.config]
+            configs = [evaluator.reference.run.config, evaluation.run.config]
             try:
                 evaluation.timing = benchmark(evaluator.session, configs, evaluator.dataset.samples[0], _ROUNDS)[1]
             except BenchmarkError as failure:
@@ -147,9 +145,8 @@ class Palettizer:
         )
         return list(dict.fromkeys(filter(None, firsts))) or [best]
 
-    def _warnings(self, search: PaletteSearch, path: Path) -> list[Finding]:
-        met = [(Fault("float16-overflow", label=label), path) for label in search.overflows]
-        found = [one._replace(fix="Convert it with --dtype float32.") for one in faults.fold(met, Severity.WARNING)]
+    def _warnings(self, path: Path) -> list[Finding]:
+        found = []
         if path.snr_db is not None and not self._gate and path.snr_db < NOISE_DB:
             cause = "A budget of bits sets no fidelity gate, and at this level the results are largely noise."
             title, fix = f"The result has only {path.snr_db} dB", "Allow more bits, or name a level with --fidelity."
@@ -157,11 +154,12 @@ class Palettizer:
         return found
 
     def _candidate(self, search: PaletteSearch, point: Point) -> Candidate:
-        target, recipes, _ = self._converted.candidate
         if point.is_whole:
             return self._converted.candidate
         palettize = Palettize(tuple(zip(search.allocator.layers, point.allocation, strict=True)))
-        return Candidate(target._replace(quantization=Quantization.PALETTES), (*recipes, palettize))
+        return self._converted.candidate.then(
+            self._converted.target._replace(quantization=Quantization.PALETTES), palettize
+        )
 
     def _write_figures(self, search: PaletteSearch, point: Point, curves: Sequence[dict[str, Any]]) -> dict[str, Any]:
         """Put the recipe and a few samples beside the package. Gives what the report says of them."""
@@ -193,7 +191,7 @@ class Palettizer:
             even = [search.uniform(self._goal.bits or point.bits)] if curves else []
             return result._replace(
                 paths=[*result.paths, *failed, *self._rivals([*even, search.whole], [*result.paths, *failed])],
-                findings=[*self._warnings(search, result.paths[0]), *result.findings],
+                findings=[*self._warnings(result.paths[0]), *result.findings],
                 notes=[*result.notes, search.note()] if curves else result.notes,
             )
         return self._result(f"has no Core ML package that passes: {failed[0].reason}", failed, [])

@@ -55,7 +55,6 @@ class PaletteSearch:
         profile = executor.run(self._probe.profile, evaluator.model.spec, spread(self._dataset.samples, _WATCHED_CALLS))
         palettes = targets.palettes(oldest_os) if profile.layers else []
         self.allocator = Allocator(profile.layers, palettes, converted.size)
-        self.overflows = profile.overflows
         # A layer is followed by half the model, on average.
         self._work_of_a_layer = max(profile.work * len(self.allocator.palettes) / 2, 1)
         self._points: dict[Allocation, Point] = {}

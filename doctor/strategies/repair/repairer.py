@@ -3,17 +3,19 @@
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from doctor.evaluation import culprits, float16
 from doctor.evaluation.criteria import EXACT_DB
+from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.scales import rounded_scales
 from doctor.evaluation.trials import compare
 from doctor.models.graphs.editor import CannotRewrite, GraphEditor
 from doctor.models.graphs.types import Typing
 from doctor.models.model import Model, open_onnx
-from doctor.strategies.repair.passes import kernels, scales, to_float16, types, versions
+from doctor.strategies.repair.passes import barriers, kernels, scales, to_float16, types, versions
 from doctor.strategies.repair.regions import Regions
 from doctor.wording import count
 from probes.api.backend import path_of
@@ -63,7 +65,7 @@ class Repairer:
     def _saved(self, editor: GraphEditor) -> Model:
         path = os.path.join(self._new_folder(), "model.onnx")
         editor.save(path, self._data_name)
-        self._drafts.append(open_onnx(path))
+        self._drafts.append(replace(open_onnx(path), behaviour=self._evaluator.model.behaviour))
         return self._drafts[-1]
 
     def _accept(self, draft: Model, changes: dict[str, list[str]]) -> Model:
@@ -96,9 +98,30 @@ class Repairer:
             return culprits.diagnose(evaluator.sweeps, model, target, run, evaluator.dataset.few())
         return culprits.Diagnosis(list(rounded_scales(model.graph)), {})
 
+    def _tried(self, model: Model) -> Evaluation:
+        candidate = Candidate(self._target._replace(dtype=model.dtype))
+        return self._evaluator.tried(Evaluation(candidate), model, self._evaluator.criteria)
+
+    def _round_the_optimizer(self, model: Model) -> Model | None:
+        """None unless a graph pass of the runtime is what breaks it."""
+        assert model.graph
+        if not (cured := self._evaluator.without_bad_pass(self._tried(model))):
+            return None
+        for rewrite in barriers.rewrites(model.graph, cured.candidate.disabled[0]):
+            editor = GraphEditor(model.graph, flat=True)
+            rewrite(editor)
+            if editor.changes and self._tried(draft := self._saved(editor)).is_right:
+                return self._accept(draft, editor.changes)
+        raise _refusal("no change to the graph keeps the runtime's optimizer from breaking it", cured.warnings)
+
     def _running(self, model: Model) -> Model:
         for _ in range(_MOST_ROUNDS):
-            if not (found := self._diagnosis(model)).faults:
+            found = self._diagnosis(model)
+            if not any(fault.kind in PASSES for fault in found.faults) and (
+                changed := self._round_the_optimizer(model)
+            ):
+                return changed
+            if not found.faults:
                 return model
             model = self._round(model, found)
         if faults := self._diagnosis(model).faults:
@@ -109,6 +132,8 @@ class Repairer:
         """More and more stays float32, until it is right in true float16: the target may hide what a GPU would show."""
         graph, sweeps, criteria = model.graph, self._evaluator.sweeps, self._evaluator.criteria
         assert graph
+        if not float16.halvable(graph):
+            raise _refusal("none of its nodes can compute in float16", [])
         true = sweeps.true_values(model, ranges=True)
         graph.typing = Typing(graph.proto.graph, graph.opsets, true.values.types)
         regions, tried = Regions(graph, true.values.ranges), list[_Conversion]()
@@ -118,7 +143,7 @@ class Repairer:
             editor = GraphEditor(graph, flat=True)
             to_float16.convert(editor, halved)
             draft, snr_db = self._saved(editor), _FLOAT16_GOAL_DB
-            if not (graph.is_random or true.values.inexact):
+            if not (graph.random_nodes or true.values.inexact):
                 found = compare(true.samples, sweeps.true_values(draft).samples, criteria.logits)
                 snr_db = found.snr_db if found else -PERFECT
             tried.append(_Conversion(snr_db, halved, draft, editor.changes))

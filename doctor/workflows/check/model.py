@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from doctor.diagnosis import faults
 from doctor.evaluation import ranking
+from doctor.evaluation.against import evaluator_against
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
-from doctor.models.dataset import Dataset, load_dataset
+from doctor.models.dataset import load_dataset, shapes_of
 from doctor.models.model import Model, UnreadableModel, networks, open_model
 from doctor.models.readers import Inputs
 from doctor.report import Path, Severity
@@ -38,6 +39,8 @@ class CheckRequest(NamedTuple):
     criteria: Criteria
     #: The command that would repair it, if it is an ONNX file.
     repair_command: str = ""
+    #: The name and the spec of the model that it was made from, if it is to be held against that.
+    against: tuple[str, ModelSpec] | None = None
 
 
 class _Planner(Planner):
@@ -60,18 +63,30 @@ class _Planner(Planner):
 
 def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evaluation], Planner]:
     """The cells run side by side. The models run one at a time, so that their timings are fair."""
-    as_it_is = evaluator.model.dtype != "float32"
-    planner, search = _Planner(evaluator, filters._replace(dtypes=()) if as_it_is else filters), RouteSearch(evaluator)
+    if evaluator.model.dtype != "float32":
+        filters = filters._replace(dtypes=())
+    elif evaluator.model is not evaluator.reference.model and not filters.dtypes:
+        filters = filters._replace(dtypes=["float32"])
+    planner, search = _Planner(evaluator, filters), RouteSearch(evaluator)
     _ = planner.ops  # once, and not by each thread
     plans = evaluator.session.for_each_backend([name for name in BACKENDS if filters.admit(name)], planner.with_cells)
     return [plan if plan.reason else evaluator.explain(search.run(plan)) for own in plans for plan in own], planner
 
 
-def _check(session: Session, model: Model, dataset: Dataset, request: CheckRequest, component: str) -> ModelResult:
+def _evaluator(session: Session, model: Model, inputs: Inputs, request: CheckRequest) -> Evaluator:
+    if request.against:
+        return evaluator_against(session, model, open_model(session, *request.against), inputs, request.criteria)
     several = sum(map(request.filters.admit, BACKENDS)) > 1
-    evaluator = Evaluator(session, model, dataset, request.criteria, turns=1 if several else 0)
+    return Evaluator.of(
+        session, model, load_dataset(session, model, inputs), request.criteria, turns=1 if several else 0
+    )
+
+
+def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> ModelResult:
+    model, dataset, original = evaluator.model, evaluator.dataset, evaluator.reference.model
     found, planner = try_paths(evaluator, request.filters)
-    rows = [one.path() if isinstance(one, Plan) else one.checked_path(session) for one in found]
+    example = shapes_of(dataset.samples[0])
+    rows = [one.path() if isinstance(one, Plan) else one.checked_path(evaluator.session, example) for one in found]
     rows = [row._replace(component=component, variant="") for row in rows]
     paths, chosen = ranking.choose(rows, request.filters.backends_asked(), request.criteria.native)
     met = [(one, path) for one, path in zip(found, paths, strict=True) if isinstance(one, Evaluation)]
@@ -81,12 +96,18 @@ def _check(session: Session, model: Model, dataset: Dataset, request: CheckReque
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
     if any(one.target.quantization and one.fidelity for one, _ in met):
         notes.append(_ON_INT8)
-    return ModelResult("", paths, chosen, findings, sorted(planner.cells.values(), key=lambda one: one.cell[:3]), notes)
+    if original is not model:
+        notes.append(f"Compared with {evaluator.reference.method.replace('the original', original.name)}.")
+    if chosen and not chosen.code and chosen.status is not Status.UNVERIFIED:
+        flags = f"--backend {chosen.backend} --device {chosen.device} --dtype {chosen.dtype}"
+        notes.append(f"No few lines of code make that result. `doctor optimize` with {flags} writes it.")
+    cells = sorted(planner.cells.values(), key=lambda one: one.cell[:3])
+    return ModelResult("", paths, chosen, findings, cells, notes).about(original)
 
 
 def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, component: str) -> ModelResult:
     try:
-        model = open_model(session, request.name, spec)
+        model = open_model(session, request.name, spec, every_axis=True)
     except UnreadableModel as error:
         backend = reference_backend(spec.format)
         has_weights = os.path.isfile(f"{os.path.splitext(path_of(spec))[0]}.bin")
@@ -97,7 +118,7 @@ def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, co
     if component:  # in a pipeline the user's texts suit only the text encoders, and a shape only its own input
         shapes = [text for text in inputs.shapes if text.rpartition("=")[0] in names]
         inputs = Inputs(inputs.source if "input_ids" in names else None, shapes)
-    return _check(session, model, load_dataset(session, model, inputs), request, component)
+    return _check(_evaluator(session, model, inputs, request), request, component)
 
 
 def check_model(session: Session, spec: ModelSpec, request: CheckRequest) -> dict[str, ModelResult]:

@@ -5,13 +5,16 @@ from dataclasses import replace
 
 from doctor.diagnosis import faults
 from doctor.evaluation import manifest, ranking, stored_samples
+from doctor.evaluation.against import evaluator_against
 from doctor.evaluation.criteria import DEFAULT, Criteria
 from doctor.evaluation.evaluation import Candidate, path_for
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.manifest import StoredModel
+from doctor.evaluation.reference import Reference
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import Dataset, Origin, load_dataset
-from doctor.models.model import Model
+from doctor.models.model import Model, open_model
+from doctor.models.readers import Inputs
 from doctor.report import Severity
 from doctor.wording import count, gist
 from doctor.workflows.check.model import CheckRequest
@@ -21,18 +24,33 @@ from probes.api.outcome import Status
 from probes.backends import BACKENDS
 
 
-def _run(session: Session, folder: str, stored: StoredModel, request: CheckRequest) -> ModelResult:
+def _without_original(
+    session: Session, model: Model, stored: StoredModel, inputs: Inputs, criteria: Criteria
+) -> tuple[Evaluator, list[str]]:
     """On its own samples if it has any, and on the user's or made-up ones, for which there is no original."""
-    model = Model(folder, stored.config.model, stored.inputs, stored.config.outputs, stored.target.dtype)
-    own, notes = stored_samples.read(folder), []
+    own, notes = stored_samples.read(model.name), []
     dataset = Dataset(session.workspace(), Origin.EXAMPLE, "stored calls")
-    if request.inputs.name or request.inputs.shapes or not own:
-        dataset = load_dataset(session, model, request.inputs)
+    if inputs.name or inputs.shapes or not own:
+        dataset = load_dataset(session, model, inputs)
         notes.append(f"{dataset.describe()} Without the original, only their being finite was judged.")
-    gate = DEFAULT._replace(snr_db=stored.gate_db or DEFAULT.snr_db)
-    criteria = Criteria(gate, stored.logits, promised_db=stored.samples_db)
-    evaluator = Evaluator(session, model, replace(dataset, samples=[*own, *dataset.samples]), criteria)
-    evaluation = evaluator.verify(Candidate(stored.target), model, stored.config, criteria)
+    if own:
+        notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
+    dataset = replace(dataset, samples=[*own, *dataset.samples])
+    criteria = replace(criteria, promised_db=stored.samples_db)
+    return Evaluator(session, model, dataset, criteria, Reference(session, model, dataset)), notes
+
+
+def _run(session: Session, folder: str, stored: StoredModel, request: CheckRequest) -> ModelResult:
+    model = Model(folder, stored.config.model, stored.inputs, stored.config.outputs, stored.target.dtype)
+    criteria = Criteria(DEFAULT._replace(snr_db=stored.gate_db or DEFAULT.snr_db), stored.logits)
+    if request.against:
+        original = open_model(session, *request.against)
+        evaluator = evaluator_against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
+        notes = [evaluator.dataset.describe(), f"Compared with {original.name}."]
+    else:
+        evaluator, notes = _without_original(session, model, stored, request.inputs, criteria)
+    config = stored.config._replace(outputs=evaluator.model.outputs)
+    evaluation = evaluator.verify(Candidate(stored.target), evaluator.model, config, evaluator.criteria)
     path = evaluation.path()
     if evaluation.status is Status.UNVERIFIED:
         weights = f"; its weights give {path.snr_db:.0f} dB" if evaluation.fidelity else ""
@@ -40,11 +58,9 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         notes.append(f"Not measured: {BACKENDS[path.backend].title}'s own arithmetic and speed. It does not run here.")
     elif evaluation.is_right:
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
-    if evaluation.fidelity:
-        notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
     findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
     fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
-    findings = [one if one.id == "frozen-size" else one._replace(fix=fix) for one in findings]
+    findings = [one if one.id == "frozen-size" or request.against else one._replace(fix=fix) for one in findings]
     return ModelResult("", [path], None, findings, notes=notes)
 
 

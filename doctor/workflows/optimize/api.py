@@ -8,11 +8,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from doctor.evaluation.criteria import Criteria, gate_of
+from doctor.models.dataset import MOST_INPUTS
 from doctor.models.readers import Inputs
 from doctor.models.spec import is_module, resolve
 from doctor.reports.result import Result
 from doctor.strategies.goal import Goal
-from doctor.workflows.optimize.workflow import MOST_INPUTS, OptimizeRequest, run
+from doctor.workflows.optimize.workflow import OptimizeRequest, run
 from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import MODEL_SECONDS, Session, Settings

@@ -37,8 +37,8 @@ def data_findings(model: Model, dataset: Dataset) -> list[Finding]:
 def _unverifiable(evaluator: Evaluator, why: str, sample: Sample) -> ModelResult:
     """With what ``check`` finds on that sample."""
     findings, alone = [], evaluator.on_sample(sample)
-    if alone.original_run:
-        original = alone.explain(alone.evaluate(Candidate(alone.reference_target)))
+    if alone.reference.run:
+        original = alone.explain(alone.evaluate(Candidate(alone.own_target)))
         findings = [one._replace(severity=Severity.ERROR) for one in alone.findings([(original, original.path())])]
     return ModelResult(f"cannot be optimized: {why}" + (f" on {sample.name}" if sample.name else ""), findings=findings)
 
@@ -46,15 +46,16 @@ def _unverifiable(evaluator: Evaluator, why: str, sample: Sample) -> ModelResult
 def refusal(evaluator: Evaluator) -> ModelResult | None:
     """Runs the original on every sample."""
     model, samples = evaluator.model, evaluator.dataset.everything
-    if model.is_random:
-        return ModelResult("cannot be optimized: it draws random numbers, so no result could be verified")
-    run = evaluator.original_run
+    if model.behaviour.has("keeps-state"):
+        findings = [one._replace(severity=Severity.ERROR) for one in evaluator.findings([])]
+        return ModelResult("cannot be optimized: it keeps state between calls, and no result would", findings=findings)
+    run = evaluator.reference.run
     if run and run.error and 0 < len(run.failed) < len(samples) and run.failed[0].name:  # then the inputs are to blame
         raise UsageError(
             f"{model.name} runs on other inputs, and not on {run.failed[0].name}: {gist(run.error.message, 300)}"
         )
     for sample in samples:
-        if not evaluator.reference_method or not os.path.exists(sample.expected):
+        if not evaluator.reference.method or not os.path.exists(sample.expected):
             return _unverifiable(evaluator, "the original does not run", sample)
         outputs = npz.load(sample.expected)
         if any(np.isnan(values).any() for values in outputs.values() if values.dtype.kind == "f"):
@@ -70,9 +71,11 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
 
 def frozen_sizes(evaluator: Evaluator) -> list[Finding]:
     """A graph that fails at sizes that it declares. Its result is no worse for that, and keeps the fault."""
-    model, reference = evaluator.model, evaluator.reference_target
-    failed = [one for one in evaluator.dataset.edge_cases if one.resized and not os.path.exists(one.expected)]
-    if not (model.graph and failed and evaluator.original_run and not evaluator.original_run.error):
+    model, reference = evaluator.model, evaluator.own_target
+    failed = [
+        sample for sample in evaluator.dataset.edge_cases if sample.resized and not os.path.exists(sample.expected)
+    ]
+    if not (model.graph and failed and evaluator.reference.run and not evaluator.reference.run.error):
         return []
     found = culprits.classify(model.graph, reference, evaluator.sweeps.culprits(model, reference, failed[:1], {}))
     return faults.fold(((fault, path_for(reference, Status.OK)) for fault in found), Severity.WARNING)

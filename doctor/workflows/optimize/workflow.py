@@ -13,7 +13,7 @@ from doctor.evaluation.destination import Destination
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.results import ModelResult, report_on
 from doctor.models import recording
-from doctor.models.dataset import Dataset, load_dataset
+from doctor.models.dataset import MOST_INPUTS, Dataset, load_dataset
 from doctor.models.model import Model, UnreadableModel, networks, open_model
 from doctor.models.readers import Inputs
 from doctor.models.spec import function_named, place_of
@@ -21,7 +21,7 @@ from doctor.pipes import unread
 from doctor.privacy import scrubbed
 from doctor.report import Path, Report
 from doctor.reports.text import printable
-from doctor.strategies import axes, selection
+from doctor.strategies import selection
 from doctor.strategies.goal import Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
 from doctor.wording import gist, literal, typed
@@ -29,13 +29,13 @@ from doctor.workflows.optimize import original
 from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import Session
-from probes.api.models import BATCH, HubModel, LiveModel, ModelFunction, ModelSpec
-from probes.api.outcome import RIGHT, Status
+from probes.api.models import HubModel, ModelSpec
+from probes.api.outcome import Status
 from probes.backends import BACKENDS
 from probes.backends.coreml import BACKEND as COREML
 
 Say = Callable[[str], None]
-MOST_INPUTS, _TEXTS_IN_A_CALL = 128, 4
+_TEXTS_IN_A_CALL = 4
 #: How often each candidate is timed before the final.
 _TURNS = 3
 
@@ -83,41 +83,21 @@ def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tu
     return {"": found[spec.component]} if spec.component else found
 
 
-def _with_only_the_batch(problem: Problem, result: ModelResult) -> Problem | None:
-    """Eager torch takes more sizes than an export does. If none kept all the axes that were guessed, give those up."""
-    evaluator, spec = problem.evaluator, problem.evaluator.model.spec
-    guessed = isinstance(spec, ModelFunction | LiveModel) or (isinstance(spec, HubModel) and spec.recorded_arguments)
-    exported = [path.status for path in result.paths if path.backend != evaluator.reference_target.backend]
-    tried = set(exported) - {Status.SKIPPED, Status.UNAVAILABLE}
-    if not guessed or not tried or tried & set(RIGHT):
-        return None
-    inputs = axes.keeping(evaluator, {BATCH})
-    if inputs == evaluator.model.inputs or axes.varying(evaluator) - {BATCH}:
-        return None
-    return problem._replace(evaluator=evaluator.narrowed(inputs))
-
-
 def _best_path(problem: Problem) -> ModelResult:
     planner, plans = selection.plan(problem)
+    if not all(plan.reason for plan in plans) and (refusal := original.refusal(problem.evaluator)):
+        return refusal
     if problem.goal.dry_run:
         return selection.dry_run(planner, plans)
     if all(plan.reason for plan in plans):
         return ModelResult("has no path that can be built here", [plan.path() for plan in plans])
-    if refusal := original.refusal(problem.evaluator):
-        return refusal
     result = selection.optimize(problem, planner, plans)
-    if narrowed := _with_only_the_batch(problem, result):
-        problem.say("no export keeps every axis dynamic: trying with only the batch")
-        result = selection.optimize(narrowed, planner, plans)
-        if result.chosen:
-            note = "Only the batch is dynamic: no export kept the other axes so."
-            result = result._replace(notes=[*result.notes, note])
     return result._replace(findings=[*result.findings, *original.frozen_sizes(problem.evaluator)])
 
 
 def _with_palettes(problem: Problem) -> ModelResult:
     planned = conversion.dry_run(problem)
-    return planned if problem.goal.dry_run else original.refusal(problem.evaluator) or conversion.optimize(problem)
+    return original.refusal(problem.evaluator) or (planned if problem.goal.dry_run else conversion.optimize(problem))
 
 
 def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -> Iterator[tuple[str, ModelResult]]:
@@ -126,10 +106,10 @@ def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -
     for name, (model, dataset) in parts.items():
         folder = os.path.join(draft, name) if name else draft
         os.makedirs(folder, exist_ok=True)
-        evaluator = Evaluator(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
+        evaluator = Evaluator.of(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
         problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name))
         result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
-        yield name, result._replace(findings=[*result.findings, *warnings[name]])
+        yield name, result._replace(findings=[*result.findings, *warnings[name]]).about(evaluator.model)
 
 
 def _prefixed(say: Say, component: str, line: str) -> None:

@@ -3,7 +3,7 @@
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan
-from doctor.models.dataset import load_dataset
+from doctor.models.dataset import load_dataset, shapes_of
 from doctor.models.model import open_model
 from doctor.models.readers import Inputs
 from doctor.report import Finding, Path
@@ -19,7 +19,7 @@ def try_export(session: Session, name: str, spec: LiveModel, target: Target) -> 
         quantizer = BACKENDS[target.backend].int8_quantizer()
         assert quantizer
         plan = Plan(target._replace(quantization=quantizer.quantization), quantizer)
-    evaluator = Evaluator(session, model, load_dataset(session, model, Inputs()), Criteria())
+    evaluator = Evaluator.of(session, model, load_dataset(session, model, Inputs()), Criteria())
     evaluation = evaluator.explain(RouteSearch(evaluator).run(plan))
-    path = evaluation.checked_path(session)._replace(variant="")
+    path = evaluation.checked_path(session, shapes_of(evaluator.dataset.samples[0]))._replace(variant="")
     return path, evaluator.findings([(evaluation, path)])

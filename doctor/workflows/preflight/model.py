@@ -57,7 +57,24 @@ def _findings(found: DryRun) -> list[Finding]:
 def _result(name: str, does: str, where: str, findings: list[Finding], *notes: str) -> Result:
     places = {node for finding in findings for node in finding.nodes}
     blame = f": {count(len(places), 'module')} to blame" if places else ""
-    return judged("preflight", f"{name} {does}s {where}", f"{name} does not {does} {where}{blame}", findings, notes)
+    good, bad = f"{name} {does}s {where}", f"{name} does not {does} {where}{blame}"
+    if all(one.severity is not Severity.ERROR or one.id == "inaccurate" for one in findings):
+        is_wrong = any(one.severity is Severity.ERROR for one in findings)
+        bad = f"{good}, but {'gives other results' if is_wrong else 'with a warning'}{blame}"
+    return judged("preflight", good, bad, findings, notes)
+
+
+def _with_accuracy(model: object, example: object, found: DryRun) -> tuple[DryRun, str]:
+    """A 16-bit pass with no fault is held against float32. The text says why it was not."""
+    from doctor.evaluation.criteria import DEFAULT
+    from probes.backends.torch import accuracy
+
+    if found.faults or found.dtype not in dtypes.HALVES or found.device == "meta":
+        return found, ""
+    if accuracy.is_too_large(model):
+        return found, f"Accuracy was not checked: over {accuracy.MOST_WIDENED:,} weights would be widened to float32."
+    lost = accuracy.lost_in(model, example, found.dtype, found.device, DEFAULT.miss, DEFAULT.snr_db)
+    return found._replace(faults=lost), ""
 
 
 def _in_torch(model: object, example: object, dtype: str | None, device: str | None, backward: bool) -> Result:
@@ -66,12 +83,10 @@ def _in_torch(model: object, example: object, dtype: str | None, device: str | N
     name, does = type(model).__name__, "train" if backward else "run"
     if device and (absent := arguments.device_findings(device)):
         return _result(name, does, f"on {place(device)}", absent, "The model was not run.")
-    found = dry_run.run(model, example, dtype, device, backward)
+    found, note = _with_accuracy(model, example, dry_run.run(model, example, dtype, device, backward))
     findings = _findings(found)
-    where = f"in {found.dtype} on {place(found.device)}"
-    return _result(
-        name, does, where, findings + _unused_gpu(findings, found.device), _ON_META if found.device == "meta" else ""
-    )
+    where, on_meta = f"in {found.dtype} on {place(found.device)}", _ON_META if found.device == "meta" else ""
+    return _result(name, does, where, findings + _unused_gpu(findings, found.device), on_meta, note)
 
 
 def _for_export(finding: Finding, dtype: str) -> Finding:
@@ -101,6 +116,7 @@ def _on_backend(model: object, example: object, dtype: object, device: str, back
         place_there = checked("device", family(device), session.catalog)
         session.warm([backend])
         found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, backward)
+        found = _with_accuracy(model, example, found)[0] if ONNX in spec.opens else found
         target = Target(backend, place_there, asked or found.dtype)
         as_it_is = ONNX in spec.opens  # any other converter takes float32, and narrows it itself
         findings = [
@@ -114,7 +130,7 @@ def _on_backend(model: object, example: object, dtype: object, device: str, back
             return _result(name, "run", where, findings + absent, "The export was not tried.")
         # After a fault in a narrow dtype, the export of float32 still shows what else stands in the way.
         exported = found.dtype if as_it_is and not findings else "float32"
-        with live.in_place(model, example, exported, home) as live_model:
+        with live.in_place(model, example, exported, home, backward) as live_model:
             path, more = try_export(session, name, live_model, target._replace(dtype="float32") if findings else target)
     result = _result(name, "convert" if path.status == Status.UNVERIFIED else "run", where, findings + more)
     if not more:

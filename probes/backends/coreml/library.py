@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from probes.api.backend import Device, Library, PreparedOp, Runner
+from probes.api.errors import BackendError
 from probes.api.models import RunnerConfig, Target
 from probes.api.trials import Placement
 from probes.backends.coreml import BACKEND, targets
 from probes.backends.coreml.ops import OpModel
 from probes.case import Case
+from probes.runtime import npz
 
 
 class CoreMlLibrary(Library):
@@ -27,7 +30,12 @@ class CoreMlLibrary(Library):
     def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement:
         from probes.backends.coreml.replay import Replay
 
-        return Placement(replayed=isinstance(runner, Replay))
+        overflows: list[str] = []
+        if target.dtype == "float16" and not target.quantization:
+            replay = runner if isinstance(runner, Replay) else Replay(config)
+            with suppress(BackendError):  # it may lack an op that Core ML has
+                overflows += (name for call in calls for name in replay.overflows(npz.load(call)))
+        return Placement(replayed=isinstance(runner, Replay), overflows=list(dict.fromkeys(overflows)))
 
 
 LIBRARY = CoreMlLibrary(BACKEND)

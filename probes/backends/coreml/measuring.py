@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
-from importlib import import_module
 from typing import Any, Callable
 
 import numpy as np
@@ -19,11 +18,9 @@ from probes.backends.coreml import naming, palettes, program
 from probes.backends.coreml.recipes import Layer, Profile
 from probes.backends.coreml.replay import Replay
 from probes.backends.torch import loaders
-from probes.dtypes import FLOAT16_MAX
 from probes.reference.layers import softmax
-from probes.runtime import fidelity, npz
+from probes.runtime import fidelity, noise_floor, npz
 
-_HALF = import_module("coremltools.converters.mil.mil.types").fp16
 #: The softer odds let more classes count, so that a few inputs rank the layers as many would.
 _TEMPERATURE = 2.0
 _MOST_THREADS = 6
@@ -49,13 +46,10 @@ def _side_by_side() -> Iterator[Callable[[Any, Sequence[Any]], Iterator[Any]]]:
 
 def profile(config: RunnerConfig, original: ModelSpec, samples: Sequence[Sample]) -> Profile:
     replay = Replay(config)
-    opened, work, overflows = replay.program, [], []
+    opened, work = replay.program, []
 
     def watch(op: Any, values: program.Values) -> None:
         work.append(opened.work(op, values))
-        for result in (values[output.name] for output in op.outputs if output.dtype == _HALF):
-            if result.numel() and result.nan_to_num(0, 0, 0).abs().max() > FLOAT16_MAX:
-                overflows.append(f"{op.name} ({op.op_type})")
 
     with _side_by_side():
         for sample in samples:
@@ -63,7 +57,7 @@ def profile(config: RunnerConfig, original: ModelSpec, samples: Sequence[Sample]
     weights = opened.weights
     names = naming.names(loaders.load(original).module, {key: weight.values for key, weight in weights.items()})
     layers = [Layer(key, names[key], weight.values.size, weight.bits) for key, weight in weights.items()]
-    return Profile(layers, sum(work) // len(samples), list(dict.fromkeys(overflows)))
+    return Profile(layers, sum(work) // len(samples))
 
 
 def fidelity_with(
@@ -73,8 +67,7 @@ def fidelity_with(
     replay = Replay(config, {name: torch.from_numpy(palettes.rounded(path, name, size)) for name, size in bits.items()})
 
     def run(sample: Sample) -> fidelity.Comparison:
-        feeds = npz.load(sample.inputs)
-        return feeds, npz.load(sample.expected), replay(feeds)
+        return noise_floor.against_original(sample, replay(npz.load(sample.inputs)))
 
     with _side_by_side() as mapped:
         return fidelity.measure(mapped(run, samples), logits)

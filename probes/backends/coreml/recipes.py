@@ -32,6 +32,7 @@ class Convert(Recipe):
     takes, gives = MODULE, PACKAGE
     tool = "coreml"
     title = "Core ML"
+    freezes_sizes = freezes_values = True
     dtype: str = "float32"
     #: The oldest iOS that the package supports. 0 is the usual one.
     oldest_os: int = 0
@@ -43,7 +44,8 @@ class Convert(Recipe):
         loading.require("coreml", "this conversion")
         from probes.backends.coreml import converting
 
-        return converting.convert(request, self.dtype, axis_limits(request.inputs, request.examples), self.oldest_os)
+        limits = axis_limits(request.inputs, request.examples)
+        return converting.convert(request, self.dtype, limits, self.oldest_os)._replace(limits=limits)
 
 
 class Layer(NamedTuple):
@@ -77,8 +79,6 @@ class Profile(NamedTuple):
     layers: list[Layer]
     #: Roughly the multiplications of one call.
     work: int
-    #: The ops whose results do not fit float16.
-    overflows: list[str]
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import coremltools as ct
@@ -13,6 +14,9 @@ from probes.api.errors import BackendError
 from probes.api.models import ModelSpec, RunnerConfig
 from probes.api.outcome import Status
 from probes.backends.coreml import program, targets
+from probes.dtypes import FLOAT16_MAX
+
+_HALF = import_module("coremltools.converters.mil.mil.types").fp16
 
 
 def runs_here(package: ModelSpec) -> bool:
@@ -39,3 +43,15 @@ class Replay:
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._config.outputs, self.program.run(self.arrays(inputs), self._weights)))
+
+    def overflows(self, inputs: Mapping[str, Any]) -> list[str]:
+        """The float16 ops whose results do not fit it. The replay computes in float32, and would hide them."""
+        found = []
+
+        def watch(op: Any, values: program.Values) -> None:
+            for result in (values[output.name] for output in op.outputs if output.dtype == _HALF):
+                if result.numel() and result.nan_to_num(0, 0, 0).abs().max() > FLOAT16_MAX:
+                    found.append(f"{op.name} ({op.op_type})")
+
+        self.program.run(self.arrays(inputs), watch=watch)
+        return found

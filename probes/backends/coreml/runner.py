@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ class Runner:
         self._outputs = dict(zip(outputs, described.output))
         # Core ML lets go of an input later, on a thread without the GIL. If that freed the array, Python would crash.
         self._buffers: dict[tuple[str, tuple[int, ...]], np.ndarray] = {}
+        self._lock = threading.Lock()  # the buffers serve one caller at a time
 
     def _stored(self, values: Any, feature: Any) -> np.ndarray:
         """Core ML takes no scalar, no boolean and no int64."""
@@ -30,6 +32,8 @@ class Runner:
         return buffer
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        results = self._model.predict({one.name: self._stored(inputs[name], one) for name, one in self._inputs.items()})
+        with self._lock:
+            stored = {one.name: self._stored(inputs[name], one) for name, one in self._inputs.items()}
+            results = self._model.predict(stored)
         arrays = {name: np.asarray(results[feature.name]) for name, feature in self._outputs.items()}
         return {name: array.astype("float32") if array.dtype.kind == "f" else array for name, array in arrays.items()}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from probes import dtypes
-from probes.api.backend import Backend, Device, RunnerOptions
+from probes.api.backend import EVERY_PASS, Backend, Device, RunnerOptions
 from probes.api.models import ONNX, RunnerSettings
 
 if TYPE_CHECKING:
@@ -45,6 +45,24 @@ class OnnxRuntime(Backend):
     precisions = ("float32", "float16", "bfloat16")
     needs_typed_graph = True
     runs_nodes = True
+    passes = (
+        *("DivMulFusion", "EliminateIdentity", "EliminateSlice", "EliminateDropout", "UnsqueezeElimination"),
+        *("ExpandElimination", "CastElimination", "CastChainElimination", "NoopElimination", "PreShapeNodeElimination"),
+        *("FuseReluClip", "GemmSumFusion", "GemmTransposeFusion", "NotWhereFusion", "ConvAddFusion", "ConvMulFusion"),
+        *("ConvBNFusion", "Pad_Fusion", "MatMul_BatchNormalization_Fusion", "LabelEncoderFusion", "ConstantSharing"),
+        *(
+            "CommonSubexpressionElimination",
+            "ConstantFolding",
+            "MatMulAddFusion",
+            "ReshapeFusion",
+            "TransposeOptimizer",
+        ),
+        *("GeluFusionL1", "GeluFusionL2", "LayerNormFusionL1", "LayerNormFusionL2", "SimplifiedLayerNormFusion"),
+        *("GemmActivationFusion", "ConvActivationFusion", "AttentionFusion", "EmbedLayerNormFusion", "BiasGeluFusion"),
+        *("GatherSliceToSplitFusion", "GatherToSliceFusion", "MatmulTransposeFusion", "SkipLayerNormFusion"),
+        *("FastGeluFusion", "QuickGeluFusion", "BiasSoftmaxFusion", "MatMulScaleFusion", "MatMulActivationFusion"),
+        *("QDQSelectorActionTransformer", "NchwcTransformer", "NhwcTransformer", "ConvAddActivationFusion"),
+    )
 
     def reproducer(self, case: Case, device: str) -> str:
         from .script import script
@@ -57,7 +75,10 @@ class OnnxRuntime(Backend):
         return (DynamicInt8(),)
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
-        return {"providers": provider_chain(options.device.description), "threads": options.threads}
+        settings = {"providers": provider_chain(options.device.description), "threads": options.threads}
+        if options.disabled == (EVERY_PASS,):
+            return {**settings, "optimize_graph": False}
+        return {**settings, "disabled_optimizers": list(options.disabled)} if options.disabled else settings
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
         providers = provider_chain(device.description)

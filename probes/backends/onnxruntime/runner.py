@@ -49,7 +49,11 @@ class Runner:
         preload(settings["providers"])
         options = options or onnxruntime.SessionOptions()
         options.intra_op_num_threads = settings["threads"]
-        self.session = session = onnxruntime.InferenceSession(path, options, providers=settings["providers"])
+        if not settings.get("optimize_graph", True):
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        disabled = settings.get("disabled_optimizers", ())
+        session = onnxruntime.InferenceSession(path, options, settings["providers"], disabled_optimizers=set(disabled))
+        self.session = session
         if settings["providers"][0] not in session.get_providers():
             raise RuntimeError(f"{settings['providers'][0]} does not load here")
         session.disable_fallback()

@@ -7,15 +7,20 @@ from typing import TYPE_CHECKING
 
 from probes import dtypes
 from probes.api.backend import Backend, Device, RunnerOptions, path_of
-from probes.api.models import ONNX, OPENVINO_IR, ModelSpec, RunnerSettings, Signature
+from probes.api.models import ONNX, OPENVINO_IR, ModelSpec, RunnerSettings, Signature, Target
 
 if TYPE_CHECKING:
+    from probes.api.faults import Fault
     from probes.api.recipes import Quantizer, Recipe
     from probes.case import Case
 
 HINTS = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 #: Layers that move values and compute nothing.
 PLUMBING = ("Input", "Output", "Const", "Reorder", "Convert", "Parameter", "Result", "Constant")
+#: Where a model has layers like these, they are the work, and the others only prepare it.
+PRODUCTS = ("Convolution", "Deconvolution", "FullyConnected", "MatMul", "Gemm", "RNNSeq", "RNNCell")
+#: Fused steps. It reports the precision of its first input, which may be that of a cast inside it.
+FUSED = "Subgraph"
 
 
 def precision_hint(device: str, dtype: str) -> dict[str, str]:
@@ -40,6 +45,7 @@ class OpenVino(Backend):
     opens = (ONNX, OPENVINO_IR)
     precisions = ("float32", "float16", "bfloat16")
     runs_nodes = needs_node_shapes = True
+    passes = ("Snippets",)
 
     def reproducer(self, case: Case, device: str) -> str:
         from .script import script
@@ -65,6 +71,10 @@ class OpenVino(Backend):
         config = {"PERFORMANCE_HINT": "LATENCY", **precision_hint(options.device.name, options.dtype)}
         if options.device.name == "cpu":
             config["INFERENCE_NUM_THREADS"] = str(options.threads)
+            if options.disabled:  # the one pass that has a switch
+                config["SNIPPETS_MODE"] = "DISABLE"
+        if options.float_activations and options.release >= (2024, 0) and not options.device.name.startswith("npu"):
+            config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
         return {"device": options.device.name.upper(), "config": config, "usual_shapes": options.usual_shapes}
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
@@ -75,6 +85,11 @@ class OpenVino(Backend):
         from .models import read, signature
 
         return signature(read(path_of(model)))
+
+    def scan(self, model: ModelSpec, target: Target, calls: Sequence[str]) -> list[Fault]:
+        from .models import overflows, read
+
+        return overflows(read(path_of(model)), calls) if target.dtype == "float16" else []
 
 
 BACKEND = OpenVino()

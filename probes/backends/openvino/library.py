@@ -47,9 +47,6 @@ class OpenVinoLibrary(Library):
     def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement | None:
         assert isinstance(runner, CompiledRunner)
         asked = target.kernel_dtype
-        # A CPU that lacks the dtype says so here. Its layers may not: a cast of an output looks like work in it.
-        if target.device == "cpu" and asked in dtypes.HALVES and runtime.own_precision(runner.compiled) != asked:
-            return Placement(runtime.own_precision(runner.compiled))
         used = runtime.precisions(runner.compiled, target.device, asked)
         if used & ({"int8", "uint8"} if asked == "int8" else {asked}):
             return None

@@ -9,7 +9,7 @@ from typing import Any
 from probes import dtypes
 from probes.api.errors import BackendError, stage
 from probes.api.outcome import Status
-from probes.backends.openvino import PLUMBING, precision_hint
+from probes.backends.openvino import FUSED, PLUMBING, PRODUCTS, precision_hint
 from probes.backends.openvino.runner import api, compile_model
 
 
@@ -49,8 +49,13 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
         layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
     except RuntimeError:
         return set()
-    work = [info for info in layers if "runtimePrecision" in info and _text(info["layerType"]) not in PLUMBING]
-    return {dtypes.canonical(_text(info["runtimePrecision"])) for info in work} & set(dtypes.ALL)
+    told = [(_text(one["layerType"]), _text(one["runtimePrecision"])) for one in layers if "runtimePrecision" in one]
+    work = [(kind, dtypes.canonical(precision)) for kind, precision in told if kind not in PLUMBING]
+    if device == "cpu" and asked in dtypes.HALVES:
+        products = {dtype for kind, dtype in work if kind in PRODUCTS}
+        apart = {dtype for kind, dtype in work if kind != FUSED}
+        return (products or apart) & set(dtypes.FLOATS) or {own_precision(compiled)}
+    return {dtype for _, dtype in work} & set(dtypes.ALL)
 
 
 def own_precision(compiled: Any) -> str:

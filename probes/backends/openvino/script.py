@@ -1,7 +1,7 @@
 """An OpenVINO cell as a script."""
 
 from probes import dtypes
-from probes.backends.openvino import HINTS, PLUMBING
+from probes.backends.openvino import FUSED, HINTS, PLUMBING, PRODUCTS
 from probes.backends.torch.script import module_lines
 from probes.case import Case
 from probes.script_parts import around, model_lines
@@ -20,8 +20,14 @@ outputs = list(compiled([inputs[name] for name in {fed}]).values())
 layers = [node.get_rt_info() for node in compiled.get_runtime_model().get_ops()]
 layers = [[str(getattr(info[key], "value", info[key])) for key in ("layerType", "runtimePrecision")] for info in layers]
 print(layers)
-used = {{precision.lower().replace("fp", "f") for kind, precision in layers if kind not in {plumbing}}}
+used = {{precision.lower().replace("fp", "f") for kind, precision in layers if kind not in {plumbing}}}{narrowed}
 ran_as = {substitute}"""
+
+_THE_WORK = f"""
+products = {{precision for kind, precision in layers if kind in {PRODUCTS}}}
+apart = {{precision for kind, precision in layers if kind not in {(*PLUMBING, FUSED)}}}
+floats = {{precision.lower().replace("fp", "f") for precision in products or apart}} & {{"f32", "f16", "bf16"}}
+used = floats or {{compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()}}"""
 
 _SHORT = {"float64": "f64", "int64": "i64", "int32": "i32", "int8": "i8", "uint8": "u8", "bool": "boolean", **HINTS}
 
@@ -33,7 +39,15 @@ def run_lines(case: Case, device: str) -> str:
     else:
         substitute = f"sorted(used) if used.isdisjoint({sorted(own)}) else None"
     hint = HINTS.get(case.dtype, "f32")
-    return _RUN.format(device=device.upper(), hint=hint, fed=list(case.feeds), plumbing=PLUMBING, substitute=substitute)
+    narrowed = _THE_WORK if device == "cpu" and case.asked in dtypes.HALVES else ""
+    return _RUN.format(
+        device=device.upper(),
+        hint=hint,
+        fed=list(case.feeds),
+        plumbing=PLUMBING,
+        narrowed=narrowed,
+        substitute=substitute,
+    )
 
 
 def read_lines(case: Case) -> str:

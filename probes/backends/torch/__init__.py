@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 from probes import dtypes
 from probes.api.backend import Backend, Device, RunnerOptions
 from probes.api.faults import Fault
-from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, RunnerSettings, Signature, Target
+from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, RunnerSettings, Signature, Target, TensorSpec
 
 if TYPE_CHECKING:
+    from probes.api.behaviour import Behaviour, Frozen, Intermediates
     from probes.api.recipes import Recipe
+    from probes.api.trials import Sample
     from probes.case import Case
 
 
@@ -43,9 +45,9 @@ class Torch(Backend):
         return script(case, device)
 
     def converters(self) -> Sequence[Recipe]:
-        from .recipes import DynamoExport, TorchScriptExport
+        from .recipes import DynamoExport, ScriptedExport, TorchScriptExport
 
-        return TorchScriptExport(), DynamoExport()
+        return TorchScriptExport(), ScriptedExport(), DynamoExport()
 
     def savers(self) -> Sequence[Recipe]:
         from .recipes import SaveCode, SaveProgram, SaveTrace
@@ -53,7 +55,7 @@ class Torch(Backend):
         return SaveTrace(), SaveProgram(), SaveCode()
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
-        device, dtype, threads, inputs, original, _ = options
+        device, dtype, threads, inputs, original = options[:5]
         builder = {"function": original.function} if isinstance(original, ModelFunction) else {}
         return {"device": device.name, "dtype": dtype, "threads": threads, "inputs": inputs, **builder}
 
@@ -74,6 +76,21 @@ class Torch(Backend):
         from .models import scan
 
         return scan(model, target.device, target.dtype, calls)
+
+    def observe(self, model: ModelSpec, call: str) -> Behaviour:
+        from .behaviour import observe
+
+        return observe(model, call)
+
+    def frozen(self, model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sample]) -> Frozen:
+        from .frozen import examine
+
+        return examine(model, inputs, samples)
+
+    def intermediates(self, model: ModelSpec, target: Target, call: str, folder: str) -> Intermediates:
+        from .intermediates import of_model
+
+        return of_model(model, target.device, target.dtype, call, folder)
 
     def components(self, model: HubModel) -> list[str]:
         """The names of a pipeline's networks. Any other model has none."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import numpy as np
@@ -13,27 +13,33 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from probes import dtypes
-from probes.api.errors import stage
+from probes.api.errors import BackendError, stage
+from probes.api.faults import SourceLine
 from probes.api.models import TensorSpec
+from probes.api.outcome import Status
 
 #: Gets the model and the tensors by name, and calls the one with the others.
 Caller = Callable[[Any, "dict[str, torch.Tensor]"], Any]
 _PREFIX = "model."
 
 
-def named_tensors(result: Any, name: str = "output") -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(result, torch.Tensor):
-        yield name, result
-    elif isinstance(result, Mapping) or hasattr(result, "_asdict"):
+def named_leaves(result: Any, name: str = "output") -> Iterator[tuple[str, Any]]:
+    """Each tensor in a model's result, and each other value that holds none."""
+    if isinstance(result, Mapping) or hasattr(result, "_asdict"):
         for key, part in (result if isinstance(result, Mapping) else result._asdict()).items():
-            yield from named_tensors(part, str(key) if name == "output" else f"{name}_{key}")
+            yield from named_leaves(part, str(key) if name == "output" else f"{name}_{key}")
     elif dataclasses.is_dataclass(result):
-        yield from named_tensors(
-            {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}, name
-        )
+        yield from named_leaves({field.name: getattr(result, field.name) for field in dataclasses.fields(result)}, name)
     elif isinstance(result, (list, tuple)):
-        for position, part in enumerate(result):
-            yield from named_tensors(part, f"{name}_{position}" if len(result) > 1 else name)
+        places = (f"{name}_{position}" if len(result) > 1 else name for position in range(len(result)))
+        leaves = [leaf for part, place in zip(result, places) for leaf in named_leaves(part, place)]
+        yield from leaves if not leaves or any(torch.is_tensor(one) for _, one in leaves) else [(name, result)]
+    elif result is not None:
+        yield name, result
+
+
+def named_tensors(result: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    return ((name, leaf) for name, leaf in named_leaves(result) if isinstance(leaf, torch.Tensor))
 
 
 class FlatModule(torch.nn.Module):
@@ -48,9 +54,16 @@ class FlatModule(torch.nn.Module):
         """Exporters switch modes, which an exported program refuses and which would outlast the export."""
         return self
 
+    def result(self, *tensors: torch.Tensor) -> Any:
+        return self.call(self.model, dict(zip(self.names, tensors)))
+
     def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        outputs = named_tensors(self.call(self.model, dict(zip(self.names, tensors))))
-        return {f"{name}_out" if name in self.names else name: tensor for name, tensor in outputs}
+        outputs: dict[str, torch.Tensor] = {}
+        for name, tensor in named_tensors(self.result(*tensors)):
+            while name in self.names or name in outputs:
+                name += "_out"
+            outputs[name] = tensor
+        return outputs
 
     def forward(self, *tensors: torch.Tensor) -> Any:
         outputs = tuple(self.named(*tensors).values())
@@ -77,6 +90,15 @@ class ModuleAdapter:
         self.inputs = inputs
         self.example = list(example)
         self.dtype = dtype
+        #: The arguments that are no tensors, by name.
+        self.constants: dict[str, Any] = {}
+        #: Its ``forward`` takes these tensors, in this order, and nothing else.
+        self.takes_plain_tensors = False
+        #: The paths of the modules that came in training mode, and the user's line that gave the model.
+        self.left_training: Collection[str] = ()
+        self.built_at: tuple[SourceLine, ...] = ()
+        #: What a hub model was loaded for.
+        self.task = ""
         self._outputs: list[str] = []
 
     def tensors(
@@ -138,9 +160,22 @@ def from_example(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[st
         call_args, call_kwargs = tree_unflatten([tensors.get(name, leaf) for name, leaf in zip(names, leaves)], layout)
         return module(*call_args, **call_kwargs)
 
-    return ModuleAdapter(
-        model, [_spec_of(name, tensor) for name, tensor in example.items()], call, list(example.values())
-    )
+    adapter = ModuleAdapter(model, [_spec_of(*pair) for pair in example.items()], call, list(example.values()))
+    adapter.constants = {name: one for name, one in zip(names, leaves) if name not in example and one is not None}
+    takes_no_more = scripted or len(parameters) == len(args)
+    adapter.takes_plain_tensors = takes_no_more and not kwargs and all(map(torch.is_tensor, args))
+    return adapter
+
+
+def training_modules(model: torch.nn.Module) -> list[str]:
+    return [name for name, module in model.named_modules() if module.training]
+
+
+def refuse_sparse(adapter: ModuleAdapter) -> None:
+    for name, tensor in zip(adapter.module.names, adapter.example):
+        if tensor.layout != torch.strided or tensor.is_nested:
+            why = f"its example '{name}' is a sparse or nested tensor, and exports take only dense ones"
+            raise BackendError(Status.UNSUPPORTED, "build", why)
 
 
 def adapter_of(model: torch.nn.Module, example: Any) -> ModuleAdapter:

@@ -1,4 +1,4 @@
-"""Export a model to ONNX, by the quick route and then by the other."""
+"""Export a model to ONNX, by tracing it, by scripting it, or by dynamo."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from probes.api.errors import BackendError, stage
 from probes.api.models import TensorSpec
 from probes.api.recipes import Artifact, BuildRequest, conversion_error
 from probes.backends.torch import loaders, tracing
-from probes.backends.torch.adapter import ModuleAdapter
+from probes.backends.torch.adapter import FlatModule, ModuleAdapter
+from probes.backends.torch.recipes import repeats_for_export
 from probes.runtime import npz
 
 
@@ -44,21 +45,49 @@ def _lacking(adapter: ModuleAdapter, call: str, message: str, opset: int) -> lis
     return tracing.places(traced, named)
 
 
-def to_onnx(request: BuildRequest, dynamo: bool, opset: int) -> Artifact:
-    """dynamo freezes an axis of size 1, so it gets the largest example."""
+def example_for_export(
+    adapter: ModuleAdapter, request: BuildRequest, device: str = "cpu", dtype: str = "float32"
+) -> tuple[torch.Tensor, ...]:
+    """The typical call, with no dynamic axis of size 1."""
+    tensors = adapter.tensors(npz.load(request.examples[0]), device, dtype)
+    return tuple(one.repeat(repeats_for_export(spec, one.shape)) for spec, one in zip(request.inputs, tensors))
+
+
+def _export(module: Any, examples: Sequence[torch.Tensor], request: BuildRequest, **options: Any) -> Artifact:
     adapter, path = loaders.load(request.model), os.path.join(request.folder, "model.onnx")
-    call = max(request.examples, key=os.path.getsize) if dynamo else request.examples[0]
+    if "dynamo" in inspect.signature(torch.onnx.export).parameters:
+        options.setdefault("dynamo", False)
+    outputs = adapter.output_names([example.clone() for example in examples])
+    torch.onnx.export(module, examples, path, input_names=adapter.module.names, output_names=outputs, **options)
+    return Artifact(path, outputs)
+
+
+def _by_torchscript(module: FlatModule, request: BuildRequest, opset: int) -> Artifact:
+    """The exporter's own tracer does not enter a TorchScript module, and ``torch.jit.trace`` does."""
+    examples = loaders.load(request.model).tensors(npz.load(request.examples[0]))
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        module = torch.jit.trace(module, tuple(example.clone() for example in examples), check_trace=False)
     axes = {spec.name: spec.dynamic_axes for spec in request.inputs}
+    return _export(module, examples, request, dynamic_axes=axes, opset_version=opset)
+
+
+def by_tracing(request: BuildRequest, opset: int) -> Artifact:
+    adapter = loaders.load(request.model)
     try:
         with stage("convert"), torch.no_grad():
-            options = dynamic_shapes(request.inputs) if dynamo else {"dynamic_axes": axes, "opset_version": opset}
-            if dynamo or "dynamo" in inspect.signature(torch.onnx.export).parameters:
-                options["dynamo"] = dynamo
-            examples = adapter.tensors(npz.load(call))
-            outputs = adapter.output_names(examples)
-            torch.onnx.export(adapter.module, examples, path, input_names=list(axes), output_names=outputs, **options)
+            return _by_torchscript(adapter.module, request, opset)
     except BackendError as error:
-        raise conversion_error(
-            error.message, [] if dynamo else _lacking(adapter, call, error.message, opset)
-        ) from error
-    return Artifact(path, outputs)
+        raise conversion_error(error.message, _lacking(adapter, request.examples[0], error.message, opset)) from error
+
+
+def by_scripting(request: BuildRequest, opset: int) -> Artifact:
+    flat = loaders.load(request.model).module
+    with stage("convert"), torch.no_grad():
+        return _by_torchscript(FlatModule(torch.jit.script(flat.model), flat.names, flat.call), request, opset)
+
+
+def by_dynamo(request: BuildRequest) -> Artifact:
+    adapter = loaders.load(request.model)
+    with stage("convert"), torch.no_grad():
+        examples = example_for_export(adapter, request)
+        return _export(adapter.module, examples, request, dynamo=True, **dynamic_shapes(request.inputs))

@@ -7,6 +7,8 @@ import os
 from importlib import import_module
 from typing import Any
 
+import torch
+
 from probes.api.errors import BackendError, stage
 from probes.api.models import HubModel
 from probes.api.outcome import Status
@@ -26,6 +28,8 @@ TASKS = {
     "audio-classification": "AutoModelForAudioClassification",
     "automatic-speech-recognition": "AutoModelForSpeechSeq2Seq",
 }
+#: Weights that no forward pass in evaluation mode reads.
+_FOR_TRAINING = ("masked_spec_embed", "mask_token")
 _NO_FORWARD_PASS = ("Tokenizer", "Scheduler", "Processor", "Extractor", "SafetyChecker")
 
 
@@ -68,16 +72,49 @@ def components(hub_model: HubModel) -> list[str]:
         return sorted(_pipeline(hub_model.name), key=lambda name: name not in ("unet", "transformer"))
 
 
-def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> Any:
-    """Without --trust only safetensors load: the other format is a pickle."""
-    options = {"trust_remote_code": hub_model.trust} if kind.__module__.startswith("transformers") else {}
+def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> tuple[Any, list[str]]:
+    """The model in float32 whatever its config says, and the weights that its checkpoint lacks.
+
+    Without --trust only safetensors load: the other format is a pickle.
+    """
+    options: dict[str, Any] = {"torch_dtype": torch.float32}
+    if kind.__module__.startswith("transformers"):
+        is_renamed = int(import_module("transformers").__version__.partition(".")[0]) >= 5
+        options = {"trust_remote_code": hub_model.trust, **({"dtype": torch.float32} if is_renamed else options)}
     try:
-        only_safe = None if hub_model.trust else True
-        model = kind.from_pretrained(hub_model.name, subfolder=subfolder, use_safetensors=only_safe, **options)
-        return model.float().eval()
+        model, loading = kind.from_pretrained(
+            hub_model.name,
+            subfolder=subfolder,
+            use_safetensors=None if hub_model.trust else True,
+            output_loading_info=True,
+            **options,
+        )
     except OSError as error:
         hint = "" if hub_model.trust else " Weights that are a pickle (.bin) load only with --trust."
         raise refusal(f"{str(error).splitlines()[0]}{hint}") from error
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    missing = [name for name in loading["missing_keys"] if name in parameters and not name.endswith(_FOR_TRAINING)]
+    if missing and all(name.startswith("pooler.") for name in missing):  # such a model runs without it
+        model.pooler, missing = None, []
+    return model.float().eval(), sorted(missing)
+
+
+def _whole(model: Any, missing: list[str]) -> Any:
+    """The library fills a missing weight with random numbers, and any export of that would be "right"."""
+    if missing:
+        names = ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if missing[3:] else "")
+        raise refusal(f"its checkpoint lacks weights that a {type(model).__name__} needs: {names}")
+    return model
+
+
+def task_of(model: Any) -> str:
+    """That of its class. A class with no head gives features."""
+    library, name = import_module("transformers"), type(model).__name__
+    for task, auto in (*TASKS.items(), ("automatic-speech-recognition", "AutoModelForCTC")):
+        classes = getattr(getattr(library, auto, None), "_model_mapping", {})
+        if type(model.config) in classes and classes[type(model.config)] is type(model):
+            return task
+    return "" if "For" in name else "feature-extraction"
 
 
 def _transformers_class(hub_model: HubModel, config: dict[str, Any]) -> Any:
@@ -89,6 +126,8 @@ def _transformers_class(hub_model: HubModel, config: dict[str, Any]) -> Any:
         raise refusal("it runs code of its own, which is loaded only with --trust")
     if task == "automatic-speech-recognition" and not config.get("is_encoder_decoder"):
         return library.AutoModelForCTC
+    if not (task or own) and "architecture" in config and config.get("num_classes"):  # a classifier of timm's
+        return library.AutoModelForImageClassification
     remote = next((name for name in config.get("auto_map", ()) if name.startswith("AutoModel")), "AutoModel")
     return getattr(library, TASKS[task] if task else own or remote, None) or getattr(library, remote)
 
@@ -112,8 +151,11 @@ def network(hub_model: HubModel) -> Any:
     if config is None:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:
-        return _weights(getattr(import_module("diffusers"), config["_class_name"]), hub_model, subfolder)
-    model = _weights(_transformers_class(hub_model, config), hub_model, subfolder)
+        return _whole(*_weights(getattr(import_module("diffusers"), config["_class_name"]), hub_model, subfolder))
+    model, missing = _weights(_transformers_class(hub_model, config), hub_model, subfolder)
+    if missing and not hub_model.task:  # the config may name a head that was never saved
+        model, missing = _weights(import_module("transformers").AutoModel, hub_model, subfolder)
+    model = _whole(model, missing)
     model = _part(model, component) if component and not pipeline else model
     model.config.use_cache = False
     return model

@@ -9,7 +9,7 @@ import torch
 
 from probes.api.models import HubModel, TensorSpec
 from probes.backends.torch.adapter import ModuleAdapter
-from probes.backends.torch.hub import network, read_json, refusal
+from probes.backends.torch.hub import network, read_json, refusal, task_of
 
 
 def _side(config: Any, name: str, default: int) -> list[int]:
@@ -116,4 +116,6 @@ def load(hub_model: HubModel) -> ModuleAdapter:
     model = network(hub_model)
     if type(model).__module__.startswith("diffusers"):
         return _diffusers_adapter(model)
-    return _transformers_adapter(model, hub_model)
+    adapter = _transformers_adapter(model, hub_model)
+    adapter.task = hub_model.task or task_of(model)
+    return adapter

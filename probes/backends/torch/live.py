@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_flatten
 from probes import dtypes
 from probes.api.errors import stage
 from probes.api.models import LiveModel
-from probes.backends.torch.adapter import FlatModule, ModuleAdapter, adapter_of
+from probes.backends.torch.adapter import FlatModule, ModuleAdapter, adapter_of, training_modules
 from probes.backends.torch.dry_run import Cast
+from probes.backends.torch.preserve_state import unwrapped
 
 REGISTERED: dict[str, ModuleAdapter] = {}
 
@@ -38,7 +39,9 @@ def float32_copy(model: torch.nn.Module, example: Any) -> ModuleAdapter:
     leaves = {id(value): value.detach().clone() for value in held if isinstance(value, torch.Tensor)}
     with stage("build"):
         own, own_example = copy.deepcopy((model, example), leaves)
-        return adapter_of(own.eval().float().cpu(), own_example)
+        adapter = adapter_of(own.eval().float().cpu(), own_example)
+    adapter.left_training = training_modules(model)
+    return adapter
 
 
 class _InPlace(ModuleAdapter):
@@ -61,9 +64,16 @@ class _InPlace(ModuleAdapter):
 
 
 @contextmanager
-def in_place(model: torch.nn.Module, example: Any, dtype: str, device: str) -> Iterator[LiveModel]:
-    """The model itself, which may be one that cannot be copied. It is given back as it was."""
+def in_place(model: torch.nn.Module, example: Any, dtype: str, device: str, trains: bool) -> Iterator[LiveModel]:
+    """The model itself, which may be one that cannot be copied. It is given back as it was.
+
+    With ``trains``, training mode is what its owner means it to be in.
+    """
+    left_training = [] if trains else training_modules(unwrapped(model))
     with Cast(model, example, dtype, device, force=True, evaluating=True).running() as (plain, tensors):
         inputs = [spec._replace(dtype=dtypes.canonical(tensor.dtype)) for spec, tensor in zip(plain.inputs, tensors)]
-        with registered(_InPlace(plain.module.model, inputs, plain.module.call, tensors, dtype)) as spec:
+        adapter = _InPlace(plain.module.model, inputs, plain.module.call, tensors, dtype)
+        adapter.constants, adapter.takes_plain_tensors = plain.constants, plain.takes_plain_tensors
+        adapter.left_training = left_training
+        with registered(adapter) as spec:
             yield spec

@@ -1,30 +1,30 @@
 """Load a torch model from where the user keeps it. Its float32 form on the CPU is the original."""
 
-import random
 from contextlib import suppress
 from functools import lru_cache
 from importlib import import_module
 
-import numpy as np
 import torch
 
 from probes.api.errors import BackendError, stage
 from probes.api.models import ExportedProgram, HubModel, LiveModel, ModelFunction, ModelSpec
 from probes.api.outcome import Status
-from probes.backends.torch import hub_inputs, live, pipelines
-from probes.backends.torch.adapter import ModuleAdapter, adapter_of, from_example
+from probes.backends.torch import guards, hub_inputs, live, pipelines
+from probes.backends.torch.adapter import ModuleAdapter, adapter_of, from_example, training_modules
 from probes.runtime import user_code
 
 
 def _from_function(model: ModelFunction) -> ModuleAdapter:
     """Seeded, so that a model with random weights is the same one in every worker."""
-    for seed in (torch.default_generator.manual_seed, np.random.seed, random.seed):
-        seed(0)
-    made = user_code.call(model.place, model.function)
+    guards.seed()
+    made, last_line = user_code.call(model.place, model.function)
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
         why = f"it must return (module, example_inputs), and returned a {type(made).__name__}"
         raise BackendError(Status.UNSUPPORTED, "build", why)
-    return adapter_of(made[0].eval().float().cpu(), made[1])
+    left_training = training_modules(made[0])
+    adapter = adapter_of(made[0].eval().float().cpu(), made[1])
+    adapter.left_training, adapter.built_at = left_training, last_line
+    return adapter
 
 
 def _from_program(model: ExportedProgram, device: str) -> ModuleAdapter:
@@ -34,6 +34,7 @@ def _from_program(model: ExportedProgram, device: str) -> ModuleAdapter:
     with suppress(ImportError):  # before 2.5 it stays where it was exported
         program = import_module("torch.export.passes").move_to_device_pass(program, device)
     adapter = from_example(program.module().float(), *program.example_inputs)
+    adapter.takes_plain_tensors = False  # the user has a file, and no module to export
     user_inputs = program.graph_signature.user_inputs
     nodes = [node for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs]
     tensors = [value for value in (node.meta.get("val") for node in nodes) if isinstance(value, torch.Tensor)]

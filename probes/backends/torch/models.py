@@ -14,6 +14,7 @@ from probes.api.errors import BackendError, stage
 from probes.api.faults import Fault
 from probes.api.models import ExportedProgram, HubModel, ModelSpec, Signature
 from probes.backends.torch import axes, loaders
+from probes.backends.torch.adapter import refuse_sparse
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.scan import Scan
 from probes.runtime import npz
@@ -21,12 +22,13 @@ from probes.runtime import npz
 
 def signature(model: ModelSpec, example: str, every_axis: bool) -> Signature:
     adapter = loaders.load(model)
+    refuse_sparse(adapter)
     if adapter.example:
         npz.save(example, dict(zip(adapter.module.names, map(to_numpy, adapter.feedable_example()))))
     declares_axes = isinstance(model, ExportedProgram) or (isinstance(model, HubModel) and not model.recorded_arguments)
-    return Signature(
-        tuple(adapter.inputs if declares_axes else axes.with_dynamic(adapter, every_axis)), (), adapter.dtype
-    )
+    inputs = adapter.inputs if declares_axes else axes.with_dynamic(adapter, every_axis)
+    weights = [one for one in adapter.module.model.state_dict().values() if isinstance(one, torch.Tensor)]
+    return Signature(tuple(inputs), (), adapter.dtype, sum(one.numel() * one.element_size() for one in weights))
 
 
 def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> list[Fault]:

@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar
 
 from probes.api.models import MODULE, ONNX, Format, Target, TensorSpec
 from probes.api.recipes import Artifact, BuildRequest, Recipe
 
 OPSET = 17
+_EVAL = "import torch\nmodel = model.eval()\n"
+
+
+def repeats_for_export(spec: TensorSpec, shape: Sequence[int]) -> list[int]:
+    """How often to repeat an example along each axis, since ``torch.export`` takes a size of 1 for a fixed one."""
+    return [2 if size == 1 and axis in spec.dynamic_axes else 1 for axis, size in enumerate(shape)]
+
+
+def _export_call(inputs: Sequence[TensorSpec], outputs: Sequence[str], options: str) -> str:
+    names = f"input_names={[spec.name for spec in inputs]}, output_names={list(outputs)}"
+    return f"torch.onnx.export(model, example_inputs, 'model.onnx', {names},\n                  {options})\n"
 
 
 class TorchScriptExport(Recipe):
@@ -17,32 +27,68 @@ class TorchScriptExport(Recipe):
     tool = "torch"
     title = "ONNX"
     rank = 0
-    dynamo: ClassVar[bool] = False
+    freezes_sizes = freezes_values = True
 
     def describe(self) -> str:
-        return "through ONNX (dynamo)" if self.dynamo else "through ONNX"
+        return "through ONNX"
 
-    def code(self, inputs: Sequence[TensorSpec]) -> str:
+    def code(self, inputs: Sequence[TensorSpec], outputs: Sequence[str], example: Mapping[str, Sequence[int]]) -> str:
         axes = {spec.name: spec.dynamic_axes for spec in inputs}
-        options = "dynamo=True" if self.dynamo else f"dynamic_axes={axes}, opset_version={OPSET}, dynamo=False"
-        return f"torch.onnx.export(model, example_inputs, 'model.onnx', input_names={list(axes)}, {options})\n"
+        return _EVAL + _export_call(inputs, outputs, f"dynamic_axes={axes}, opset_version={OPSET}, dynamo=False")
 
     def build(self, request: BuildRequest) -> Artifact:
         from probes.backends.torch import export
 
-        return export.to_onnx(request, self.dynamo, OPSET)
+        return export.by_tracing(request, OPSET)
+
+
+class ScriptedExport(TorchScriptExport):
+    """``torch.jit.script`` compiles the model's code, so that its branches and loops reach the graph."""
+
+    rank = 3
+    freezes_sizes = freezes_values = False
+
+    def describe(self) -> str:
+        return "through ONNX (scripted)"
+
+    def code(self, inputs: Sequence[TensorSpec], outputs: Sequence[str], example: Mapping[str, Sequence[int]]) -> str:
+        return super().code(inputs, outputs, example).replace("model.eval()", "torch.jit.script(model.eval())")
+
+    def build(self, request: BuildRequest) -> Artifact:
+        from probes.backends.torch import export
+
+        return export.by_scripting(request, OPSET)
 
 
 class DynamoExport(TorchScriptExport):
     packages = ("onnxscript",)
     rank = 2
-    dynamo = True
+    freezes_values = False
+
+    def describe(self) -> str:
+        return "through ONNX (dynamo)"
+
+    def code(self, inputs: Sequence[TensorSpec], outputs: Sequence[str], example: Mapping[str, Sequence[int]]) -> str:
+        axes = [list(spec.dynamic_axes) for spec in inputs]
+        repeats = [repeats_for_export(spec, example[spec.name]) for spec in inputs]
+        lines = _EVAL
+        if any(2 in times for times in repeats):
+            given = "example_inputs" if len(inputs) > 1 else "torch.utils._pytree.tree_leaves(example_inputs)"
+            lines += f"example_inputs = tuple(x.repeat(n) for x, n in zip({given}, {repeats}))  # a size of 1 freezes\n"
+        shapes = f"dynamic_shapes=[dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in {axes}]"
+        return lines + _export_call(inputs, outputs, f"{shapes}, dynamo=True")
+
+    def build(self, request: BuildRequest) -> Artifact:
+        from probes.backends.torch import export
+
+        return export.by_dynamo(request)
 
 
 @dataclass(frozen=True)
 class SaveTrace(Recipe):
     takes, gives = MODULE, Format("saved torch")
     tool = title = "torch"
+    freezes_sizes = freezes_values = True
     device: str = "cpu"
     dtype: str = "float32"
 
@@ -56,6 +102,8 @@ class SaveTrace(Recipe):
 
 
 class SaveProgram(SaveTrace):
+    freezes_values = False
+
     def describe(self) -> str:
         return "saved with torch.export"
 

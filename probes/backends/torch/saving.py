@@ -44,10 +44,11 @@ def as_graph(request: BuildRequest, device: str, dtype: str, traced: bool) -> Ar
     # torch's own opening fails on some names with accents.
     with stage("convert"), torch.no_grad(), open(path, "wb") as file:
         module = adapter.moved(device, dtype)
-        examples = adapter.tensors(npz.load(max(request.examples, key=os.path.getsize)), device, dtype)
-        outputs = list(module.named(*adapter.tensors(npz.load(request.examples[0]), device, dtype)))
+        typical = npz.load(request.examples[0])
+        outputs = list(module.named(*adapter.tensors(typical, device, dtype)))
         if traced:
-            torch.jit.save(torch.jit.trace(module, examples, check_trace=False), file)
+            torch.jit.save(torch.jit.trace(module, adapter.tensors(typical, device, dtype), check_trace=False), file)
         else:
+            examples = export.example_for_export(adapter, request, device, dtype)
             torch.export.save(torch.export.export(module, examples, **export.dynamic_shapes(request.inputs)), file)
     return Artifact(path, outputs)

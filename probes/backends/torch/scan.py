@@ -6,6 +6,7 @@ that overflows keeps its float32 values until it fits again, so one overflow doe
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -21,6 +22,7 @@ from probes.backends.torch.float32_reference import Float32Reference, has_values
 from probes.backends.torch.modes import Functions, Handler, Ops
 from probes.backends.torch.module_tracker import ModuleTracker
 from probes.backends.torch.retry import REFUSALS, name_of, tensors_in
+from probes.runtime import user_code
 
 _LARGEST = torch.finfo(torch.float16).max
 #: Their results hold whatever the memory held.
@@ -63,7 +65,8 @@ class Scan:
 
     def _here(self, kind: FaultKind, op: str, message: str, works_as: str = "") -> Fault:
         module, backward = self.tracker.current, self.tracker.in_backward
-        return Fault(kind, message, module=module, function=self._function, backward=backward, op=op, works_as=works_as)
+        fault = Fault(kind, message, module=module, function=self._function, backward=backward, op=op)
+        return fault._replace(works_as=works_as, where=user_code.own_lines(sys._getframe()))
 
     def keep(self, fault: Fault) -> None:
         key = fault.kind, fault.module, fault.op, fault.backward

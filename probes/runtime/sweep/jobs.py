@@ -10,6 +10,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from probes.api.behaviour import Intermediates
 from probes.api.errors import BackendError
 from probes.api.models import ONNX, Target
 from probes.api.outcome import Status
@@ -17,6 +18,7 @@ from probes.api.trials import Sample
 from probes.backends import BACKENDS, reference_backend
 from probes.onnx_graph import wire
 from probes.runtime import loading, npz
+from probes.runtime.divergence import Recording
 from probes.runtime.sweep import substitutes
 from probes.runtime.sweep.engine import Engine, Operand
 from probes.runtime.sweep.interpreter import Failure, Sweep
@@ -98,6 +100,25 @@ def culprits(
             if halved:
                 npz.save(sample.expected, results)
     return found
+
+
+def intermediates(plan: str, target: Target, call: str, folder: str) -> Intermediates:
+    """What each node gives on the target, from what the earlier ones gave there."""
+    loaded, place = _read(plan), (target.backend, target.device)
+    sweep = Sweep(loaded, Engine(*place, loaded.opsets), None if place == STEADY else _steady(loaded))
+    recording = Recording()
+    positions: dict[str, int] = {}
+
+    def note(step: Step, _: Sequence[Operand], results: list[Any]) -> None:
+        parents = [positions[name] for name in step.inputs if name in positions]
+        for name, value in zip(step.outputs, results):
+            if isinstance(value, np.ndarray):
+                positions[name] = recording.add(step.name, step.op_type, value, parents)
+
+    sweep.observe = note
+    sweep.run(npz.load(call))
+    recording.outputs = {name: positions[name] for name in loaded.graph.outputs if name in positions}
+    return recording.save(folder)
 
 
 class Values(NamedTuple):

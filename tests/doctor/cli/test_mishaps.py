@@ -1,5 +1,6 @@
 """A careless user on a bad day: odd files and consoles, no network, kills, a full disk, and the limits."""
 
+import errno
 import os
 import shutil
 import signal
@@ -235,3 +236,11 @@ def test_a_hub_id_that_does_not_exist(doctor, tmp_path):
         server.shutdown()
     assert (done.code, len(done.err.splitlines())) == (2, 1)
     assert "nobody/nothing" in done.err and "no such model" in done.err
+
+
+def test_a_full_temporary_folder_is_named(refused, net, monkeypatch):
+    def no_room(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("probes.runtime.npz.save", no_room)
+    assert "TMPDIR" in refused("check", net, *ORT)

@@ -13,12 +13,12 @@ from probes.runtime.sweep import jobs
 
 #: In float16 the product overflows, and the division brings it back. A CPU that computes in float32 hides that.
 OVERFLOWS = "g (float[n, 8] x) => (float[n, 8] y) { p = MatMul(x, w)  y = Div(p, k) }"
-#: The export keeps only the branch that the example took.
+#: An export keeps only the branch that the example took, and numpy keeps it from being scripted.
 BRANCHES = """
 import torch
 class Net(torch.nn.Module):
     def forward(self, x):
-        return x.sin() if len(x) > 1 else x.cos()
+        return x.sin() if x.numpy().sum() > 0 else x.cos()
 def build():
     return Net(), torch.randn(4, 3)
 """

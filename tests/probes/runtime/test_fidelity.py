@@ -26,3 +26,38 @@ def test_logits_are_compared_after_softmax():
     as_logits = measure([({}, {"scores": true}, {"scores": other})], logits=["scores"])
     assert as_logits.snr_db < 0
     assert as_logits.agreement == 0
+
+
+def test_a_quiet_call_is_judged_by_itself():
+    loud, quiet = np.full(64, 100.0), np.full(64, 0.1)
+    found = measure([({}, {"y": loud}, {"y": loud}), ({}, {"y": quiet}, {"y": -quiet})])
+    assert found.snr_db > 50
+    assert (found.weakest_call.call, found.weakest_call.snr_db) == (1, pytest.approx(-6, abs=0.1))
+
+
+def test_a_part_with_its_own_scale_is_judged_by_itself():
+    true = np.random.default_rng(0).random((50, 5)) * [600, 600, 600, 600, 1]
+    found = measure([({}, {"y": true}, {"y": true * [1, 1, 1, 1, 0]})])
+    assert found.snr_db > 50
+    assert (found.weakest_part.part, found.weakest_part.snr_db) == ("at 4 along axis -1", pytest.approx(0))
+
+
+def test_integers_are_judged_by_how_many_are_equal():
+    ids = np.arange(5000, 5100)
+    assert measure([({}, {"ids": ids}, {"ids": ids + (ids % 4 == 0)})]).equal == pytest.approx(0.75)
+
+
+def test_rare_positives_do_not_hide_among_zeros():
+    assert measure([({}, {"hit": np.arange(1000) < 5}, {"hit": np.zeros(1000, bool)})]).equal == 0
+
+
+@pytest.mark.parametrize("mask", [[[False, False, True]], [[False, False, False]]])
+def test_a_mask_that_marks_the_padding_hides_nothing(mask):
+    true = np.arange(6.0).reshape(1, 3, 2)
+    assert measure([({"attention_mask": np.array(mask)}, {"h": true}, {"h": true * [[0], [0], [1]]})]).snr_db < 10
+
+
+def test_an_output_is_empty_only_if_it_is_on_every_call():
+    nothing, boxes = ({}, {"y": np.ones((0, 4))}, {"y": np.ones((0, 4))}), ({}, {"y": np.eye(4)}, {"y": np.eye(4)})
+    assert list(measure([nothing, nothing]).empty) == ["y"]
+    assert (list(measure([nothing, boxes]).empty), measure([nothing, boxes]).snr_db) == ([], PERFECT)

@@ -159,15 +159,21 @@ def test_a_size_that_the_trace_froze_is_fixed_and_reported(run, net, tmp_path):
     assert any(note.startswith("The package fixes") for note in said["notes"])
 
 
-def test_float16_overflow_is_a_warning_and_a_fidelity_beyond_float16_takes_float32(run, net, tmp_path):
+def test_a_float16_overflow_takes_float32_also_under_a_budget(run, net, tmp_path):
     model = net("""
         model, shape = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16), nn.LayerNorm(16)), (2, 16)
         for layer in model[:2]:
             layer.weight.data *= 1000
     """)
     order = ("optimize", model.source, "-o", tmp_path / "out", "--backend", "coreml")
-    assert run(*order).blamed["float16-overflow"]
-    said = run(*order, "--fidelity", 90)
+    for said in (run(*order), run(*order, "--bits", 6)):
+        assert said["chosen"]["dtype"] == "float32" and said.statuses["coreml/cpu/float16"] == "wrong"
+        assert said.blamed["float16-overflow"]
+
+
+def test_a_fidelity_beyond_float16_takes_float32(run, net, tmp_path):
+    model = net("\nmodel, shape = nn.Linear(16, 16), (2, 16)\n")
+    said = run("optimize", model.source, "-o", tmp_path / "out", "--backend", "coreml", "--fidelity", 90)
     assert said["chosen"]["dtype"] == "float32" and said.statuses["coreml/cpu/float16"] == "wrong"
 
 

@@ -278,3 +278,60 @@ def test_made_up_flags_take_both_branches(check, model):
 def test_xml_that_is_no_network_exits_2(refused, tmp_path):
     (tmp_path / "m.xml").write_text("<net>")
     assert "not an OpenVINO model" in refused("check", tmp_path / "m.xml")
+
+
+def test_a_wrong_weight_shape_is_not_a_frozen_size(check, model, normal):
+    said = check(
+        model(
+            "g (float[n, 8] x) => (float[n, 4] y) { h = MatMul(x, a)  y = MatMul(h, b) }",
+            a=normal(8, 6),
+            b=normal(5, 4),
+        )
+    )
+    assert said.blamed == {"shape-mismatch": {"y"}}
+
+
+def test_a_decoder_whose_mask_covers_its_cache_is_healthy(check, model):
+    text = """g (float[batch, tokens, 4] x, float[batch, past, 4] past_key, float[batch, total] attention_mask)
+        => (float[batch, tokens, total] y) {
+        keys = Concat<axis = 1>(past_key, x)  turned = Transpose<perm = [0, 2, 1]>(keys)
+        scores = MatMul(x, turned)  mask = Unsqueeze(attention_mask, one)  y = Mul(scores, mask)
+    }"""
+    said = check(model(text, one=np.array([1])), "--dtype", "float32")
+    assert (said.code, said["findings"]) == (0, [])
+
+
+def test_inputs_that_are_all_nan_prove_nothing(refused, model, npz):
+    path = model("g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    assert "NaN throughout" in refused("check", path, "--inputs", npz(x=np.full(3, np.nan, "float32")))
+
+
+def test_an_output_that_is_a_list_of_maps_is_compared(check, model):
+    text = """g (float[n, 2] x) => (seq(map(int64, float)) y) {
+        p = Softmax(x)  y = ai.onnx.ml.ZipMap<classlabels_int64s = [3, 7]>(p)
+    }"""
+    said = check(model(text), "--dtype", "float32")
+    assert (said.code, said["findings"]) == (0, [])
+
+
+def test_an_optional_input_is_left_out(check, model):
+    text = """g (float[n] x, optional(float[n]) more) => (float[n] y, bool has) {
+        y = Neg(x)  has = OptionalHasElement(more)
+    }"""
+    assert check(model(text, opset=18), "--dtype", "float32").code == 0
+
+
+def test_a_float16_model_that_overflows_fails_whatever_this_cpu_hides(check, model, npz):
+    text = "g (float16[n] x) => (float16[n] y) { square = Mul(x, x)  y = Sqrt(square) }"
+    said = check(model(text), "--inputs", npz(x=np.full(4, 300, "float16")))
+    assert said.code == 1
+    assert "square" in said.blamed["float16-overflow"]
+
+
+def test_an_overflow_in_an_openvino_file_is_named(run, model, normal, tmp_path):
+    import openvino
+
+    path = model("g (float[n, 8] x) => (float[n, 8] y) { p = MatMul(x, w)  y = Tanh(p) }", w=1e5 * normal(8, 8))
+    openvino.save_model(openvino.Core().read_model(path), tmp_path / "model.xml", compress_to_fp16=False)
+    said = run("check", tmp_path / "model.xml", "--backend", "openvino", "--device", "cpu", "--dtype", "float16")
+    assert (said.code, said.blamed["float16-overflow"]) == (1, {"p"})

@@ -153,3 +153,41 @@ def test_a_hub_models_own_code_needs_trust(refused, tmp_path):
     (tmp_path / "odd.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     assert "--trust" in refused("check", tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_head_that_the_checkpoint_lacks_is_not_made_up(run, refused, tmp_path):
+    small_bert(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps({**config, "architectures": ["BertForMaskedLM"]}))
+    said = run("check", tmp_path, *TORCH, "--dtype", "fp32")
+    assert (said.code, said["task"]) == (0, "feature-extraction")
+    assert "Loaded as BertModel, for feature-extraction." in said["notes"]
+    assert "lacks weights" in refused("check", tmp_path, "--task", "text-classification")
+
+
+def test_float32_weights_are_not_rounded_to_the_dtype_in_the_config(run, tmp_path):
+    small_bert(tmp_path / "bert")
+    target = ("--backend", "onnxruntime", "--device", "cpu", "--dtype", "fp32")
+    run("optimize", tmp_path / "bert", *target, "-o", tmp_path / "out")
+    config = json.loads((tmp_path / "bert" / "config.json").read_text())
+    (tmp_path / "bert" / "config.json").write_text(json.dumps({**config, "dtype": "bfloat16"}))
+    assert run("check", tmp_path / "out", "--against", tmp_path / "bert")["paths"][0]["snr_db"] > 100
+
+
+def test_a_sparse_example_is_refused_by_name(refused, torch_model):
+    assert "sparse" in refused("check", torch_model("return x @ torch.ones(3, 2)", example="torch.eye(3).to_sparse()"))
+
+
+def test_an_overflow_fails_core_ml_too(run, torch_model):
+    said = run(
+        "check", torch_model("return (x * 400).square().sum(-1).sqrt()"), "--backend", "coreml", "--dtype", "fp16"
+    )
+    assert (said.code, said.statuses["coreml/cpu/float16"]) == (1, "wrong")
+    assert said.finding("float16-overflow")["nodes"]
+
+
+def test_a_dry_run_promises_nothing_that_the_run_refuses(run, torch_model, tmp_path):
+    said = run(
+        "optimize", torch_model("return x.log()"), "--backend", "onnxruntime", "--dry-run", "-o", tmp_path / "out"
+    )
+    assert (said.code, said["paths"]) == (1, [])

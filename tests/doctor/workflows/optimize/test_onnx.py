@@ -257,3 +257,10 @@ def test_load_says_what_is_wrong_with_a_folder(run, mlp, out):
     (out / "manifest.json").write_text(json.dumps({**manifest, "model": "../model.onnx"}))
     with pytest.raises(library.UsageError, match="outside"):
         library.load(out)
+
+
+def test_int8_weights_leave_the_activations_in_float_on_made_up_inputs(run, model, normal, tmp_path):
+    path = model("g (float[n, 256] x) => (float[n, 256] y) { y = MatMul(x, w) }", w=normal(256, 256))
+    run("optimize", path, "--backend", "openvino", "--device", "cpu", "--dtype", "int8", "-o", tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "manifest.json").read_text())["settings"]["config"]
+    assert config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] == "0"

@@ -20,7 +20,7 @@ TEXTS = [" ".join(words) for size in (2, 3) for words in itertools.permutations(
 def factory(tmp_path):
     def write(forward, example="torch.randn(2, 5, 16)"):
         source = f"""
-            import torch
+            import numpy as np, torch
             class Net(torch.nn.Module):
                 def __init__(self):
                     super().__init__()
@@ -46,7 +46,7 @@ def test_every_axis_that_the_model_takes_stays_dynamic(run, factory, tmp_path, s
 
 
 def test_an_axis_that_exports_freeze_is_given_up_and_said_to_be(run, factory, tmp_path):
-    name, _ = factory("torch.stack([self.linear(row) for row in x.unbind(1)], 1) / int(x.shape[1])")
+    name, _ = factory("torch.stack([self.linear(row) for row in x.unbind(1)], 1) / np.sqrt(int(x.shape[1]))")
     said = run("optimize", name, "-o", tmp_path / "out", "--backend", "onnxruntime")
     assert "Only the batch is dynamic" in " ".join(said["notes"])
     assert library.load(tmp_path / "out")(x=np.ones((7, 5, 16)))["output"].shape == (7, 5, 16)
@@ -59,7 +59,7 @@ def test_a_cell_rules_out_a_dtype(run, factory, tmp_path):
 
 
 def test_a_model_that_branches_on_its_data_is_kept_as_code(run, factory, tmp_path, normal, snr):
-    name, net = factory("self.linear(x) if x.sum() > 0 else -x")
+    name, net = factory("self.linear(x) if np.sum(x.numpy()) > 0 else -x")
     (tmp_path / "data").mkdir()
     for number in range(10):  # one branch's inputs all fall in the half that is kept for calibration
         np.savez(tmp_path / "data" / f"{number}.npz", x=normal(2, 5, 16) + (-1) ** number)

@@ -361,3 +361,12 @@ def test_an_item_with_no_real_values_is_judged_too(odd, kind):
 def test_a_range_takes_only_numbers():
     with pytest.raises(doctor.UsageError, match="value_range"):
         doctor.check_calibration(Net(), [], value_range=("0", 1))
+
+
+def test_a_wrapped_model_that_is_a_class_attribute_is_found():
+    class Shared:
+        inner = Net()
+
+    wrapper = Shared()
+    (finding,) = doctor.check_calibration(wrapper, [picture(), picture()], lambda x: wrapper.resize(x)).findings
+    assert "it is wrapper.inner, of class Net" in finding.cause

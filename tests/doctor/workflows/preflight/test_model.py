@@ -332,3 +332,9 @@ def test_an_epsilon_that_float16_loses_before_a_logarithm():
     model = nn.Sequential(Log())
     assert blamed(doctor.preflight(model, X - 1, "float16")) == {"not-finite": {"0"}}
     assert doctor.preflight(model, X - 1, "float32").ok and doctor.preflight(model, X, "float16").ok
+
+
+def test_a_dtype_that_loses_accuracy_fails_and_names_the_module(chain):
+    model = chain(before=nn.Linear(8, 8), angles=lambda x: (x * 900).sin(), after=nn.Linear(8, 8))
+    assert blamed(doctor.preflight(model, X, "bfloat16")) == {"inaccurate": {"angles"}}
+    assert doctor.preflight(chain(before=nn.Linear(8, 8), angles=torch.sin), X, "bfloat16").ok

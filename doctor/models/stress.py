@@ -1,0 +1,250 @@
+"""Calls that are made from the typical one to break a conversion: other sizes, other magnitudes, other integers.
+
+Each counts only if the original takes it. A large model gets a few, and a small one a case for each axis and input.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from math import isqrt, prod
+from typing import NamedTuple
+
+import numpy as np
+
+from doctor.models import synthetic
+from doctor.models.edge_cases import Feeds
+from doctor.models.model import Model
+from probes.api.models import BATCH
+
+#: A call of more values than this is slow even in a small model.
+_SMALL_CALL = 200_000
+_MOST_VALUES, _A_LITTLE_MORE = 2_000_000, 1.5
+_LONGEST, _LONGEST_NEAR_A_THRESHOLD = 1031, 4200
+#: An axis of this length is sound, which is cut into frames before anything attends to it.
+_SOUND = 4000
+_MANY_TIMES = 8
+_LOUD, _QUIET = 100.0, 1e-3
+#: An integer input with no more values than this is a count, a length or a mode.
+_FEW_INTEGERS, _LARGEST_COUNT = 4, 1000
+
+
+class Case(NamedTuple):
+    call: Feeds
+    #: What was done, in words that can begin a sentence.
+    description: str
+    resized: bool = False
+    extreme: bool = False
+
+
+def _prime_above(number: int) -> int:
+    candidates = range(max(number + 1, 3), 2 * number + 4)
+    return next(one for one in candidates if all(one % factor for factor in range(2, isqrt(one) + 1)))
+
+
+def _is_mask(name: str, values: np.ndarray) -> bool:
+    if values.dtype.kind not in "fiub" or values.size < 2:
+        return False
+    if values.dtype == bool or "mask" in name.lower() or not np.isfinite(values).all():
+        return True
+    return values.dtype.kind == "f" and set(np.unique(values)) == {0, 1}
+
+
+class _Generator:
+    def __init__(self, call: Feeds, model: Model, pinned: Mapping[str, Sequence[int]]) -> None:
+        self._call, self._model, self._random = call, model, np.random.default_rng(0)
+        self._values = sum(values.size for values in call.values())
+        self._is_small = model.is_small and self._values <= _SMALL_CALL
+        self._thresholds = model.behaviour.thresholds or ()
+        self._masks = [name for name, values in call.items() if _is_mask(name, values)]
+        plain = {name: values for name, values in call.items() if name not in self._masks and values.size}
+        self._floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
+        self._integers = [name for name, values in plain.items() if values.dtype.kind in "iub"]
+        self._specs = {spec.name: spec for spec in model.inputs if spec.name in call}
+        held = {dim for name in pinned for dim in self._specs[name].dims or () if dim != ""}
+        #: By name: each input and position that has this dynamic axis.
+        self._axes: dict[str, list[tuple[str, int]]] = {}
+        for spec in (spec for spec in self._specs.values() if spec.name not in pinned):
+            for axis, dim in spec.dynamic_axes.items():
+                if dim not in held:
+                    unnamed = f"axis {axis} ({call[spec.name].shape[axis]})"
+                    self._axes.setdefault(dim or unnamed, []).append((spec.name, axis))
+
+    def _signal(self, name: str) -> np.ndarray:
+        """An example that is all one value says nothing of the real ones, so noise takes its place."""
+        values = self._call[name]
+        if values.min() == values.max() and (values.size > 1 or not values.any()):
+            return np.asarray(self._random.standard_normal(values.shape), values.dtype)
+        return values
+
+    def _size(self, axis: str) -> int:
+        name, position = self._axes[axis][0]
+        return self._call[name].shape[position]
+
+    def _positions(self, shapes: Mapping[str, Sequence[int]]) -> int:
+        """The most tokens or pixels that one row of an input has."""
+        inner = {name: [axis for axis in spec.dynamic_axes if axis] for name, spec in self._specs.items()}
+        return max(prod(shapes[name][axis] for axis in axes) for name, axes in inner.items())
+
+    def _is_affordable(self, shapes: Mapping[str, Sequence[int]], most_positions: int) -> bool:
+        """Attention takes the square of the positions in memory."""
+        if sum(map(prod, shapes.values())) > max(_MOST_VALUES, _A_LITTLE_MORE * self._values):
+            return False
+        usual = self._positions({name: values.shape for name, values in self._call.items()})
+        is_sound = usual >= _SOUND and all(values.ndim < 4 for values in self._call.values())
+        if is_sound or not self._model.behaviour.has_attention:
+            return True
+        return self._positions(shapes) <= max(most_positions, _A_LITTLE_MORE * usual)
+
+    def _resized(self, sizes: Mapping[str, int], but: str = "", most_positions: int = _LONGEST) -> Iterator[Case]:
+        """Floats are varied as they are repeated, since equal rows would hide a mix-up among them."""
+        shapes = {name: list(values.shape) for name, values in self._call.items()}
+        for axis, size in sizes.items():
+            for name, position in self._axes[axis]:
+                shapes[name][position] = shapes[name][position] if name == but else size
+        shapes = synthetic.with_cache_mask(shapes, self._model.inputs)
+        changed = {name: shape for name, shape in shapes.items() if tuple(shape) != self._call[name].shape}
+        if (
+            not changed
+            or not self._is_affordable(shapes, most_positions)
+            or not all(self._call[one].size for one in changed)
+        ):
+            return
+        call = dict(self._call)
+        for name, shape in changed.items():
+            call[name] = synthetic.tiled(self._signal(name) if name in self._floats else call[name], shape)
+            if name in self._floats:
+                call[name] = call[name] * self._random.uniform(0.5, 1, shape).astype(call[name].dtype)
+        described = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in list(changed.items())[:2])
+        yield Case(call, f"at {described}", resized=True)
+
+    def _large(self, axis: str) -> int:
+        size = self._size(axis)
+        many = _prime_above(max(size * _MANY_TIMES, 256 if self._is_small else 0))
+        return many if size >= _SOUND else max(min(many, _LONGEST), size)
+
+    def sizes(self) -> Iterator[Case]:
+        free = [
+            axis for axis, places in self._axes.items() if synthetic.may_vary(self._specs[places[0][0]], places[0][1])
+        ]
+        batches = {axis: 1 for axis in free if BATCH in axis.lower()}
+        inner = [axis for axis in free if axis not in batches]
+        yield from self._resized(dict.fromkeys(free, 1))
+        yield from self._resized(
+            {axis: _prime_above(self._size(axis) + 2 * number) for number, axis in enumerate(free)}
+        )
+        is_picture = any(values.ndim > 3 for values in self._call.values())
+        if inner and (self._is_small or not is_picture):
+            yield from self._resized({**batches, **{axis: self._large(axis) for axis in inner}})
+        for axis, places in self._axes.items() if self._is_small else ():
+            size = self._size(axis)
+            for other in (1, 2, 3, size - 1, size + 1, _prime_above(2 * size), 4 * size):
+                yield from self._resized({axis: max(other, 1)})
+            yield from self._resized({**batches, axis: self._large(axis)})
+            owners = [name for name, _ in places if name not in self._masks]
+            if len(set(owners)) > 1 and self._model.has_guessed_axes:  # they may have had one size only by chance
+                yield from self._resized({axis: size + 3}, but=owners[-1])
+            if axis not in batches and len(places) < len(self._specs):  # a cache or a memory, beside the main input
+                yield from self._resized({axis: 0})
+        whole = [int(number) for number in self._thresholds if number == int(number) and number > 1]
+        for size in sorted({near for number in whole for near in (number - 1, number, number + 1, 2 * number + 1)}):
+            groups = [inner, *([axis] for axis in self._axes)] if self._is_small else [inner] * (size - 1 in whole)
+            for group in groups if size <= _LONGEST_NEAR_A_THRESHOLD else ():
+                yield from self._resized(
+                    {**batches, **dict.fromkeys(group, size)}, most_positions=_LONGEST_NEAR_A_THRESHOLD
+                )
+
+    def _with(self, description: str, changes: Mapping[str, np.ndarray], extreme: bool = False) -> Case:
+        with np.errstate(over="ignore"):
+            typed = {name: np.asarray(values).astype(self._call[name].dtype) for name, values in changes.items()}
+        return Case({**self._call, **typed}, description, extreme=extreme)
+
+    def _magnitudes(self, names: Sequence[str]) -> Iterator[Case]:
+        signals, which = {name: self._signal(name) for name in names}, " and ".join(names[:2])
+        scales = {f"{_LOUD:g} times as large": _LOUD, f"{1 / _QUIET:g} times as small": _QUIET, "all zero": 0.0}
+        if self._is_small:
+            scales.update({"5 times as large": 5.0, "20 times as small": 0.05, "negated": -1.0})
+        for words, scale in scales.items():
+            yield self._with(f"with {which} {words}", {name: one * scale for name, one in signals.items()}, True)
+        for words, sign in {"positive": 1, "negative": -1}.items() if self._is_small else ():
+            yield self._with(
+                f"with {which} all {words}", {name: sign * abs(one) for name, one in signals.items()}, True
+            )
+        units = {name: one / np.abs(one).max() for name, one in signals.items()}
+        for number in self._thresholds:
+            for peak in (number / 2, 1.5 * number, 10 * number) if self._is_small else (1.5 * number,):
+                yield self._with(f"with {which} up to {abs(peak):g}", {n: one * peak for n, one in units.items()}, True)
+            for mean in (1.5 * number, -1.5 * number) if self._is_small else ():
+                shifted = {name: mean * (1 + one / 4) for name, one in units.items()}
+                yield self._with(f"with {which} around {mean:g}", shifted, True)
+
+    def floats(self) -> Iterator[Case]:
+        if not self._floats:
+            return
+        fresh = {name: self._signal(name) for name in self._floats}
+        shuffled = {name: self._random.permutation(one.ravel()).reshape(one.shape) for name, one in fresh.items()}
+        if self._is_small:
+            yield self._with("with other values", shuffled, extreme=True)
+            sparse = {name: np.where(self._random.random(one.shape) < 0.4, 0, one) for name, one in shuffled.items()}
+            yield self._with("with zeros among the values", sparse, extreme=True)
+        yield from self._magnitudes(self._floats)
+        for name in self._floats[:4] if self._is_small and len(self._floats) > 1 else ():
+            yield from self._magnitudes([name])
+
+    def _counts(self, name: str, values: np.ndarray) -> Iterator[Case]:
+        if values.dtype == bool:
+            yield self._with(f"with {name} negated", {name: ~values})
+            return
+        wide = values.astype(np.int64)
+        others = [wide - 1, wide + 1, wide // 2, 2 * wide + 1, wide * 0, wide * 0 + 1, wide * 0 + 2]
+        whole = [int(number) for number in self._thresholds if number == int(number)]
+        others += [wide * 0 + near for number in whole for near in (number, number + 1)]
+        for other in others if self._is_small else others[:2]:
+            if other.min() >= min(wide.min(), 0) and other.max() <= max(_LARGEST_COUNT, wide.max() + 1):
+                yield self._with(f"with {name} = {other.tolist()}", {name: other})
+
+    def _indices(self, name: str, values: np.ndarray) -> Iterator[Case]:
+        repeated = self._random.choice(values.ravel(), values.size)
+        repeated[1] = repeated[0]
+        yield self._with(f"with repeats in {name}", {name: repeated.reshape(values.shape)})
+        if self._is_small:
+            low, high = min(int(values.min()), 0), self._specs[name].table_size or max(int(values.max()), 1) + 1
+            yield self._with(f"with other {name}", {name: self._random.integers(low, high, values.shape)})
+            yield self._with(f"with {name} sorted", {name: np.sort(repeated).reshape(values.shape)})
+            for number in {0, *(int(number) for number in self._thresholds if number == int(number))}:
+                ending = values.copy()
+                ending[..., -max(values.shape[-1] // 4, 1) :] = np.array(number).astype(values.dtype)
+                yield self._with(f"with {name} ending in {number}", {name: ending})
+
+    def integers(self) -> Iterator[Case]:
+        for name in self._integers:
+            values = self._call[name]
+            if values.size <= _FEW_INTEGERS:
+                yield from self._counts(name, values)
+            if values.size > 1:
+                yield from self._indices(name, values)
+
+    def masks(self) -> Iterator[Case]:
+        """The first position is taken to be a real one, whichever value marks that."""
+        for name in self._masks:
+            values = self._call[name]
+            real = 1 if name == "attention_mask" and values.dtype.kind in "iu" else values.flat[0]
+            others = values[values != real]
+            is_additive = values.dtype.kind == "f" and real == 0
+            padded = np.full_like(values, real)
+            yield self._with(f"with no padding in {name}", {name: padded.copy()})
+            padding = others[0] if others.size else -1e4 if is_additive else not real
+            padded.reshape(-1, values.shape[-1])[-1:, max(2 * values.shape[-1] // 3, 1) :] = padding
+            yield self._with(f"with padding in {name}", {name: padded.copy()})
+            if self._is_small and name != "attention_mask":  # a tokenizer gives no text without a token
+                padded.reshape(-1, values.shape[-1])[-1] = padding
+                yield self._with(f"with a row of {name} that is all padding", {name: padded}, extreme=True)
+
+
+def cases(call: Feeds, model: Model, pinned: Mapping[str, Sequence[int]]) -> Iterator[Case]:
+    """No two have the same description."""
+    generator, seen = _Generator(call, model, pinned), set()
+    for make in (generator.sizes, generator.floats, generator.integers, generator.masks):
+        for case in make():
+            is_typical = all(np.array_equal(values, call[name]) for name, values in case.call.items())
+            key = case.description, *(values.shape for values in case.call.values())
+            if key not in seen and not is_typical:
+                seen.add(key)
+                yield case
