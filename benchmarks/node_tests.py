@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 from onnx.backend.test.case.node import collect_testcases
 
+from doctor.evaluation import explaining
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Candidate
 from doctor.evaluation.evaluator import Evaluator
@@ -67,7 +68,7 @@ def runs_directly(path, feeds):
 def checked(session, path, given):
     model = open_onnx(path)
     evaluator = Evaluator.of(session, model, load_dataset(session, model, Inputs(given)), Criteria())
-    faults = evaluator.explain(evaluator.evaluate(Candidate(evaluator.home))).faults
+    faults = explaining.explain(evaluator, evaluator.evaluate(Candidate(evaluator.own_target))).faults
     return not faults, [fault.kind for fault in faults], any(fault.node for fault in faults)
 
 

@@ -97,3 +97,23 @@ def test_from_a_git_url(tmp_path):
     script = next((tmp_path / "site" / "bin").glob("doctor*"))
     done = run(script, "--backend", "onnxruntime", "--report", "r.html", place=tmp_path / "site", cwd=tmp_path)
     assert (done.returncode, (tmp_path / "r.html").exists()) == (0, True), done.stderr
+
+
+def test_every_probe_imports_on_python_3_8(stack):
+    """That stack has no torch, so the libraries are stood in for: only our own lines are on trial."""
+    code = """
+import importlib, importlib.machinery, pathlib, sys, unittest.mock
+class Libraries:
+    def find_spec(self, name, path, target=None):
+        if name.partition(".")[0] in ("torch", "openvino", "nncf", "coremltools", "onnx"):
+            return importlib.machinery.ModuleSpec(name, self, is_package=True)
+    def create_module(self, spec):
+        return unittest.mock.MagicMock(__version__="2.0.0", __path__=[])
+    def exec_module(self, module):
+        pass
+sys.meta_path.insert(0, Libraries())
+for file in pathlib.Path("probes").glob("*/**/*.py"):
+    importlib.import_module(".".join(file.with_suffix("").parts).replace(".__init__", ""))
+"""
+    done = subprocess.run([stack("py38"), "-B", "-c", code], cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr

@@ -169,6 +169,9 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
     "not-finite": Entry(
         "The model gives NaN or infinity", "It starts at these nodes.", "Check the inputs, and what these nodes get."
     ),
+    "not-examined": Entry(
+        "One of the checks could not be made", "", "Compare the result with your model on inputs of your own."
+    ),
     "tuning-bug": Entry(
         "{target} breaks the model when it compiles it for a fixed size",
         "That is a setting of optdoctor's, for speed. Without it the results are right (checked).",

@@ -41,7 +41,7 @@ def _of_graph(faults: Sequence[Fault], repair: str) -> Finding:
     examples: dict[object, str] = {}
     for fault in (fault for fault in faults if fault.detail):
         detail = fault.detail if fault.kind in _IN_OUR_WORDS else gist(fault.detail, 260)
-        key = fault.op, fault.dtype, fault.where, detail if fault.kind == "dropped-input" else ""
+        key = fault.op, fault.dtype, fault.where, detail if fault.kind in ("dropped-input", "not-examined") else ""
         examples.setdefault(key, f"{fault.place}: {detail}".removeprefix(": "))
     words = {"target": first.target, "ops": ops, "nodes": count(len(places), "node") if places else "the model"}
     finding = entry.finding(first.kind, words, list(examples.values())[:_EXAMPLES])._replace(where=_lines(faults))

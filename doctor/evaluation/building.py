@@ -86,7 +86,7 @@ class Builder:
         limits = [
             model.limits,
             artifact.limits,
-            self._evaluator.reference.frozen.limits if recipe.freezes_sizes else {},
+            self._evaluator.reference.frozen.limits if recipe.runs_on_example else {},
         ]
         return replace(
             model,

@@ -1,4 +1,4 @@
-"""What counts as right. Every threshold by which a model is accepted or rejected is here."""
+"""What counts as right. The gates are here, and how the figures are measured is in ``probes.runtime.fidelity``."""
 
 from __future__ import annotations
 

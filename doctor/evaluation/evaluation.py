@@ -31,15 +31,15 @@ class Candidate(NamedTuple):
     target: Target
     recipes: tuple[Recipe, ...] = ()
     #: The runtime may compile it for the size that all the samples have.
-    fixed_size: bool = False
+    for_usual_size: bool = False
     #: The model's inputs with fewer dynamic axes, if some are given up.
     inputs: tuple[TensorSpec, ...] | None = None
     #: The runtime's graph passes that stay off.
-    disabled: tuple[str, ...] = ()
+    disabled_passes: tuple[str, ...] = ()
 
     def then(self, target: Target, *recipes: Recipe) -> Candidate:
         """For another target, with further recipes."""
-        return self._replace(target=target, recipes=(*self.recipes, *recipes), fixed_size=False)
+        return self._replace(target=target, recipes=(*self.recipes, *recipes), for_usual_size=False)
 
 
 def size_of(folder: str) -> int:
@@ -113,8 +113,8 @@ class Evaluation:
             steps.append(f"the rest in {self.target.float_dtype}")
         if self.fixed_axes:
             steps.append(f"{listed(self.fixed_axes)} fixed")
-        if self.candidate.disabled:
-            steps.append(f"{listed(self.candidate.disabled)} off")
+        if self.candidate.disabled_passes:
+            steps.append(f"{listed(self.candidate.disabled_passes)} off")
         if self.simulated:
             steps.append("once converted")
         return list(dict.fromkeys(filter(None, steps)))

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from doctor.diagnosis.faults import fold
-from doctor.evaluation import culprits, divergence, float16
+from doctor.evaluation import culprits, float16
 from doctor.evaluation.benchmark import Timing
 from doctor.evaluation.building import Builder
 from doctor.evaluation.criteria import Criteria, Miss
 from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
 from doctor.evaluation.hazards import Hazards
 from doctor.evaluation.reference import Reference, observed, own_target
-from doctor.evaluation.scales import rounded_scales
 from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials, compare
-from doctor.models.dataset import Dataset, Origin
+from doctor.models.dataset import Dataset
 from doctor.models.model import Model
-from doctor.report import Finding, Path, Severity
 from doctor.wording import gist, title_of
 from matrix.executor import Isolation
 from matrix.session import Session
-from probes.api.backend import EVERY_PASS
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
-from probes.api.models import MODULE, RunnerConfig, Target, TensorSpec
-from probes.api.outcome import FAILURES, Status
+from probes.api.models import RunnerConfig, Target, TensorSpec
+from probes.api.outcome import Status
 from probes.api.trials import Sample, Trial
 from probes.backends import BACKENDS
 
@@ -61,14 +56,20 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self.trials = Trials(self.session, self.dataset, self.reference.turns)
-        self.sweeps = Sweeps(self.session, self.dataset)
-        self.hazards = Hazards(self.session, self.dataset, self.sweeps, self.criteria)
+        self.sweeps = (
+            self.reference.sweeps if self.dataset is self.reference.dataset else Sweeps(self.session, self.dataset)
+        )
+        self.hazards = Hazards(self.session, self.dataset, self.sweeps, self.criteria, self.caveats)
         self.builder = Builder(self)
         self._narrowed = {self.model.inputs: self}
 
     @property
     def own_target(self) -> Target:
         return own_target(self.model)
+
+    @property
+    def is_by_another_tool(self) -> bool:
+        return self.model is not self.reference.model
 
     def narrowed(self, inputs: tuple[TensorSpec, ...] | None) -> Evaluator:
         """For the same model with fewer dynamic axes."""
@@ -89,9 +90,9 @@ class Evaluator:
         frozen, own, found = self.reference.frozen, self.model.behaviour.faults, []
         if candidate.recipes:
             found += [fault for fault in own if fault.kind == "keeps-state"]
-        if any(recipe.freezes_sizes for recipe in candidate.recipes):
+        if any(recipe.runs_on_example for recipe in candidate.recipes):
             found += [fault for fault in own if fault.kind == "frozen-value"]
-        if any(recipe.freezes_values for recipe in candidate.recipes):
+        if any(recipe.traces for recipe in candidate.recipes):
             found += [*frozen.on_values, *frozen.on_sizes]
         return found
 
@@ -104,7 +105,7 @@ class Evaluator:
             evaluation.fixed_axes = [name for name in self.model.axes if name not in narrowed.model.axes]
             return evaluation
         evaluation, criteria = Evaluation(candidate), criteria or self.criteria
-        if self.model is self.reference.model and candidate == Candidate(self.own_target) and self.reference.run:
+        if not self.is_by_another_tool and candidate == Candidate(self.own_target) and self.reference.run:
             evaluation.model, evaluation.run = self.model, self.reference.run
             return self._judged(evaluation, criteria)
         _ = self.reference.method  # it also shows which edge cases the original takes, and so the converters may get
@@ -127,7 +128,7 @@ class Evaluator:
     ) -> Evaluation:
         """Run and judge a model that is built already."""
         candidate, target, evaluation.model = evaluation.candidate, evaluation.target, model
-        config = self.trials.config(model, target, candidate.fixed_size, candidate.disabled)
+        config = self.trials.config(model, target, candidate.for_usual_size, candidate.disabled_passes)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
             return self._simulate_float16(evaluation, config, criteria)
         evaluation.run = self.trials.run_once(self.trials.request(config, model, target, criteria), model, time_to_beat)
@@ -160,10 +161,11 @@ class Evaluator:
 
     def _failed_on(self, evaluation: Evaluation, sample: Sample | None) -> list[Fault]:
         """The user's lines that explain a failure on this sample, if some do."""
-        frozen, is_resized = self.reference.frozen, bool(sample and sample.resized)
+        is_resized = bool(sample and sample.resized)
         evaluation.may_need_fixed_axes = is_resized or (sample is not None and sample != self.dataset.samples[0])
-        is_by_another_tool = self.model is not self.reference.model
-        return [*(frozen.on_sizes if is_resized else ()), *(frozen.on_values if is_by_another_tool and sample else ())]
+        may_be_frozen = self.is_by_another_tool or any(one.runs_on_example for one in evaluation.candidate.recipes)
+        fault = self.reference.frozen.shown_by.get(sample.expected) if sample and may_be_frozen else None
+        return [fault] if fault else []
 
     def _missed(self, evaluation: Evaluation, miss: Miss) -> Evaluation:
         target, usual, evaluation.miss = evaluation.target, evaluation.fidelity, miss
@@ -192,6 +194,8 @@ class Evaluator:
             evaluation.timing = Timing(trial.milliseconds, trial.milliseconds)
         evaluation.warnings = [Fault("cpu-fallback", label=name, target=title) for name in trial.placement.on_cpu]
         evaluation.warnings += self._unproven_or_dropped(model)
+        if why := gist(trial.placement.why_unwatched, 160):
+            evaluation.warnings.append(Fault("not-examined", f"Its ops were not watched for overflow: {why}"))
         overflows = [Fault("float16-overflow", label=name) for name in trial.placement.overflows]
         if hazards := overflows or self.hazards.of(model, target):
             return evaluation.fail(Status.WRONG, hazards)
@@ -205,86 +209,11 @@ class Evaluator:
     def _unproven_or_dropped(self, model: Model) -> list[Fault]:
         """What a converted model that is right still lacks."""
         found = list(self.reference.frozen.unproven) if model.limits else []
+        if self.is_by_another_tool and not model.limits:
+            detail = "No call reached the other side of a decision here, so nothing shows that it was kept."
+            found += [Fault("not-examined", detail, where=fault.where) for fault in self.reference.frozen.unreached]
         graph = next((one.graph for one in model.lineage[:-1] if one.graph), None)
         kept = {spec.name for spec in graph.inputs} if graph else set()
         if graph and (unread := [f"'{spec.name}'" for spec in model.inputs if spec.name not in kept]):
             found.append(Fault("dropped-input", f"The export has no {', '.join(unread)}, which changed no result."))
         return found
-
-    def without_bad_pass(self, evaluation: Evaluation) -> Evaluation | None:
-        """A failed one again, with the fewest of the runtime's graph passes off that make it right, if that does."""
-        model, candidate, passes = evaluation.model, evaluation.candidate, BACKENDS[evaluation.target.backend].passes
-        if evaluation.status not in FAILURES or evaluation.status is Status.TIMEOUT or not (model and passes):
-            return None
-        if evaluation.simulated or candidate.target.quantization or not (evaluation.error or evaluation.miss):
-            return None
-
-        def attempt(disabled: Sequence[str]) -> Evaluation:
-            trying = Evaluation(candidate._replace(disabled=tuple(disabled)), size=evaluation.size)
-            trying.fixed_axes = evaluation.fixed_axes
-            return self.narrowed(candidate.inputs).tried(trying, model, self.criteria)
-
-        if not ((cured := attempt([EVERY_PASS])).is_right and cured.fidelity):
-            return None
-        while len(passes) > 1:
-            half = len(passes) // 2
-            passes = passes[:half] if attempt(passes[:half]).is_right else passes[half:]
-        cured = alone if (alone := attempt(passes)).is_right else cured
-        symptom = evaluation.error.message if evaluation.error else evaluation.remark
-        cured.warnings.append(
-            Fault("optimizer-bug", symptom, op=cured.candidate.disabled[0], target=title_of(cured.target))
-        )
-        return cured
-
-    def _located(self, evaluation: Evaluation, fault: Fault) -> Fault:
-        """With the place at which the results first differ."""
-        assert evaluation.model and evaluation.miss
-        found = divergence.locate(self.reference, evaluation.model, evaluation.target, evaluation.miss)
-        if found is None:
-            return fault
-        is_module = self.reference.model.spec.format == MODULE
-        placed = fault._replace(module=found.place) if is_module else fault._replace(label=found.place)
-        return placed._replace(op=found.op, where=found.where, detail=f"the results first differ here. {fault.detail}")
-
-    def explain(self, evaluation: Evaluation) -> Evaluation:
-        """Find the cause and the place of a failure, and what is suspect in a run with none. That takes a while."""
-        model, run, target = evaluation.model, evaluation.run, evaluation.target
-        if (narrowed := self.narrowed(evaluation.candidate.inputs)) is not self:
-            return narrowed.explain(evaluation)
-        if model is None or run is None or evaluation.explained or any(fault.where for fault in evaluation.faults):
-            return evaluation
-        evaluation.explained = True
-        if cured := self.without_bad_pass(evaluation):
-            evaluation.faults = [fault for fault in cured.warnings if fault.kind == "optimizer-bug"]
-        elif evaluation.status in FAILURES and run.error and model.graph:
-            runtime = target._replace(backend=run.config.runtime)
-            found = culprits.diagnose(self.sweeps, model, runtime, run, self.dataset.few())
-            evaluation.faults = [*found.faults, *(self.hazards.of(model, target) if model.dtype == "float32" else ())]
-        elif evaluation.status in FAILURES and run.failed and model.spec.format == MODULE:
-            evaluation.faults = self.hazards.scan(model, target, run.failed[:2]) or evaluation.faults
-        elif evaluation.miss and not evaluation.simulated:
-            evaluation.faults = [self._located(evaluation, fault) for fault in evaluation.faults]
-        if model.graph and not run.error:
-            is_explained = run.trial.all_finite or any(one.kind == "float16-overflow" for one in evaluation.faults)
-            evaluation.warnings += [
-                *rounded_scales(model.graph),
-                *(() if is_explained else self.hazards.not_finite(model)),
-            ]
-        return evaluation
-
-    def findings(
-        self, met: Sequence[tuple[Evaluation, Path]], severity: Severity = Severity.ERROR, repair: str = ""
-    ) -> list[Finding]:
-        """Faults and warnings in words. ``met`` has each evaluation with its row, and ``repair`` is a command."""
-        synthetic = self.dataset.origin is Origin.SYNTHETIC
-        faults = [(fault, path) for one, path in met for fault in one.faults]
-        warnings: list[tuple[Fault, Path | None]] = [(fault, path) for one, path in met for fault in one.warnings]
-        if severity is not Severity.ERROR:  # another path was proven, and this one's row says that it was not
-            faults = [(fault, path) for fault, path in faults if fault.kind != "nothing-compared"]
-        told = {(fault.kind, fault.where) for fault, _ in faults if fault.where or not fault.target}
-        own = [fault for fault in self.reference.faults if fault.kind != "frozen-value"]
-        warnings += [(fault, None) for fault in (*own, *self.caveats) if (fault.kind, fault.where) not in told]
-        found = fold(faults, severity, self.session.environment, synthetic, repair)
-        if self.model.dtype == "float16":  # only its float32 form can be converted safely
-            found = [one._replace(command="") if one.id == "float16-overflow" else one for one in found]
-        return found + fold(warnings, Severity.WARNING, None, synthetic, repair)

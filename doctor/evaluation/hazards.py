@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +10,10 @@ from doctor.evaluation import culprits, float16
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.reference import own_target
 from doctor.evaluation.sweeps import Sweeps
-from doctor.evaluation.trials import compare
+from doctor.evaluation.trials import compare, with_outputs
 from doctor.models.dataset import Dataset
 from doctor.models.model import Model
-from doctor.wording import title_of
+from doctor.wording import gist, title_of
 from matrix.session import Session
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
@@ -35,15 +34,20 @@ class Hazards:
     dataset: Dataset
     sweeps: Sweeps
     criteria: Criteria
+    #: Where a check that could not be made is noted.
+    caveats: list[Fault]
 
     def scan(self, model: Model, target: Target, samples: Sequence[Sample]) -> list[Fault]:
         """Every op that fails or overflows there, for a model in that backend's own format."""
         backend, calls = BACKENDS[target.backend], [sample.inputs for sample in samples]
-        with suppress(BackendError):
+        try:
             executor = self.session.executor(backend.name, isolation=model.isolation)
             found = executor.run(backend.scan, model.spec, target, calls)
-            return [one if one.kind == "float16-overflow" else one._replace(target=title_of(target)) for one in found]
-        return []
+        except BackendError as error:
+            detail = f"Its ops were not watched for overflow: {gist(error.message, 160)}"
+            self.caveats += [Fault("not-examined", detail)] if target.dtype == "float16" else []
+            return []
+        return [one if one.kind == "float16-overflow" else one._replace(target=title_of(target)) for one in found]
 
     def _in_float16_graph(self, model: Model) -> list[Fault]:
         """Only if it shows in the outputs: a mask may well turn into minus infinity."""
@@ -73,9 +77,13 @@ class Hazards:
 
     def no_better_than_true_float16(self, model: Model, trial: Trial) -> Trial:
         """A CPU may compute a float16 graph in float32, and hide what a GPU would show."""
-        true = compare(self.dataset.few(), self.sweeps.true_values(model).samples, self.criteria.logits)
-        if true and trial.fidelity and true.snr_db < trial.fidelity.snr_db:
-            return trial._replace(fidelity=trial.fidelity._replace(snr_db=true.snr_db, mismatch=true.mismatch))
+        few, computed = self.dataset.few(), self.sweeps.true_values(model).samples
+        if not ((true := compare(few, computed, self.criteria.logits)) and trial.fidelity):
+            return trial
+        if self.criteria.gate.miss(true := true._replace(error_db=0.0)):
+            return trial._replace(fidelity=true, compared=[one for one, _ in with_outputs(few, computed)])
+        if true.judged_db < trial.fidelity.judged_db:
+            return trial._replace(fidelity=trial.fidelity._replace(snr_db=true.snr_db, excused_db=true.excused_db))
         return trial
 
     def not_finite(self, model: Model) -> list[Fault]:

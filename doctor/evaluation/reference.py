@@ -1,7 +1,6 @@
 """The original's own outputs, and the controls that clear it before a backend is blamed."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -12,7 +11,7 @@ from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials
 from doctor.models.dataset import Dataset
 from doctor.models.model import Model
-from doctor.wording import title_of
+from doctor.wording import gist, title_of
 from matrix.session import Session
 from probes.api.backend import EVERY_PASS
 from probes.api.behaviour import Behaviour, Frozen
@@ -31,6 +30,10 @@ def own_target(model: Model) -> Target:
     return Target(reference_backend(model.spec.format).name, "cpu", model.dtype)
 
 
+def _not_examined(what: str, error: BackendError) -> Fault:
+    return Fault("not-examined", f"{what}: {gist(error.message, 160)}")
+
+
 def observed(session: Session, model: Model, dataset: Dataset) -> Model:
     """With its ``behaviour``. A model that fails on its typical call has none, and its first trial says why."""
     target, behaviour = own_target(model), Behaviour()
@@ -41,9 +44,11 @@ def observed(session: Session, model: Model, dataset: Dataset) -> Model:
     elif model.spec.format != MODULE:
         behaviour = Behaviour(ranks_values=True)  # nothing says that it does not
     else:
-        with suppress(BackendError):
+        try:
             executor = session.executor(target.backend, "Running", model.isolation)
             behaviour = executor.run(BACKENDS[target.backend].observe, model.spec, dataset.samples[0].inputs)
+        except BackendError as error:
+            behaviour = Behaviour([_not_examined("It was not searched for randomness, state or branches", error)])
     return replace(model, behaviour=behaviour)
 
 
@@ -61,6 +66,7 @@ class Reference:
 
     def __post_init__(self) -> None:
         self._trials, self.sweeps = Trials(self.session, self.dataset, self.turns), Sweeps(self.session, self.dataset)
+        self._skipped_checks: list[Fault] = []
 
     @property
     def target(self) -> Target:
@@ -68,13 +74,15 @@ class Reference:
 
     @cached_property
     def frozen(self) -> Frozen:
-        """What a trace of the original would get wrong."""
-        if self.model.behaviour.thresholds is not None:
-            samples = [*self.dataset.everything, *self.dataset.edge_cases, *self.dataset.stress_cases]
-            with suppress(BackendError):
-                executor = self.session.executor(self.target.backend, "Tracing", self.model.isolation)
-                return executor.run(BACKENDS[self.target.backend].frozen, self.model.spec, self.model.inputs, samples)
-        return Frozen()
+        """What a trace of the original would get wrong. If its suspects cannot be cleared, they stand."""
+        if self.model.behaviour.thresholds is None:
+            return Frozen()
+        samples = [*self.dataset.everything, *self.dataset.edge_cases, *self.dataset.stress_cases]
+        try:
+            executor = self.session.executor(self.target.backend, "Tracing", self.model.isolation)
+            return executor.run(BACKENDS[self.target.backend].frozen, self.model.spec, self.model.inputs, samples)
+        except BackendError as error:
+            return Frozen([_not_examined("Its code decides on its inputs, and the other side was not tried", error)])
 
     def _request(self, disabled: tuple[str, ...] = ()) -> TrialRequest:
         config = self._trials.config(self.model, self.target, disabled=disabled)
@@ -86,8 +94,11 @@ class Reference:
         stress = [one for one in self.dataset.stress_for(self.model, self.target) if one not in self.frozen.endless]
         request = request._replace(records=True, is_random=self.model.is_random)
         run = self._trials.submit(request._replace(edge_cases=[*usual, *stress]), self.model.isolation)
-        died = run.error and run.error.status in (Status.CRASHED, Status.TIMEOUT)
+        died = run.error if run.error and run.error.status in (Status.CRASHED, Status.TIMEOUT) else None
         if died and stress and os.path.exists(self.dataset.samples[0].expected):
+            self._skipped_checks.append(
+                _not_examined("The original died on a stress case, so some were left out", died)
+            )
             return self._trials.submit(request._replace(edge_cases=usual), self.model.isolation)
         return run
 
@@ -129,7 +140,9 @@ class Reference:
     @cached_property
     def faults(self) -> list[Fault]:
         """What the controls found in the original itself."""
-        graph, found = self.model.graph, list(self.model.behaviour.faults)
+        graph, found = self.model.graph, [*self.model.behaviour.faults, *self._skipped_checks]
+        if not os.path.exists(self.dataset.samples[0].expected):  # its own failure says it all
+            found = [fault for fault in found if fault.kind != "not-examined"]
         run = (self._unoptimized or self.run) if graph and graph.random_nodes and self.run else None
         if graph and run and run.trial.noise_floor_db < PERFECT:
             detail = f"two runs on one input agree to {max(run.trial.noise_floor_db, 0):.0f} dB"

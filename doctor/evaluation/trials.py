@@ -35,10 +35,15 @@ class Run(NamedTuple):
         return [sample for sample, _ in self.trial.failures]
 
 
+def with_outputs(true: Sequence[Sample], others: Sequence[Sample]) -> list[tuple[Sample, Sample]]:
+    """The calls on which both of two runs wrote outputs."""
+    pairs = zip(true, others, strict=True)
+    return [(one, other) for one, other in pairs if os.path.exists(one.expected) and os.path.exists(other.expected)]
+
+
 def compare(true: Sequence[Sample], others: Sequence[Sample], logits: Sequence[str]) -> Fidelity | None:
     """The outputs that two runs wrote for the same inputs. None if no call has both."""
-    pairs = zip(true, others, strict=True)
-    both = [(one, other) for one, other in pairs if os.path.exists(one.expected) and os.path.exists(other.expected)]
+    both = with_outputs(true, others)
     calls = (noise_floor.against_original(one, npz.load(other.expected)) for one, other in both)
     return fidelity.measure(calls, logits) if both else None
 
@@ -59,7 +64,7 @@ class Trials:
         return None
 
     def config(
-        self, model: Model, target: Target, fixed_size: bool = False, disabled: tuple[str, ...] = ()
+        self, model: Model, target: Target, for_usual_size: bool = False, disabled: tuple[str, ...] = ()
     ) -> RunnerConfig:
         """Made-up inputs flatter rounded activations, so without real ones the runtime is to round none."""
         runtime = BACKENDS[BACKENDS[target.backend].runtime]
@@ -72,7 +77,7 @@ class Trials:
             self.threads,
             [spec.name for spec in model.inputs],
             model.lineage[-1].spec,
-            self._usual_shapes if fixed_size and model.is_dynamic else None,
+            self._usual_shapes if for_usual_size and model.is_dynamic else None,
             disabled,
             float_activations=target.quantization is Quantization.WEIGHTS and not self._dataset.calibration,
             release=atlas.parse_version(info.version),

@@ -19,7 +19,7 @@ from doctor.models.readers import CallReader, Inputs, read_call, spread
 from doctor.wording import count
 from matrix.errors import UsageError
 from matrix.session import Session
-from probes.api.models import Target, TensorSpec
+from probes.api.models import Target, TensorSpec, axis_sizes
 from probes.api.trials import Sample
 from probes.runtime import npz
 
@@ -89,11 +89,11 @@ class Dataset:
         return replace(self, stress_cases=found)
 
     def stress_for(self, model: Model, target: Target) -> list[Sample]:
-        """A quantized result is fitted to real inputs, and its float model has met these.
+        """A result that is quantized here is fitted to real inputs, and its float model has met these.
 
         Extreme values are for full precision, and for a model in which saturation brings no ties.
         """
-        if target.quantization or target.dtype == "int8":
+        if target.quantization:
             return []
         takes_extremes = target.dtype in ("float32", "float64") and not model.behaviour.ranks_values
         takes_extremes &= not (model.graph and model.graph.has_16_bit_values)
@@ -124,10 +124,10 @@ class Dataset:
     def describe(self) -> str:
         calls = count(len(self.everything), "call")
         what = f"{calls} from {self.source}" if self.origin is Origin.USER else self.source
-        resized = next((f", and resized ({_sizes(one)})" for one in self.edge_cases if one.resized), "")
+        resized = next((f", and resized ({_shapes_in_words(one)})" for one in self.edge_cases if one.resized), "")
         taken = sum(os.path.exists(one.expected) for one in self.stress_cases)
         stressed = f" Then on {count(taken, 'stress case')}, with other sizes and values." if taken else ""
-        return f"Tried on {what} ({_sizes(self.samples[0])}){resized}.{stressed}"
+        return f"Tried on {what} ({_shapes_in_words(self.samples[0])}){resized}.{stressed}"
 
     def _other_batches(self, model: Model) -> list[Sample]:
         calls = edge_cases.other_batches(npz.load(self.samples[0].inputs), model)
@@ -181,11 +181,10 @@ def shapes_of(sample: Sample) -> dict[str, tuple[int, ...]]:
 
 def sizes_in(sample: Sample, inputs: Sequence[TensorSpec]) -> dict[str, int]:
     """Of each dynamic axis."""
-    shapes = shapes_of(sample)
-    return {name: shapes[spec.name][axis] for spec in inputs for axis, name in spec.dynamic_axes.items()}
+    return axis_sizes(inputs, npz.load(sample.inputs))
 
 
-def _sizes(sample: Sample) -> str:
+def _shapes_in_words(sample: Sample) -> str:
     shown = [f"{name} {'x'.join(map(str, shape)) or 'scalar'}" for name, shape in shapes_of(sample).items()]
     return ", ".join([*shown[:3], "..."] if len(shown) > 3 else shown)
 

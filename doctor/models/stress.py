@@ -58,7 +58,7 @@ class _Generator:
         self._floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
         self._integers = [name for name, values in plain.items() if values.dtype.kind in "iub"]
         self._specs = {spec.name: spec for spec in model.inputs if spec.name in call}
-        held = {dim for name in pinned for dim in self._specs[name].dims or () if dim != ""}
+        held = synthetic.pinned_dims(model.inputs, pinned)
         #: By name: each input and position that has this dynamic axis.
         self._axes: dict[str, list[tuple[str, int]]] = {}
         for spec in (spec for spec in self._specs.values() if spec.name not in pinned):

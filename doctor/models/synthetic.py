@@ -146,6 +146,11 @@ def _other_shape(spec: TensorSpec, shape: Sequence[int], held: Collection[int | 
     return [size if dims[axis] in held else _other_size(spec, axis, size) for axis, size in enumerate(shape)]
 
 
+def pinned_dims(specs: Sequence[TensorSpec], pinned: Shapes) -> set[int | str]:
+    """An axis keeps its size in every input that shares its name with a pinned one."""
+    return {dim for spec in specs if spec.name in pinned for dim in spec.dims or () if dim != ""}
+
+
 def tiled(values: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return values[np.ix_(*(np.arange(new) % max(old, 1) for new, old in zip(shape, values.shape, strict=True)))]
 
@@ -154,7 +159,7 @@ def resized(
     call: Mapping[str, np.ndarray], specs: Sequence[TensorSpec], pinned: Shapes
 ) -> dict[str, np.ndarray] | None:
     """The call with every dynamic axis at another size, by repeating or cutting it. None if there is no such axis."""
-    held = {dim for spec in specs if spec.name in pinned for dim in spec.dims or () if dim != ""}
+    held = pinned_dims(specs, pinned)
     free = [spec for spec in specs if spec.name in call and spec.dims and spec.name not in pinned]
     shapes = {spec.name: _other_shape(spec, call[spec.name].shape, held) for spec in free}
     shapes = with_cache_mask(shapes, specs)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
+from doctor.evaluation import explaining
 from doctor.evaluation.building import saved
 from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.planning import Plan, Planner
@@ -69,7 +70,7 @@ class PrecisionSearch(RouteSearch):
         if BACKENDS[candidate.target.backend].prefers_fixed_axes:
             return self._announced(super().evaluate(candidate))
         to_beat = math.inf if self._by_size else self._best_milliseconds() / _LOSES_BY_FAR
-        evaluation = self.evaluator.evaluate(candidate._replace(fixed_size=True), time_to_beat=to_beat)
+        evaluation = self.evaluator.evaluate(candidate._replace(for_usual_size=True), time_to_beat=to_beat)
         if evaluation.run and evaluation.status in (Status.UNSUPPORTED, Status.WRONG, Status.CRASHED):
             fixed, evaluation = evaluation, self.evaluator.evaluate(candidate, time_to_beat=to_beat)
             if evaluation.is_right and _is_broken_beside(fixed, evaluation):
@@ -86,7 +87,7 @@ class PrecisionSearch(RouteSearch):
         return self.evaluate(Candidate(target, saved((*route, Repair(target)), backend)[0]))
 
     def _without_bad_pass(self, tried: Sequence[Evaluation]) -> Evaluation | None:
-        cured = next(filter(None, map(self.evaluator.without_bad_pass, tried)), None)
+        cured = next(filter(None, (explaining.without_bad_pass(self.evaluator, one) for one in tried)), None)
         return cured and self._announced(cured)
 
     def best_route(self, target: Target) -> Evaluation:
@@ -114,7 +115,7 @@ class PrecisionSearch(RouteSearch):
 
     def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
         if base not in self.found:  # the filters leave it out, so nothing else would say why
-            self.evaluator.caveats += self.evaluator.explain(base).faults
+            self.evaluator.caveats += explaining.explain(self.evaluator, base).faults
         return Evaluation(Candidate(plan.target), Status.SKIPPED, remark=f"{base.path().id} is already {base.status}")
 
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:

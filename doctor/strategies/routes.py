@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from doctor.evaluation import explaining
 from doctor.evaluation.building import Route, routes, saved
 from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.evaluator import Evaluator
@@ -68,7 +69,7 @@ class RouteSearch:
             if failures and self.passes(found := failures[-1]):
                 is_promised = BATCH in found.fixed_axes or not self.evaluator.model.has_guessed_axes
                 if is_promised and not (hopeful[0].miss or any(fault.where for fault in hopeful[0].faults)):
-                    found.warnings += self.evaluator.explain(hopeful[0]).faults
+                    found.warnings += explaining.explain(self.evaluator, hopeful[0]).faults
                 return found
         return None
 
@@ -77,13 +78,17 @@ class RouteSearch:
         own = BACKENDS[failures[0].target.backend].converters()
         if with_line := [one for one in failures if any(fault.where for fault in one.faults)]:
             return with_line[0]
-        named = [one for one in map(self.evaluator.explain, failures) if any(fault.place for fault in one.faults)]
+        named = [
+            one
+            for one in (explaining.explain(self.evaluator, one) for one in failures)
+            if any(fault.place for fault in one.faults)
+        ]
         return next((one for one in named if set(own) & set(one.candidate.recipes)), (named or failures)[0])
 
     def note_silent_failures(self, tried: Sequence[Evaluation]) -> None:
         """The user's own export would take the first route, and nothing would tell them that it is wrong."""
         if tried[0].miss and tried[0].candidate.recipes and self.evaluator.model.spec.format == MODULE:
-            faults = self.evaluator.explain(tried[0]).faults
+            faults = explaining.explain(self.evaluator, tried[0]).faults
             title = f"The route {' '.join(tried[0].steps()[:1]) or 'by tracing'}"
             self.evaluator.caveats += [one._replace(target=title) if one.target else one for one in faults]
 

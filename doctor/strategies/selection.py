@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from doctor.evaluation import ranking
+from doctor.evaluation import explaining, ranking
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.planning import Plan, Planner
@@ -228,9 +228,11 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     winner = selection.winner()
     paths, cells = selection.paths(winner) + [one.path() for one in plans if one.reason], list(planner.cells.values())
     if winner is None or winner.model is None:
-        findings = evaluator.findings([(evaluator.explain(one), one.path()) for one in search.found])
+        findings = explaining.findings(
+            evaluator, [(explaining.explain(evaluator, one), one.path()) for one in search.found]
+        )
         return ModelResult("has no path that works and passes", paths, None, findings, cells)
-    findings = selection.caveats(winner) + evaluator.findings([(winner, paths[0])])
+    findings = selection.caveats(winner) + explaining.findings(evaluator, [(winner, paths[0])])
     shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.samples[0]).values())
     timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from doctor import files
 from doctor.diagnosis import diagnose, gates
-from doctor.evaluation import ranking
+from doctor.evaluation import explaining, ranking
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for, usage_code
 from doctor.evaluation.evaluator import Evaluator
@@ -67,7 +67,10 @@ def _refusal(evaluator: Evaluator, evaluation: Evaluation) -> Report:
         why = evaluation.error.message if evaluation.error else "the result does not match the original"
     path, environment = path_for(evaluation.target, Status.UNSUPPORTED, why), evaluator.session.environment
     details = {"notes": [evaluator.dataset.describe(), "Nothing was written."], "repairs": [], "output": None}
-    verdict, findings = f"{evaluator.model.name} cannot be repaired: {why}", evaluator.findings([(evaluation, path)])
+    verdict, findings = (
+        f"{evaluator.model.name} cannot be repaired: {why}",
+        explaining.findings(evaluator, [(evaluation, path)]),
+    )
     return Report("repair", False, verdict, environment, findings, paths=[path], details=details)
 
 

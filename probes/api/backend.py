@@ -75,7 +75,7 @@ class RunnerOptions(NamedTuple):
     #: The size of each input, if the model may be compiled for that one size.
     usual_shapes: dict[str, list[int]] | None = None
     #: The runtime's graph passes that are to stay off: some of ``Backend.passes``, or ``EVERY_PASS``.
-    disabled: tuple[str, ...] = ()
+    disabled_passes: tuple[str, ...] = ()
     #: Only weights are to be rounded, also by a runtime that would round activations to match them.
     float_activations: bool = False
     release: tuple[int, ...] = ()

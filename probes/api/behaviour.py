@@ -41,6 +41,13 @@ class Frozen(NamedTuple):
     limits: Mapping[str, int] = {}
     #: The calls on which a loop of the module did not end.
     endless: Sequence[Sample] = ()
+    #: By a sample's ``expected``: the one of these faults for which the trace is wrong on that call.
+    shown_by: Mapping[str, Fault] = {}
+
+    @property
+    def unreached(self) -> list[Fault]:
+        """Those whose other side no call has shown."""
+        return [fault for fault in (*self.on_values, *self.unproven) if fault not in self.shown_by.values()]
 
 
 class Intermediate(NamedTuple):

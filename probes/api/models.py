@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, Dict, NamedTuple, NewType, Union
@@ -160,3 +160,8 @@ class RunnerConfig(NamedTuple):
     outputs: tuple[str, ...]
     #: A result folder's ``run.py``, if the model is to be opened through it, as its users will.
     script: str = ""
+
+
+def axis_sizes(inputs: Sequence[TensorSpec], call: Mapping[str, Any]) -> dict[str, int]:
+    """Of each dynamic axis, in a call's arrays."""
+    return {name: call[spec.name].shape[axis] for spec in inputs for axis, name in spec.dynamic_axes.items()}

@@ -47,9 +47,10 @@ class Recipe:
     packages: ClassVar[tuple[str, ...]] = ()
     #: Among the routes to one backend, the lowest is tried first.
     rank: ClassVar[int] = 1
-    #: It keeps what the model's Python code decided from the example's sizes, and from its values.
-    freezes_sizes: ClassVar[bool] = False
-    freezes_values: ClassVar[bool] = False
+    #: It runs the model's Python code on the example, and keeps what that did there.
+    runs_on_example: ClassVar[bool] = False
+    #: It does not even notice a decision on a size or a value, as ``torch.export`` does.
+    traces: ClassVar[bool] = False
     #: What a finding calls the thing that it builds for.
     title: ClassVar[str] = ""
 

@@ -32,7 +32,7 @@ class Sample(NamedTuple):
     extreme: bool = False
 
     @property
-    def noise_floor(self) -> str:
+    def noise_floor_file(self) -> str:
         """The file with how far the original moves by itself on this call. It is there only if it moves."""
         return f"{self.expected}.floor.npz"
 
@@ -96,6 +96,8 @@ class Placement(NamedTuple):
     replayed: bool = False
     #: The ops of a replayed float16 program whose results do not fit it.
     overflows: Sequence[str] = ()
+    #: Why the program could not be watched for those.
+    why_unwatched: str = ""
 
 
 class TrialRequest(NamedTuple):

@@ -20,7 +20,7 @@ from probes.runtime.fidelity import measure
 _MOST_VALUES = 4096
 #: These lose nothing, so what is wrong in their result was wrong before.
 _MOVES = {"reshape", "view", "flatten", "transpose", "permute", "squeeze", "unsqueeze", "identity", "contiguous"}
-_DRAWS = ("random", "rand", "bernoulli", "multinomial")
+_RANDOM_PREFIXES = ("random", "rand", "bernoulli", "multinomial")
 
 
 @lru_cache(maxsize=256)
@@ -110,7 +110,7 @@ def first_difference(original: Recording, other: Recording, output: str, least_d
     for position in range(last - 1, -1, -1):
         if position in cleared or (is_paired[position] and _varies(original.values[position])):
             cleared.update(tensors[position].parents)
-    suspects = [one for one in sorted(wrong - cleared) if not tensors[one].op.lower().startswith(_DRAWS)]
+    suspects = [one for one in sorted(wrong - cleared) if not tensors[one].op.lower().startswith(_RANDOM_PREFIXES)]
     first = next((one for one in suspects if _varies(original.values[one])), suspects[0] if suspects else None)
     while first is not None and tensors[first].op.lower() in _MOVES and tensors[first].parents:
         first = tensors[first].parents[0]

@@ -26,6 +26,9 @@ _QUIETEST_CALL = 1e-7
 _STEADY_LOGITS = 1e-6
 #: Among this many integers, nine tenths of them zero, the zeros that stay zero do not count.
 _SPARSE_SIZE = 100
+#: A logit this far under the largest has no probability left.
+_NO_CHANCE = 30.0
+_FILLER_TIMES = 100.0
 
 
 class Comparison(NamedTuple):
@@ -58,6 +61,22 @@ def snr(true: np.ndarray, other: np.ndarray) -> float:
     pair = _finite_part(true.astype(np.float64).ravel(), other.astype(np.float64).ravel())
     with np.errstate(all="ignore"):
         return decibels(np.square(pair[0]).sum(), np.square(pair[0] - pair[1]).sum()) if pair else -PERFECT
+
+
+def _without_filler(true: np.ndarray, other: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With zeros for a repeated value that dwarfs all others, such as a mask's -1e9, where the other has it too."""
+    sizes = np.abs(true)
+    is_filler = sizes == sizes.max()
+    if is_filler.sum() < 2 or not 0 < _FILLER_TIMES * sizes.max(where=~is_filler, initial=0) < sizes.max() < np.inf:
+        return true, other
+    is_filler &= np.isclose(other, true, rtol=0.1)
+    return np.where(is_filler, 0, true), np.where(is_filler, 0, other)
+
+
+def _before_softmax(true: np.ndarray, other: np.ndarray) -> float:
+    """The dB of the classes that either model gives a chance, so not of masked ones, without each row's offset."""
+    live = (true > true.max(-1, keepdims=True) - _NO_CHANCE) | (other > other.max(-1, keepdims=True) - _NO_CHANCE)
+    return snr(*(np.where(live, one - one.mean(-1, keepdims=True, where=live), 0) for one in (true, other)))
 
 
 def _real_positions(true: np.ndarray, inputs: Mapping[str, np.ndarray], output: str) -> Any:
@@ -113,7 +132,7 @@ class _Tally:
         self._integers.append(_Call(number, counted, counted, float(np.sum(true != other)), float(floor.sum())))
 
     def _add_logits(self, number: int, true: np.ndarray, other: np.ndarray) -> None:
-        raw_db = snr(*(values - values.mean(-1, keepdims=True) for values in (true, other)))
+        raw_db = _before_softmax(true, other)
         true, other = softmax(true), softmax(other)
         second, first = np.moveaxis(np.partition(true, -2, axis=-1)[..., -2:], -1, 0)
         decided = second < _NEAR_TIE * first
@@ -128,7 +147,7 @@ class _Tally:
         has_classes = self._is_logits and true.ndim and true.shape[-1] > 1
         if has_classes and not (floor.any() and floor.sum() > _STEADY_LOGITS * np.square(true).sum()):
             self._add_logits(number, true, other)
-        elif (pair := _finite_part(true, other)) is None:
+        elif (pair := _finite_part(*_without_filler(true, other))) is None:
             self._mismatch = Weakest(-PERFECT, self._output, number, "is finite where the original's is not")
         elif size := int(np.isfinite(true).sum()):
             noise = np.square(pair[0] - pair[1])

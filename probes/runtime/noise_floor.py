@@ -14,7 +14,8 @@ from probes.api.trials import Sample
 from probes.runtime import npz
 from probes.runtime.fidelity import Comparison
 
-DRAWS = 8
+#: How often a random model runs on each call.
+RUNS = 8
 _NUDGE = 1e-6
 #: The squared error of one nudge, times this, is what another runtime's rounding may give.
 _NUDGE_MARGIN = 100.0
@@ -65,9 +66,9 @@ def of(true: Mapping[str, np.ndarray], others: Sequence[Mapping[str, np.ndarray]
 
 def save(sample: Sample, true: Mapping[str, np.ndarray], others: Sequence[Mapping[str, np.ndarray]]) -> None:
     if floors := of(true, others):
-        npz.save(sample.noise_floor, floors)
+        npz.save(sample.noise_floor_file, floors)
 
 
 def against_original(sample: Sample, outputs: Mapping[str, np.ndarray]) -> Comparison:
-    floor = npz.load(sample.noise_floor) if os.path.exists(sample.noise_floor) else {}
+    floor = npz.load(sample.noise_floor_file) if os.path.exists(sample.noise_floor_file) else {}
     return Comparison(npz.load(sample.inputs), npz.load(sample.expected), outputs, floor)

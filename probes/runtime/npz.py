@@ -26,9 +26,8 @@ def _arrays(name: str, value: Any) -> dict[str, np.ndarray]:
         keys = sorted(value[0])
         return {name: np.array([[item[key] for key in keys] for item in value]), f"{name}.keys": np.array(keys)}
     if isinstance(value, (list, tuple)):
-        return {
-            key: array for number, item in enumerate(value) for key, array in _arrays(f"{name}.{number}", item).items()
-        }
+        items = flat({f"{name}.{number}": item for number, item in enumerate(value)})
+        return {**items, f"{name}.length": np.array(len(value))}
     if not isinstance(value, (np.ndarray, np.generic)):
         return {}
     return {name: np.asarray(value).astype(str) if value.dtype == object else np.asarray(value)}

@@ -87,7 +87,7 @@ class _TrialRunner:
         may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
         with suppress(BackendError):
             if self._request.is_random:
-                draws = [npz.flat(self._call(feeds)) for _ in range(noise_floor.DRAWS)]
+                draws = [npz.flat(self._call(feeds)) for _ in range(noise_floor.RUNS)]
                 noise_floor.save(sample, outputs, draws)
                 if sample is typical:
                     self._noise_floor_db = measure((feeds, outputs, draw) for draw in draws).snr_db

@@ -40,6 +40,9 @@ FAULTS = (
     "if x.shape[0] == 1:\n    x = x * 2",
     "if x.abs().max() > {level} * 50:\n    x = x / x.abs().max()",
     "if x.abs().mean() < {level} / 500:\n    x = x + 1",
+    "if x.max() > {level} * 100 and x.min() < -{level} * 100:\n    x = x / 7",
+    "if x.shape[1] > {size} and x.shape[0] > 2:\n    x = x / 7",
+    "x = x * torch.tensor(data=[x.shape[0]])",
     "x = x / len(x)",
     "x = x * int(x.shape[1])",
     "x = x / (1 + x.abs().max().item())",
@@ -57,12 +60,12 @@ class Part(torch.nn.Module):
 """
 
 
-def write_model(path, chance, has_fault):
+def write_model(path, chance, fault):
     """Gives the line of the fault, if there is one."""
     bodies = chance.sample(HEALTHY, chance.randint(2, 4))
-    faulty = chance.randint(0, len(bodies)) if has_fault else None
-    if has_fault:
-        bodies.insert(faulty, chance.choice(FAULTS))
+    faulty = chance.randint(0, len(bodies)) if fault else None
+    if fault:
+        bodies.insert(faulty, fault)
     lines, line = HEAD.splitlines(), None
     for number, body in enumerate(bodies):
         lines += [f"class Part{number}(Part):", "    def forward(self, x):"]
@@ -86,10 +89,14 @@ def later_calls(chance):
         yield torch.randn(shape) * chance.choice((1, 1, 1e-4, 0.02, 30, 2000))
 
 
-@pytest.mark.parametrize("seed", range(TRIES))
-def test_no_false_success_and_no_false_alarm(seed, run, snr, tmp_path):
+#: Every fault once, or more often in a long hunt, and as many healthy models as there are tries.
+CASES = [*(FAULTS * max(TRIES // 8, 1)), *[None] * TRIES]
+
+
+@pytest.mark.parametrize(("seed", "fault"), list(enumerate(CASES)), ids=range(len(CASES)))
+def test_no_false_success_and_no_false_alarm(seed, fault, run, snr, tmp_path):
     chance, file = random.Random(seed), tmp_path / "net.py"
-    line = write_model(file, chance, has_fault=seed % 2)
+    line = write_model(file, chance, fault)
     target = ("--backend", "onnxruntime", "--device", "cpu", "--dtype", "float32")
     said = run("optimize", f"{file}:build", *target, "-o", tmp_path / "out")
     alarms = [one for one in said["findings"] if one["id"] not in ("few-inputs", "no-gain", "noisy-timing")]
@@ -104,7 +111,7 @@ def test_no_false_success_and_no_false_alarm(seed, run, snr, tmp_path):
         try:
             (got,) = result(input=x.numpy()).values()
         except Exception:
-            assert line is not None, f"it refuses {x.shape}"
+            assert fault and x.shape != (2, 12, 8), f"it refuses {x.shape}"
             continue
         with torch.no_grad():
             expected = model(x).numpy()

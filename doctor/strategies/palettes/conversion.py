@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from doctor.evaluation import explaining
 from doctor.evaluation.criteria import DEFAULT
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for
 from doctor.evaluation.evaluator import Evaluator
@@ -60,11 +61,11 @@ def _in_dtype(problem: Problem, target: Target, oldest_os: int) -> ModelResult:
         narrowed = evaluator.narrowed(converted.model.inputs)
         result = Palettizer(problem._replace(evaluator=narrowed), converted, oldest_os).run()
         notes = [*result.notes, *_axis_notes(evaluator, narrowed, tries)]
-        findings = [*result.findings, *evaluator.findings([(converted, result.paths[0])])]
+        findings = [*result.findings, *explaining.findings(evaluator, [(converted, result.paths[0])])]
         return result._replace(findings=findings, notes=notes, changes=converted.model.changes)
     places = some(fault.place for fault in converted.faults if fault.place)
     path = path_for(target, converted.status, f"stopped by {places}" if places else _why(converted))
-    findings = evaluator.findings([(converted, path)])
+    findings = explaining.findings(evaluator, [(converted, path)])
     verdict = (
         f"is wrong on Core ML in {target.dtype}" if converted.status is Status.WRONG else "does not convert for Core ML"
     )

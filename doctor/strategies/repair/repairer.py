@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from doctor.evaluation import culprits, float16
+from doctor.evaluation import culprits, explaining, float16
 from doctor.evaluation.criteria import EXACT_DB
 from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.evaluator import Evaluator
@@ -105,9 +105,9 @@ class Repairer:
     def _round_the_optimizer(self, model: Model) -> Model | None:
         """None unless a graph pass of the runtime is what breaks it."""
         assert model.graph
-        if not (cured := self._evaluator.without_bad_pass(self._tried(model))):
+        if not (cured := explaining.without_bad_pass(self._evaluator, self._tried(model))):
             return None
-        for rewrite in barriers.rewrites(model.graph, cured.candidate.disabled[0]):
+        for rewrite in barriers.rewrites(model.graph, cured.candidate.disabled_passes[0]):
             editor = GraphEditor(model.graph, flat=True)
             rewrite(editor)
             if editor.changes and self._tried(draft := self._saved(editor)).is_right:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from doctor.diagnosis import faults
-from doctor.evaluation import ranking
+from doctor.evaluation import explaining, ranking
 from doctor.evaluation.against import evaluator_against
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Evaluation
@@ -65,12 +65,14 @@ def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evalu
     """The cells run side by side. The models run one at a time, so that their timings are fair."""
     if evaluator.model.dtype != "float32":
         filters = filters._replace(dtypes=())
-    elif evaluator.model is not evaluator.reference.model and not filters.dtypes:
+    elif evaluator.is_by_another_tool and not filters.dtypes:
         filters = filters._replace(dtypes=["float32"])
     planner, search = _Planner(evaluator, filters), RouteSearch(evaluator)
     _ = planner.ops  # once, and not by each thread
     plans = evaluator.session.for_each_backend([name for name in BACKENDS if filters.admit(name)], planner.with_cells)
-    return [plan if plan.reason else evaluator.explain(search.run(plan)) for own in plans for plan in own], planner
+    return [
+        plan if plan.reason else explaining.explain(evaluator, search.run(plan)) for own in plans for plan in own
+    ], planner
 
 
 def _evaluator(session: Session, model: Model, inputs: Inputs, request: CheckRequest) -> Evaluator:
@@ -90,7 +92,9 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     rows = [row._replace(component=component, variant="") for row in rows]
     paths, chosen = ranking.choose(rows, request.filters.backends_asked(), request.criteria.native)
     met = [(one, path) for one, path in zip(found, paths, strict=True) if isinstance(one, Evaluation)]
-    findings = evaluator.findings(met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command)
+    findings = explaining.findings(
+        evaluator, met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command
+    )
     notes = [dataset.describe()]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
@@ -100,7 +104,7 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
         notes.append(f"Compared with {evaluator.reference.method.replace('the original', original.name)}.")
     if chosen and not chosen.code and chosen.status is not Status.UNVERIFIED:
         flags = f"--backend {chosen.backend} --device {chosen.device} --dtype {chosen.dtype}"
-        notes.append(f"No few lines of code make that result. `doctor optimize` with {flags} writes it.")
+        notes.append(f"To get that result, run `doctor optimize` with {flags}.")
     cells = sorted(planner.cells.values(), key=lambda one: one.cell[:3])
     return ModelResult("", paths, chosen, findings, cells, notes).about(original)
 

@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from doctor.diagnosis import faults
-from doctor.evaluation import manifest, ranking, stored_samples
+from doctor.evaluation import explaining, manifest, ranking, stored_samples
 from doctor.evaluation.against import evaluator_against
 from doctor.evaluation.criteria import DEFAULT, Criteria
 from doctor.evaluation.evaluation import Candidate, path_for
@@ -58,9 +58,11 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         notes.append(f"Not measured: {BACKENDS[path.backend].title}'s own arithmetic and speed. It does not run here.")
     elif evaluation.is_right:
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
+    if request.against:
+        return ModelResult("", [path], None, explaining.findings(evaluator, [(evaluation, path)]), notes=notes)
     findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
     fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
-    findings = [one if one.id == "frozen-size" or request.against else one._replace(fix=fix) for one in findings]
+    findings = [one if one.id == "frozen-size" else one._replace(fix=fix) for one in findings]
     return ModelResult("", [path], None, findings, notes=notes)
 
 

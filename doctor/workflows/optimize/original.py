@@ -7,7 +7,7 @@ import numpy as np
 
 from doctor.diagnosis import faults
 from doctor.diagnosis.data import findings_of_calls
-from doctor.evaluation import culprits
+from doctor.evaluation import culprits, explaining
 from doctor.evaluation.evaluation import Candidate, path_for
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.results import ModelResult
@@ -38,8 +38,10 @@ def _unverifiable(evaluator: Evaluator, why: str, sample: Sample) -> ModelResult
     """With what ``check`` finds on that sample."""
     findings, alone = [], evaluator.on_sample(sample)
     if alone.reference.run:
-        original = alone.explain(alone.evaluate(Candidate(alone.own_target)))
-        findings = [one._replace(severity=Severity.ERROR) for one in alone.findings([(original, original.path())])]
+        original = explaining.explain(alone, alone.evaluate(Candidate(alone.own_target)))
+        findings = [
+            one._replace(severity=Severity.ERROR) for one in explaining.findings(alone, [(original, original.path())])
+        ]
     return ModelResult(f"cannot be optimized: {why}" + (f" on {sample.name}" if sample.name else ""), findings=findings)
 
 
@@ -47,7 +49,7 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
     """Runs the original on every sample."""
     model, samples = evaluator.model, evaluator.dataset.everything
     if model.behaviour.has("keeps-state"):
-        findings = [one._replace(severity=Severity.ERROR) for one in evaluator.findings([])]
+        findings = [one._replace(severity=Severity.ERROR) for one in explaining.findings(evaluator, [])]
         return ModelResult("cannot be optimized: it keeps state between calls, and no result would", findings=findings)
     run = evaluator.reference.run
     if run and run.error and 0 < len(run.failed) < len(samples) and run.failed[0].name:  # then the inputs are to blame

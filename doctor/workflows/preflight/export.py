@@ -1,5 +1,6 @@
 """Try a live model on a backend as ``doctor check`` would. Only the export runs in this process."""
 
+from doctor.evaluation import explaining
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan
@@ -20,6 +21,6 @@ def try_export(session: Session, name: str, spec: LiveModel, target: Target) -> 
         assert quantizer
         plan = Plan(target._replace(quantization=quantizer.quantization), quantizer)
     evaluator = Evaluator.of(session, model, load_dataset(session, model, Inputs()), Criteria())
-    evaluation = evaluator.explain(RouteSearch(evaluator).run(plan))
+    evaluation = explaining.explain(evaluator, RouteSearch(evaluator).run(plan))
     path = evaluation.checked_path(session, shapes_of(evaluator.dataset.samples[0]))._replace(variant="")
-    return path, evaluator.findings([(evaluation, path)])
+    return path, explaining.findings(evaluator, [(evaluation, path)])

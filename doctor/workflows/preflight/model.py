@@ -71,10 +71,8 @@ def _with_accuracy(model: object, example: object, found: DryRun) -> tuple[DryRu
 
     if found.faults or found.dtype not in dtypes.HALVES or found.device == "meta":
         return found, ""
-    if accuracy.is_too_large(model):
-        return found, f"Accuracy was not checked: over {accuracy.MOST_WIDENED:,} weights would be widened to float32."
-    lost = accuracy.lost_in(model, example, found.dtype, found.device, DEFAULT.miss, DEFAULT.snr_db)
-    return found._replace(faults=lost), ""
+    lost, why_not = accuracy.lost_in(model, example, found.dtype, found.device, DEFAULT.miss, DEFAULT.snr_db)
+    return found._replace(faults=lost), why_not and f"Accuracy was not checked: {why_not}."
 
 
 def _in_torch(model: object, example: object, dtype: str | None, device: str | None, backward: bool) -> Result:
@@ -116,7 +114,7 @@ def _on_backend(model: object, example: object, dtype: object, device: str, back
         place_there = checked("device", family(device), session.catalog)
         session.warm([backend])
         found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, backward)
-        found = _with_accuracy(model, example, found)[0] if ONNX in spec.opens else found
+        found, note = _with_accuracy(model, example, found) if ONNX in spec.opens else (found, "")
         target = Target(backend, place_there, asked or found.dtype)
         as_it_is = ONNX in spec.opens  # any other converter takes float32, and narrows it itself
         findings = [
@@ -132,7 +130,7 @@ def _on_backend(model: object, example: object, dtype: object, device: str, back
         exported = found.dtype if as_it_is and not findings else "float32"
         with live.in_place(model, example, exported, home, backward) as live_model:
             path, more = try_export(session, name, live_model, target._replace(dtype="float32") if findings else target)
-    result = _result(name, "convert" if path.status == Status.UNVERIFIED else "run", where, findings + more)
+    result = _result(name, "convert" if path.status == Status.UNVERIFIED else "run", where, findings + more, note)
     if not more:
         result.details["notes"].append(f"Exported in {exported} and tried as {path.id}: {path.reason}.")
     result.environment, result.paths = session.environment, [path]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 from probes.api.backend import Device, Library, PreparedOp, Runner
 from probes.api.errors import BackendError
@@ -30,12 +29,15 @@ class CoreMlLibrary(Library):
     def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement:
         from probes.backends.coreml.replay import Replay
 
-        overflows: list[str] = []
-        if target.dtype == "float16" and not target.quantization:
+        placement = Placement(replayed=isinstance(runner, Replay))
+        if target.dtype != "float16" or target.quantization:
+            return placement
+        try:
             replay = runner if isinstance(runner, Replay) else Replay(config)
-            with suppress(BackendError):  # it may lack an op that Core ML has
-                overflows += (name for call in calls for name in replay.overflows(npz.load(call)))
-        return Placement(replayed=isinstance(runner, Replay), overflows=list(dict.fromkeys(overflows)))
+            overflows = [name for call in calls for name in replay.overflows(npz.load(call))]
+        except BackendError as error:  # it may lack an op that Core ML has
+            return placement._replace(why_unwatched=error.message)
+        return placement._replace(overflows=list(dict.fromkeys(overflows)))
 
 
 LIBRARY = CoreMlLibrary(BACKEND)

@@ -32,7 +32,7 @@ class Convert(Recipe):
     takes, gives = MODULE, PACKAGE
     tool = "coreml"
     title = "Core ML"
-    freezes_sizes = freezes_values = True
+    runs_on_example = traces = True
     dtype: str = "float32"
     #: The oldest iOS that the package supports. 0 is the usual one.
     oldest_os: int = 0

@@ -76,9 +76,11 @@ class OnnxRuntime(Backend):
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         settings = {"providers": provider_chain(options.device.description), "threads": options.threads}
-        if options.disabled == (EVERY_PASS,):
+        if options.disabled_passes == (EVERY_PASS,):
             return {**settings, "optimize_graph": False}
-        return {**settings, "disabled_optimizers": list(options.disabled)} if options.disabled else settings
+        return (
+            {**settings, "disabled_optimizers": list(options.disabled_passes)} if options.disabled_passes else settings
+        )
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
         providers = provider_chain(device.description)

@@ -71,7 +71,7 @@ class OpenVino(Backend):
         config = {"PERFORMANCE_HINT": "LATENCY", **precision_hint(options.device.name, options.dtype)}
         if options.device.name == "cpu":
             config["INFERENCE_NUM_THREADS"] = str(options.threads)
-            if options.disabled:  # the one pass that has a switch
+            if options.disabled_passes:  # the one pass that has a switch
                 config["SNIPPETS_MODE"] = "DISABLE"
         if options.float_activations and options.release >= (2024, 0) and not options.device.name.startswith("npu"):
             config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"

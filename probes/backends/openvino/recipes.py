@@ -41,7 +41,7 @@ def _ops_named(message: str, heading: str, pattern: str) -> list[str]:
 class ConvertFromTorch(Recipe):
     takes, gives = MODULE, OPENVINO_IR
     tool = "torch"  # the model is loaded there already
-    freezes_sizes = freezes_values = True
+    runs_on_example = traces = True
     title = "OpenVINO"
 
     def describe(self) -> str:

@@ -17,32 +17,34 @@ from probes.api.behaviour import Behaviour
 from probes.api.errors import stage
 from probes.api.faults import Fault, SourceLine
 from probes.api.models import ExportedProgram, HubModel, ModelSpec
-from probes.backends.torch import frozen, guards, loaders, models
+from probes.backends.torch import frozen, loaders, models
 from probes.backends.torch.adapter import ModuleAdapter, named_leaves
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.preserve_state import preserve_state
+from probes.backends.torch.seeding import seed
 from probes.runtime import npz, user_code
 from probes.runtime.fidelity import snr
 
 #: Two runs may add in another order. Closer than this, they are the same.
-_SAME_DB = 100.0
+_REPEAT_DB = 100.0
 _RANKING = {"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "median", "mode", "nms", "unique"}
 _ATTENDING = ("softmax", "attention", "cdist", "bmm", "einsum")
-Outputs = Mapping[str, np.ndarray]
+#: A tensor of no more values than this is watched by its contents, since ``.data`` changes it unnoticed.
+_WATCHED_VALUES = 4096
 
 
-def _run(adapter: ModuleAdapter, feeds: Mapping[str, np.ndarray], seed: int = 0) -> Outputs:
-    guards.seed(seed)
+def _run(adapter: ModuleAdapter, feeds: Mapping[str, np.ndarray], draw: int = 0) -> dict[str, np.ndarray]:
+    seed(draw, adapter.example)
     with torch.no_grad():
         return {name: to_numpy(one).copy() for name, one in adapter.module.named(*adapter.tensors(feeds)).items()}
 
 
-def _difference(first: Outputs, second: Outputs) -> str:
+def _difference(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> str:
     """How far apart two runs are, or nothing."""
     if [(name, one.shape) for name, one in first.items()] != [(name, one.shape) for name, one in second.items()]:
         return "give other shapes"
-    snr_db = min((snr(first[name], second[name]) for name in first), default=_SAME_DB)
-    return "" if snr_db >= _SAME_DB else f"agree to {snr_db:.0f} dB" if snr_db > 0 else "give unrelated results"
+    snr_db = min((snr(first[name], second[name]) for name in first), default=_REPEAT_DB)
+    return "" if snr_db >= _REPEAT_DB else f"agree to {snr_db:.0f} dB" if snr_db > 0 else "give unrelated results"
 
 
 def _first_change(run: Callable[[], object], read: Callable[[], object]) -> tuple[SourceLine, ...]:
@@ -81,7 +83,8 @@ def _python_generators() -> object:
 
 def _fingerprint(value: Any) -> object:
     if isinstance(value, torch.Tensor):
-        return id(value), value.data_ptr(), value._version
+        is_watched = value.layout == torch.strided and value.numel() <= _WATCHED_VALUES and not value.is_quantized
+        return id(value), value._version, to_numpy(value).tobytes() if is_watched else None
     if isinstance(value, torch.Generator):
         return value.get_state().numpy().tobytes()
     if isinstance(value, (bool, int, float, str)):
@@ -105,11 +108,12 @@ def _instability(adapter: ModuleAdapter, feeds: Mapping[str, np.ndarray]) -> Ite
         where = _first_change(run, partial(_state, adapter.module.model)) or adapter.built_at
         yield Fault("keeps-state", f"Two runs on one input, with one seed, {difference}.", where=where)
         return
-    guards.seed()
+    seed()
     untouched = _torch_generator(), _python_generators()
     run()
     draws = _torch_generator() != untouched[0], _python_generators() != untouched[1]
-    differences = (_difference(first, run(seed)) for seed in range(1, 33)) if any(draws) else ()
+    may_draw = any(draws) or any(tensor.device.type != "cpu" for tensor in adapter.example)
+    differences = (_difference(first, run(draw)) for draw in range(1, 33)) if may_draw else ()
     if difference := next(filter(None, differences), ""):
         where = _first_change(run, _torch_generator if draws[0] else _python_generators) or adapter.built_at
         yield Fault("random", f"Two runs on one input {difference}.", where=where)
@@ -149,11 +153,18 @@ def _is_plain(result: Any) -> bool:
     return all(isinstance(part, torch.Tensor) for part in parts)
 
 
-def _thresholds(adapter: ModuleAdapter, call: str) -> list[float] | None:
-    with suppress(Exception):  # a model that cannot be traced has no trace to be wrong
-        if suspects := frozen.Tracer(adapter, call).suspects():
-            return frozen.thresholds(list(suspects.values()))
-    return None
+def _thresholds(adapter: ModuleAdapter, call: str) -> tuple[list[float] | None, list[Fault]]:
+    """And a fault, if a model that can be traced could not be examined."""
+    try:
+        suspects = frozen.Tracer(adapter, call).suspects()
+    except Exception as error:
+        try:
+            with torch.no_grad():
+                torch.jit.trace(adapter.module, adapter.tensors(npz.load(call)), check_trace=False)
+        except Exception:  # then it has no trace to be wrong
+            return None, []
+        return None, [Fault("not-examined", f"Its code was not searched for branches: {error!r:.200}")]
+    return frozen.thresholds(list(suspects.values())) if suspects else None, []
 
 
 def observe(model: ModelSpec, call: str) -> Behaviour:
@@ -165,12 +176,14 @@ def observe(model: ModelSpec, call: str) -> Behaviour:
         faults = [*_instability(adapter, feeds), *_training_mode(adapter, feeds), *_not_tensors(adapter, result)]
     functions = models.functions(model, call)
     is_library_code = isinstance(model, ExportedProgram) or (isinstance(model, HubModel) and not model.trust)
+    thresholds, unexamined = (None, []) if is_library_code else _thresholds(adapter, call)
+    is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in adapter.module.modules())
     return Behaviour(
-        faults,
+        [*faults, *unexamined],
         not _RANKING.isdisjoint(functions),
         any(word in name for name in functions for word in _ATTENDING),
-        None if is_library_code else _thresholds(adapter, call),
-        adapter.takes_plain_tensors and _is_plain(result),
+        thresholds,
+        adapter.takes_plain_tensors and _is_plain(result) and not is_scripted,
         type(adapter.module.model).__name__ if isinstance(model, HubModel) else "",
         adapter.task,
     )

@@ -14,20 +14,23 @@ import torch
 
 from probes.api.behaviour import Frozen
 from probes.api.faults import Fault
-from probes.api.models import ModelSpec, TensorSpec
+from probes.api.models import ModelSpec, TensorSpec, axis_sizes
 from probes.api.trials import Sample
 from probes.backends.torch import guards, loaders
 from probes.backends.torch.adapter import ModuleAdapter
 from probes.backends.torch.guards import Guard, Site, Trace
 from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.seeding import seed
 from probes.runtime import npz
 from probes.runtime.fidelity import snr
 
 #: A trace runs the model's own kernels, so it is right only if it is this close.
-_SAME_DB = 60.0
+_TRACE_DB = 60.0
 #: A call that takes this many times the example's torch functions is taken not to end.
 _ENDLESS = 2000
 _MOST_THRESHOLDS = 8
+#: Of conditions that are joined by ``and``, or nested.
+_MOST_CONDITIONS = 4
 _FAILS = "fails"
 
 
@@ -77,25 +80,34 @@ class Tracer:
     def on(self, tensors: Sequence[torch.Tensor], substitutes: Mapping[Site, Any] | None = None) -> Trace:
         return guards.trace(self._adapter.module, tensors, substitutes, _ENDLESS * (self.usual.calls + 10))
 
-    def _matters(self, site: Site, guard: Guard) -> bool:
-        """With another value there the trace is another program, which a check that only raises or logs is not."""
+    def _matters(self, site: Site, guard: Guard, held: Mapping[Site, Any]) -> bool:
+        """With another value there the trace is another program, which a check that only raises or logs is not.
+
+        A condition that is reached only then, as after ``and``, gets another value too. ``held`` has those before it.
+        """
         if guard.is_split:
             return True
         for substitute in _substitutes(guard):
+            changed = {**held, site: substitute}
             try:
-                if self.on(self._tensors, {site: substitute}).program() != self.usual.program():
-                    return True
+                other = self.on(self._tensors, changed)
             except Exception as error:
-                if not _is_deliberate(error):
-                    return True
+                if _is_deliberate(error):
+                    continue
+                return True
+            if other.program() != self.usual.program():
+                return True
+            later = {key: one for key, one in other.guards.items() if key not in {*self.usual.guards, *changed}}
+            if len(changed) < _MOST_CONDITIONS and any(self._matters(*pair, changed) for pair in later.items()):
+                return True
         return False
 
     def suspects(self) -> dict[Site, Guard]:
-        return {site: guard for site, guard in self.usual.guards.items() if self._matters(site, guard)}
+        return {site: guard for site, guard in self.usual.guards.items() if self._matters(site, guard, {})}
 
     def error_on(self, tensors: Sequence[torch.Tensor], true: Sequence[torch.Tensor]) -> str:
         """What the usual trace does wrong on another call, or nothing."""
-        guards.seed()
+        seed(tensors=tensors)
         try:
             with torch.no_grad(), torch.jit.optimized_execution(False):
                 outputs = self.usual.module(*(tensor.clone() for tensor in tensors))
@@ -106,7 +118,7 @@ class Tracer:
         for right, got in zip(map(to_numpy, true), map(to_numpy, outputs)):
             if right.shape != got.shape:
                 return f"gives shape {got.shape} where your model gives {right.shape}"
-            if (snr_db := snr(right, got)) < _SAME_DB:
+            if (snr_db := snr(right, got)) < _TRACE_DB:
                 return f"has {snr_db:.0f} dB against your model" if snr_db > 0 else "gives other values than your model"
         return ""
 
@@ -117,10 +129,7 @@ class _Seen(NamedTuple):
     guards: dict[Site, Guard]
     #: Of each dynamic axis.
     sizes: dict[str, int]
-
-
-def _sizes(inputs: Sequence[TensorSpec], feeds: Mapping[str, np.ndarray]) -> dict[str, int]:
-    return {name: feeds[spec.name].shape[axis] for spec in inputs for axis, name in spec.dynamic_axes.items()}
+    is_stress_case: bool
 
 
 def _fault(site: Site, guard: Guard, evidence: str) -> Fault:
@@ -147,16 +156,21 @@ def _approaching(site: Site, guard: Guard, usual: Mapping[str, int], seen: Seque
     return axes
 
 
+def _is_turned(site: Site, guard: Guard, call: _Seen) -> bool:
+    """A branch went the other way on that call."""
+    return guard.is_branch and not guard.reads_as(call.guards.get(site, guard))
+
+
 def examine(model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sample]) -> Frozen:
     """The first sample is the one that gets traced. The original need not take the others."""
     adapter, typical = loaders.load(model), npz.load(samples[0].inputs)
-    tracer, usual = Tracer(adapter, samples[0].inputs), _sizes(inputs, typical)
+    tracer, usual = Tracer(adapter, samples[0].inputs), axis_sizes(inputs, typical)
     suspects, seen = tracer.suspects(), []
     on_values: dict[Site, Fault] = {}
     on_sizes: dict[Site, Fault] = {}
     crossed: set[Site] = set()
     silent: set[Site] = set()
-    endless = []
+    endless, broken = [], {}
     for sample in samples[1:] if suspects else ():
         feeds = npz.load(sample.inputs)
         tensors = adapter.tensors(feeds)
@@ -167,12 +181,12 @@ def examine(model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sa
             continue
         except Exception:
             continue
-        seen.append(_Seen(other.guards, _sizes(inputs, feeds)))
+        seen.append(_Seen(other.guards, axis_sizes(inputs, feeds), bool(sample.stress)))
         changed = [site for site, guard in suspects.items() if not guard.reads_as(other.guards.get(site, guard))]
         if not changed or not all(bool(one.isfinite().all()) or not sample.stress for one in other.outputs):
             continue
         if not (error := tracer.error_on(tensors, other.outputs)):
-            crossed.update(changed)
+            crossed.update(changed if other.program() != tracer.usual.program() else ())
             continue
         site, sizes = changed[0], seen[-1].sizes
         at = ", ".join("x".join(map(str, feeds[spec.name].shape)) for spec in inputs if spec.dynamic_axes)
@@ -180,6 +194,7 @@ def examine(model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sa
         found = on_values if suspects[site].on_values or sizes == usual else on_sizes
         if site not in found or (site not in silent and error != _FAILS):  # a wrong answer says more than an error
             found[site] = _fault(site, suspects[site], f"{which} the trace {error}.")
+        broken[sample.expected] = site
         if error != _FAILS:
             silent.add(site)
     unproven, limits = [], {}
@@ -189,8 +204,10 @@ def examine(model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sa
         if guard.on_values:
             on_values[site] = _fault(site, guard, "With another value there the model computes something else.")
         elif axes := _approaching(site, guard, usual, seen):
-            largest = {name: max(call.sizes[name] for call in seen) for name in sorted(axes)}
+            safe = [one for one in seen if not (one.is_stress_case and _is_turned(site, guard, one))]
+            largest = {name: max(usual[name], *(call.sizes[name] for call in safe), 0) for name in sorted(axes)}
             tried = ", ".join(f"{name} {size}" for name, size in largest.items())
             unproven.append(_fault(site, guard, f"It is right up to {tried}.")._replace(kind="unproven-sizes"))
             limits.update(largest)
-    return Frozen(list(on_values.values()), list(on_sizes.values()), unproven, limits, endless)
+    shown_by = {call: {**on_sizes, **on_values}[site] for call, site in broken.items()}
+    return Frozen(list(on_values.values()), list(on_sizes.values()), unproven, limits, endless, shown_by)

@@ -5,7 +5,6 @@ A trace keeps what Python did with the value, and forgets where it came from.
 
 from __future__ import annotations
 
-import random
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,6 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from probes.api.faults import SourceLine
 from probes.backends.torch.adapter import FlatModule
+from probes.backends.torch.retry import name_of
+from probes.backends.torch.seeding import seed
 from probes.runtime import user_code
 
 _READS = (
@@ -36,7 +37,7 @@ _MEASURES = ("size", "shape", "numel", "nelement", "__len__")
 _SIZES = (*_MEASURES, *_SPLITS)
 _LIKE = ("new_zeros", "new_ones", "new_full", "new_empty", "zeros_like", "ones_like", "full_like", "empty_like")
 _SELECTS = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount", "nms")
-_DRAWS = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli", "multinomial", "normal")
+_RANDOM_OPS = ("rand", "randn", "randint", "randperm", "rand_like", "randn_like", "bernoulli", "multinomial", "normal")
 _COMPARES = ("gt", "ge", "lt", "le", "eq", "ne")
 #: Frames that only pass a call on to the mode.
 _RELAYS = ("torch.overrides", "torch._tensor")
@@ -87,11 +88,6 @@ class Endless(Exception):
     """The model's loop does not end on this call."""
 
 
-def _name(function: Any) -> str:
-    name = getattr(function, "__name__", "")
-    return getattr(function.__self__, "__name__", "") if name == "__get__" else name
-
-
 def _tensors(values: Any) -> list[torch.Tensor]:
     leaves = [part for leaf in tree_flatten(values)[0] for part in _parts(leaf)]
     return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
@@ -120,7 +116,7 @@ def _numbers_near(frame: FrameType) -> Iterator[float]:
                 yield number
 
 
-class _Recorder(TorchFunctionMode):
+class _GuardRecorder(TorchFunctionMode):
     """``substitutes`` has, by site, what Python is to get there in place of the real value."""
 
     def __init__(self, inputs: Sequence[torch.Tensor], substitutes: Mapping[Site, Any], most_calls: float) -> None:
@@ -132,7 +128,7 @@ class _Recorder(TorchFunctionMode):
         self._compared = WeakIdKeyDictionary()
 
     def _source(self, name: str, args: Any, given: Sequence[torch.Tensor]) -> Source:
-        found = Source.VALUES if name in _DRAWS else Source.NOTHING
+        found = Source.VALUES if name in _RANDOM_OPS else Source.NOTHING
         for tensor in given:
             found |= self._sources.get(tensor, Source.NOTHING)
         is_masked = name == "__getitem__" and any(one.dtype == torch.bool for one in _tensors(args[1:]))
@@ -167,34 +163,30 @@ class _Recorder(TorchFunctionMode):
         self.calls += 1
         if self.calls > self._most_calls:
             raise Endless
-        name, result = _name(function), function(*args, **(kwargs or {}))
+        name, result = name_of(function), function(*args, **(kwargs or {}))
         if not (source := self._source(name, args, _tensors((args, kwargs)))):
             return result
         self._pass_on(name, args, source, result)
-        builds = name in _BUILDS and isinstance(args[-1], (list, tuple)) and bool(_tensors(args[-1]))
+        data = (kwargs or {}).get("data", args[-1] if args else None)
+        builds = name in _BUILDS and isinstance(data, (list, tuple)) and bool(_tensors(data))
         if not ((builds or name in (*_READS, "__len__", *_SPLITS)) and user_code.is_own(frame := _caller())):
             return result
         value = len(result) if name in _SPLITS else result.numpy(force=True) if builds else result
-        site = self._note(frame, name, source, args[0], value)
+        site = self._note(frame, name, source, args[0] if args else data, value)
         if site not in self._substitutes:
             return result
         other = self._substitutes[site](value)
         return torch.tensor(other, dtype=result.dtype, device=result.device) if builds else other
 
 
-def seed(number: int = 0) -> None:
-    for seed_one in (torch.default_generator.manual_seed, np.random.seed, random.seed):
-        seed_one(number)
-
-
 class _Recorded(torch.nn.Module):
     def __init__(self, module: FlatModule, substitutes: Mapping[Site, Any], most_calls: float) -> None:
         super().__init__()
         self.module, self._options = module, (substitutes, most_calls)
-        self.runs: list[tuple[_Recorder, tuple[torch.Tensor, ...]]] = []
+        self.runs: list[tuple[_GuardRecorder, tuple[torch.Tensor, ...]]] = []
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _Recorder(tensors, *self._options) as recorder:
+        with _GuardRecorder(tensors, *self._options) as recorder:
             outputs = tuple(self.module.named(*tensors).values())
         self.runs.append((recorder, outputs))
         return outputs
@@ -228,7 +220,7 @@ def trace(
 ) -> Trace:
     """Raises what the model raises, and ``Endless`` after ``most_calls`` torch functions."""
     recorded = _Recorded(module, substitutes or {}, most_calls)
-    seed()
+    seed(tensors=tensors)
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         traced = torch.jit.trace(recorded, tuple(tensor.clone() for tensor in tensors), check_trace=False)

@@ -13,24 +13,23 @@ from torch.utils.weak import WeakIdKeyDictionary
 from probes.api.behaviour import Intermediates
 from probes.api.errors import stage
 from probes.api.models import ModelSpec
-from probes.backends.torch import guards, loaders
+from probes.backends.torch import loaders
 from probes.backends.torch.adapter import FlatModule
 from probes.backends.torch.module_tracker import ModuleTracker
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.retry import name_of, tensors_in
+from probes.backends.torch.seeding import seed
 from probes.runtime import npz, user_code
 from probes.runtime.divergence import Recording
 
 
-class _Recorder(TorchFunctionMode):
+class _ValueRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.recording, self.tracker, self.positions = Recording(), ModuleTracker(), WeakIdKeyDictionary()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), name_of(function)
-        if name == "__get__":
-            name = function.__self__.__name__
         parents = [self.positions[one] for one in tensors_in((args, kwargs)) if one in self.positions]
         where = user_code.own_lines(sys._getframe(1))
         for tensor in tensors_in(args[:1] if name == "__setitem__" else result):
@@ -43,8 +42,8 @@ class _Recorder(TorchFunctionMode):
 
 
 def record(module: FlatModule, tensors: Sequence[torch.Tensor]) -> Recording:
-    recorder = _Recorder()
-    guards.seed()
+    recorder = _ValueRecorder()
+    seed(tensors=tensors)
     with torch.no_grad(), recorder.tracker.following(module), recorder:
         outputs = module.named(*tensors)
     recorder.recording.outputs = {

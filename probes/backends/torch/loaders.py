@@ -9,14 +9,15 @@ import torch
 from probes.api.errors import BackendError, stage
 from probes.api.models import ExportedProgram, HubModel, LiveModel, ModelFunction, ModelSpec
 from probes.api.outcome import Status
-from probes.backends.torch import guards, hub_inputs, live, pipelines
+from probes.backends.torch import hub_inputs, live, pipelines
 from probes.backends.torch.adapter import ModuleAdapter, adapter_of, from_example, training_modules
+from probes.backends.torch.seeding import seed
 from probes.runtime import user_code
 
 
 def _from_function(model: ModelFunction) -> ModuleAdapter:
     """Seeded, so that a model with random weights is the same one in every worker."""
-    guards.seed()
+    seed()
     made, last_line = user_code.call(model.place, model.function)
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
         why = f"it must return (module, example_inputs), and returned a {type(made).__name__}"

@@ -27,7 +27,7 @@ class TorchScriptExport(Recipe):
     tool = "torch"
     title = "ONNX"
     rank = 0
-    freezes_sizes = freezes_values = True
+    runs_on_example = traces = True
 
     def describe(self) -> str:
         return "through ONNX"
@@ -46,7 +46,7 @@ class ScriptedExport(TorchScriptExport):
     """``torch.jit.script`` compiles the model's code, so that its branches and loops reach the graph."""
 
     rank = 3
-    freezes_sizes = freezes_values = False
+    runs_on_example = traces = False
 
     def describe(self) -> str:
         return "through ONNX (scripted)"
@@ -63,7 +63,7 @@ class ScriptedExport(TorchScriptExport):
 class DynamoExport(TorchScriptExport):
     packages = ("onnxscript",)
     rank = 2
-    freezes_values = False
+    traces = False
 
     def describe(self) -> str:
         return "through ONNX (dynamo)"
@@ -88,7 +88,7 @@ class DynamoExport(TorchScriptExport):
 class SaveTrace(Recipe):
     takes, gives = MODULE, Format("saved torch")
     tool = title = "torch"
-    freezes_sizes = freezes_values = True
+    runs_on_example = traces = True
     device: str = "cpu"
     dtype: str = "float32"
 
@@ -102,7 +102,7 @@ class SaveTrace(Recipe):
 
 
 class SaveProgram(SaveTrace):
-    freezes_values = False
+    traces = False
 
     def describe(self) -> str:
         return "saved with torch.export"

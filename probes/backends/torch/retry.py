@@ -32,7 +32,9 @@ _SMALL_INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32"
 
 
 def name_of(op: Any) -> str:
-    return str(getattr(getattr(op, "overloadpacket", op), "__name__", op))
+    """Of an op, a function, or a property such as ``shape``."""
+    name = str(getattr(getattr(op, "overloadpacket", op), "__name__", op))
+    return str(getattr(op.__self__, "__name__", name)) if name == "__get__" else name
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

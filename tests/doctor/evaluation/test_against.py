@@ -31,7 +31,7 @@ def test_scores_that_collapse_beside_pixels_are_found_and_placed(run, model, nor
     assert said.code == 1
     assert said["paths"][0]["snr_db"] > 30
     assert "at 4 along axis -1" in said.finding("inaccurate")["cause"]
-    assert said.blamed["inaccurate"] <= {"both", "q", "y"}
+    assert said.blamed["inaccurate"] in ({"q"}, {"y"})
     assert run("check", original, "--against", original, *ORT).code == 0
 
 
@@ -64,3 +64,13 @@ def test_a_result_folder_is_held_against_its_original(run, model, normal, tmp_pa
 def test_an_original_that_takes_other_inputs_is_refused(refused, model, inputs, words):
     original = model("g (float[n, 8] x) => (float[n, 8] y) { y = Neg(x) }", name="original.onnx")
     assert words in refused("check", model(f"g ({inputs}) => (float[n, m] y) {{ y = Neg(x) }}"), "--against", original)
+
+
+def test_wrong_weights_are_not_blamed_on_a_branch_and_an_unreached_one_is_no_silent_tick(run, torch_model, tmp_path):
+    lines = "if x.sum() == 12345:", "    x = x * 2"
+    name = torch_model(*lines, "return self.linear(x)")
+    path = exported(name, tmp_path / "model.onnx")
+    said = run("check", path, "--against", name, *ORT)
+    assert (said.code, said.lines("not-examined")) == (0, [1])
+    said = run("check", path, "--against", torch_model(*lines, "return -self.linear(x)"), *ORT)
+    assert (said.code, said.lines("inaccurate")) == (1, [3])

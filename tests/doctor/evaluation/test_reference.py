@@ -24,7 +24,7 @@ def test_a_model_that_keeps_state_gets_no_result(run, torch_model, tmp_path):
     model = torch_model("self.linear.bias.data += 1", "self.seen = x", "return self.linear(x)")
     said = run("optimize", model, *ORT, "-o", tmp_path / "out")
     assert (said.code, (tmp_path / "out").exists()) == (1, False)
-    assert said.lines("keeps-state")
+    assert said.lines("keeps-state") == [1]
 
 
 @pytest.mark.parametrize(("body", "expected"), [("F.dropout(x, 0.5, self.training)", ["training-mode"]), ("-x", [])])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from probes.api.trials import PERFECT
+from probes.runtime import npz
 from probes.runtime.fidelity import measure
 
 
@@ -61,3 +62,15 @@ def test_an_output_is_empty_only_if_it_is_on_every_call():
     nothing, boxes = ({}, {"y": np.ones((0, 4))}, {"y": np.ones((0, 4))}), ({}, {"y": np.eye(4)}, {"y": np.eye(4)})
     assert list(measure([nothing, nothing]).empty) == ["y"]
     assert (list(measure([nothing, boxes]).empty), measure([nothing, boxes]).snr_db) == ([], PERFECT)
+
+
+@pytest.mark.parametrize("filler", [-1e4, -1e9, -np.inf])
+@pytest.mark.parametrize("name", ["logits", "scores"])
+def test_masked_values_hide_no_error_in_the_others(name, filler):
+    true, other = np.where(np.tri(8), np.random.default_rng(0).standard_normal((2, 8, 8)), filler)
+    assert measure([({}, {name: true}, {name: other})]).weakest_call.snr_db < 10
+    assert measure([({}, {name: true}, {name: true * 1.0001})]).weakest_call.snr_db > 70
+
+
+def test_a_sequence_with_more_items_differs():
+    assert measure([({}, npz.flat({"y": [np.ones(2)]}), npz.flat({"y": [np.ones(2)] * 2}))]).equal == 0

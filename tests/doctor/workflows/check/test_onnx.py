@@ -314,7 +314,7 @@ def test_an_output_that_is_a_list_of_maps_is_compared(check, model):
     assert (said.code, said["findings"]) == (0, [])
 
 
-def test_an_optional_input_is_left_out(check, model):
+def test_an_optional_input_is_given(check, model):
     text = """g (float[n] x, optional(float[n]) more) => (float[n] y, bool has) {
         y = Neg(x)  has = OptionalHasElement(more)
     }"""
