@@ -161,6 +161,18 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
         "",
     ),
     "inaccurate": Entry("{target} changes the model's results", "", "Take another path, or a wider dtype."),
+    "differs-from-original": Entry(
+        "The model differs from its original",
+        "",
+        "Convert it again. If it is quantized, calibrate it on real inputs, or keep that place in float.",
+        id="inaccurate",
+    ),
+    "wrong-in-a-corner": Entry(
+        "{target} gives other results on a kind of input that yours do not have",
+        "",
+        "A folder from `doctor optimize` refuses such inputs. If you need them, give one with --inputs.",
+        severity=Severity.INFO,
+    ),
     "nothing-compared": Entry(
         "Nothing shows that the results are right",
         "",

@@ -18,7 +18,7 @@ from probes.api.outcome import Cell
 _EXAMPLES = 3
 _ORDER = list({**GRAPH_FAULTS, **MODULE_FAULTS})
 _MAY_COME_FROM_INPUTS = ("run-failure", "frozen-size", "not-finite", "inaccurate", "nothing-compared")
-_IN_OUR_WORDS = ("frozen-branch", "frozen-value", "unproven-sizes", "inaccurate")
+_IN_OUR_WORDS = ("frozen-branch", "frozen-value", "unproven-sizes", "inaccurate", "differs-from-original")
 
 
 def _is_from_a_pass(fault: Fault) -> bool:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 from matrix.errors import UsageError
-from probes.api.trials import PERFECT, Fidelity, Sample, Trial, Weakest
+from probes.api.behaviour import TRACE_DB
+from probes.api.trials import PERFECT, Corner, Fidelity, Sample, Trial, Weakest
 
 if TYPE_CHECKING:
     from doctor.models.model import Model
@@ -116,6 +118,8 @@ class Criteria:
     promised_db: float | None = None
     #: Also reject it if it is much worse at other input sizes than at the one that it was converted with.
     same_at_every_size: bool = False
+    #: The ``expected`` of each call on which a trace is wrong, however slightly. An export must not share that error.
+    frozen_calls: tuple[str, ...] = ()
 
     @property
     def early_stop_db(self) -> float:
@@ -132,7 +136,7 @@ class Criteria:
         if self.promised_db is not None:
             return -PERFECT
         if exact:
-            return EXACT_DB
+            return TRACE_DB if sample.expected in self.frozen_calls else EXACT_DB
         if target.quantization or target.dtype == "int8":
             return gate.snr_db - _QUANTIZED_EDGE_SLACK_DB
         least = min(gate.snr_db, (gate.snr_db if sample.stress else usual.judged_db) - _CALL_SLACK_DB)
@@ -160,15 +164,22 @@ class Criteria:
         gate = self._gate_for(exact, trial.placement.replayed)
         if reason := self._miss_on_samples(exact, gate, found):
             return Miss(reason, trial.compared[found.weakest_call.call], _to_blame(found, gate.snr_db), gate.snr_db)
+        return next((miss for miss in self._edge_misses(original, target, trial) if not miss.sample.corner), None)
+
+    def corners_missed(self, original: Model, target: Target, trial: Trial) -> list[Corner]:
+        return [miss.sample.corner for miss in self._edge_misses(original, target, trial) if miss.sample.corner]
+
+    def _edge_misses(self, original: Model, target: Target, trial: Trial) -> Iterator[Miss]:
+        exact = is_exact(original, target)
+        gate = self._gate_for(exact, trial.placement.replayed)
         for sample, edge in trial.edge_cases:
-            least = self._least_on_edge_case(target, exact, gate, found, sample)
+            least = self._least_on_edge_case(target, exact, gate, trial.fidelity or edge, sample)
             which = sample.stress or ("at another size" if sample.resized else "with padding on the left")
             weakest = min(edge.weakest_call, edge.weakest_part) if exact else edge.weakest_call
             if edge.mismatch or weakest.snr_db < least:
-                return Miss(f"{which}, {weakest.describe()}", sample, weakest.output, least)
-            if exact and edge.equal is not None and edge.equal < _EXACT_EQUAL:
-                return Miss(f"{which}, {_unequal(edge)}", sample, edge.least_equal, least)
-        return None
+                yield Miss(f"{which}, {weakest.describe()}", sample, weakest.output, least)
+            elif exact and edge.equal is not None and edge.equal < _EXACT_EQUAL:
+                yield Miss(f"{which}, {_unequal(edge)}", sample, edge.least_equal, least)
 
     def unproven(self, original: Model, target: Target, trial: Trial) -> str:
         """Why a trial with no miss is still no pass, or nothing."""

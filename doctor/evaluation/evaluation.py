@@ -21,7 +21,7 @@ from probes.api.faults import Fault
 from probes.api.models import Quantization, Target, TensorSpec
 from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
 from probes.api.recipes import Recipe
-from probes.api.trials import PERFECT, Fidelity
+from probes.api.trials import PERFECT, Corner, Fidelity
 from probes.backends import BACKENDS
 
 
@@ -83,6 +83,8 @@ class Evaluation:
     may_need_fixed_axes: bool = False
     #: The dynamic axes that were given up for it.
     fixed_axes: Sequence[str] = ()
+    #: The inputs on which it is wrong, and which its folder does not take.
+    refuses: Sequence[Corner] = ()
     runs_as: str | None = None
     timing: Timing | None = None
     #: Of the files that were built, in bytes.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from doctor.evaluation import culprits, float16
@@ -16,15 +18,16 @@ from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials, compare
 from doctor.models.dataset import Dataset
 from doctor.models.model import Model
-from doctor.wording import gist, title_of
+from doctor.wording import gist, listed, title_of
 from matrix.executor import Isolation
 from matrix.session import Session
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import RunnerConfig, Target, TensorSpec
 from probes.api.outcome import Status
-from probes.api.trials import Sample, Trial
+from probes.api.trials import Corner, Sample, Trial
 from probes.backends import BACKENDS
+from probes.runtime.standalone import CORNERS
 
 
 @dataclass(eq=False)
@@ -38,6 +41,8 @@ class Evaluator:
     reference: Reference
     #: What stopped some candidate, and is worth a warning even if another one works.
     caveats: list[Fault] = field(default_factory=list)
+    #: By runtime: where a form of the model is wrong. A quantized form is not tried there, and inherits them.
+    corners: dict[str, set[Corner]] = field(default_factory=lambda: defaultdict(set))
 
     @classmethod
     def of(
@@ -131,7 +136,13 @@ class Evaluator:
         config = self.trials.config(model, target, candidate.for_usual_size, candidate.disabled_passes)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
             return self._simulate_float16(evaluation, config, criteria)
-        evaluation.run = self.trials.run_once(self.trials.request(config, model, target, criteria), model, time_to_beat)
+        request = self.trials.request(config, model, target, criteria)
+        evaluation.run = run = self.trials.run_once(request, model, time_to_beat)
+        corners = {sample.corner for sample in request.edge_cases if sample.corner}
+        if corners and run.error and run.error.status is Status.CRASHED:
+            request = request._replace(edge_cases=[sample for sample in request.edge_cases if not sample.corner])
+            evaluation.run = self.trials.submit(self.trials.timed(request, time_to_beat), model.isolation)
+            self.corners[config.runtime] |= set() if evaluation.run.error else corners
         return self._judged(evaluation, criteria)
 
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
@@ -159,12 +170,15 @@ class Evaluator:
         evaluation.run = Run(config, Trial(fidelity=compare(few, outputs, criteria.logits), compared=few))
         return self._judged(evaluation, criteria)
 
+    def _frozen_calls(self, candidate: Candidate) -> Mapping[str, Fault]:
+        may_be_frozen = self.is_by_another_tool or any(recipe.runs_on_example for recipe in candidate.recipes)
+        return self.reference.frozen.shown_by if may_be_frozen else {}
+
     def _failed_on(self, evaluation: Evaluation, sample: Sample | None) -> list[Fault]:
         """The user's lines that explain a failure on this sample, if some do."""
         is_resized = bool(sample and sample.resized)
         evaluation.may_need_fixed_axes = is_resized or (sample is not None and sample != self.dataset.samples[0])
-        may_be_frozen = self.is_by_another_tool or any(one.runs_on_example for one in evaluation.candidate.recipes)
-        fault = self.reference.frozen.shown_by.get(sample.expected) if sample and may_be_frozen else None
+        fault = self._frozen_calls(evaluation.candidate).get(sample.expected) if sample else None
         return [fault] if fault else []
 
     def _missed(self, evaluation: Evaluation, miss: Miss) -> Evaluation:
@@ -199,10 +213,16 @@ class Evaluator:
         overflows = [Fault("float16-overflow", label=name) for name in trial.placement.overflows]
         if hazards := overflows or self.hazards.of(model, target):
             return evaluation.fail(Status.WRONG, hazards)
+        criteria = replace(criteria, frozen_calls=tuple(self._frozen_calls(evaluation.candidate)))
         if miss := criteria.miss(self.model, target, trial):
             return self._missed(evaluation, miss)
         if reason := criteria.unproven(self.model, target, trial):
             return evaluation.fail(Status.SKIPPED, [Fault("nothing-compared", f"In {target.dtype}: {reason}.")], reason)
+        corners = self.corners[run.config.runtime]
+        corners.update(criteria.corners_missed(self.model, target, trial))
+        evaluation.refuses = sorted(corners)
+        if cases := [f"{one.input} has {CORNERS[one.kind]}" for one in evaluation.refuses]:
+            evaluation.warnings.append(Fault("wrong-in-a-corner", f"Where {listed(cases, 'or')}.", target=title))
         evaluation.status = Status.UNVERIFIED if replayed else Status.EMULATED if evaluation.runs_as else Status.OK
         return evaluation
 

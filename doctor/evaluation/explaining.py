@@ -81,12 +81,18 @@ def explain(evaluator: Evaluator, evaluation: Evaluation) -> Evaluation:
     return evaluation
 
 
+def _of_the_file(fault: Fault) -> Fault:
+    return fault._replace(kind="differs-from-original", target="") if fault.kind == "inaccurate" else fault
+
+
 def findings(
     evaluator: Evaluator, met: Sequence[tuple[Evaluation, Path]], severity: Severity = Severity.ERROR, repair: str = ""
 ) -> list[Finding]:
     """Faults and warnings in words. ``met`` has each evaluation with its row, and ``repair`` is a command."""
     synthetic = evaluator.dataset.origin is Origin.SYNTHETIC
     faults = [(fault, path) for one, path in met for fault in one.faults]
+    if evaluator.is_by_another_tool and not any(one.is_right for one, _ in met):  # then no runtime is to blame
+        faults = [(_of_the_file(fault), path) for fault, path in faults]
     warnings: list[tuple[Fault, Path | None]] = [(fault, path) for one, path in met for fault in one.warnings]
     if severity is not Severity.ERROR:  # another path was proven, and this one's row says that it was not
         faults = [(fault, path) for fault, path in faults if fault.kind != "nothing-compared"]

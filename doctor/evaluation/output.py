@@ -94,6 +94,7 @@ class OutputFolder:
             "settings": run.config.settings,
             "inputs": inputs,
             "limits": dict(model.limits),
+            "refuses": [corner._asdict() for corner in evaluation.refuses],
             "outputs": model.outputs,
             "logits": evaluator.criteria.logits,
         }

@@ -20,8 +20,9 @@ from doctor.wording import count
 from matrix.errors import UsageError
 from matrix.session import Session
 from probes.api.models import Target, TensorSpec, axis_sizes
-from probes.api.trials import Sample
+from probes.api.trials import Corner, Sample
 from probes.runtime import npz
+from probes.runtime.standalone import is_corner
 
 MOST_INPUTS = 128
 _FEWEST_TO_SPLIT, _MOST_FOR_CALIBRATION, _SYNTHETIC_SAMPLES = 8, 32, 8
@@ -83,10 +84,15 @@ class Dataset:
             example = npz.load(model.example)
             if all(spec.fits(example[spec.name].shape) for spec in model.inputs):
                 cases.append(stress.Case(example, "on the model's own example"))
-        for call, description, resized, extreme in cases:
-            sample = self.new_sample(call)
-            found.append(sample._replace(stress=description, resized=resized, extreme=extreme, optional=True))
+        for call, description, resized, extreme, corner in cases:
+            sample = self.new_sample(call)._replace(stress=description, resized=resized, extreme=extreme, optional=True)
+            found.append(sample._replace(corner=corner if corner and not self._has(corner) else None))
         return replace(self, stress_cases=found)
+
+    def _has(self, corner: Corner) -> bool:
+        """What the user gives is no corner for them."""
+        calls = (npz.load(sample.inputs) for sample in self.everything)
+        return any(is_corner(call[corner.input], corner.kind, corner.real) for call in calls if corner.input in call)
 
     def stress_for(self, model: Model, target: Target) -> list[Sample]:
         """A result that is quantized here is fitted to real inputs, and its float model has met these.

@@ -115,7 +115,7 @@ def reader(session: Session, failure: str, spec: ModelSpec | None = None) -> Ite
         yield session.executor(backend.name, "Reading", isolation)
     except BackendError as error:
         for module, package in _OPTIONAL_PACKAGES.items():
-            if f"No module named '{module}'" in error.message:
+            if f"No module named '{module}'" in error.message or f"requires the {module} library" in error.message:
                 command = pip(session.environment, f"install {package}")
                 raise UsageError(f"{failure}: that needs {package}. Add it with: {command}") from None
         if error.stage == "convert":
@@ -138,6 +138,14 @@ def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = 
     with reader(session, f"cannot load {name}", spec) as executor:
         signature = executor.run(reference_backend(spec.format).signature, spec, example, every_axis)
     return Model(name, spec, *signature, example=example if os.path.exists(example) else "")
+
+
+def open_original(session: Session, name: str, spec: ModelSpec) -> Model:
+    """For a model that is not itself on trial, so that its being unreadable is no verdict."""
+    try:
+        return open_model(session, name, spec)
+    except UnreadableModel as error:
+        raise UsageError(f"cannot load {name}: {gist(str(error), 400)}") from None
 
 
 def networks(session: Session, name: str, spec: ModelSpec) -> dict[str, HubModel]:

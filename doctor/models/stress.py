@@ -13,6 +13,7 @@ from doctor.models import synthetic
 from doctor.models.edge_cases import Feeds
 from doctor.models.model import Model
 from probes.api.models import BATCH
+from probes.api.trials import Corner
 
 #: A call of more values than this is slow even in a small model.
 _SMALL_CALL = 200_000
@@ -21,9 +22,10 @@ _LONGEST, _LONGEST_NEAR_A_THRESHOLD = 1031, 4200
 #: An axis of this length is sound, which is cut into frames before anything attends to it.
 _SOUND = 4000
 _MANY_TIMES = 8
+_ROOM_FOR_WINDOWS = 32
 _LOUD, _QUIET = 100.0, 1e-3
 #: An integer input with no more values than this is a count, a length or a mode.
-_FEW_INTEGERS, _LARGEST_COUNT = 4, 1000
+_FEW_INTEGERS, _LARGEST_COUNT, _LARGEST_THRESHOLD = 4, 1000, 1_000_001
 
 
 class Case(NamedTuple):
@@ -32,6 +34,7 @@ class Case(NamedTuple):
     description: str
     resized: bool = False
     extreme: bool = False
+    corner: Corner | None = None
 
 
 def _prime_above(number: int) -> int:
@@ -53,6 +56,8 @@ class _Generator:
         self._values = sum(values.size for values in call.values())
         self._is_small = model.is_small and self._values <= _SMALL_CALL
         self._thresholds = model.behaviour.thresholds or ()
+        nodes = model.graph.nodes.values() if model.graph else ()
+        self._has_windows = any("Pool" in node.op_type or "Conv" in node.op_type for node in nodes)
         self._masks = [name for name, values in call.items() if _is_mask(name, values)]
         plain = {name: values for name, values in call.items() if name not in self._masks and values.size}
         self._floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
@@ -93,8 +98,21 @@ class _Generator:
             return True
         return self._positions(shapes) <= max(most_positions, _A_LITTLE_MORE * usual)
 
+    def _smallest(self, axis: str) -> int:
+        """A runtime may take a window that is larger than its input, though the model's author never could."""
+        return min(self._size(axis), _ROOM_FOR_WINDOWS) if self._has_windows and self._axes[axis][0][1] else 1
+
+    def _varied(self, repeated: np.ndarray, usual: Sequence[int]) -> np.ndarray:
+        """Equal rows would hide a mix-up among them, and with no drift a mean would hide that some are left out."""
+        values = repeated * self._random.uniform(0.5, 1, repeated.shape)
+        for axis in (axis for axis, size in enumerate(values.shape) if size > 2 * usual[axis] and values.size):
+            values += np.linspace(0, repeated.std() / 2, values.shape[axis]).reshape(
+                -1, *[1] * (values.ndim - axis - 1)
+            )
+        return values.astype(repeated.dtype)
+
     def _resized(self, sizes: Mapping[str, int], but: str = "", most_positions: int = _LONGEST) -> Iterator[Case]:
-        """Floats are varied as they are repeated, since equal rows would hide a mix-up among them."""
+        sizes = {axis: size and max(size, self._smallest(axis)) for axis, size in sizes.items()}
         shapes = {name: list(values.shape) for name, values in self._call.items()}
         for axis, size in sizes.items():
             for name, position in self._axes[axis]:
@@ -111,9 +129,10 @@ class _Generator:
         for name, shape in changed.items():
             call[name] = synthetic.tiled(self._signal(name) if name in self._floats else call[name], shape)
             if name in self._floats:
-                call[name] = call[name] * self._random.uniform(0.5, 1, shape).astype(call[name].dtype)
+                call[name] = self._varied(call[name], self._call[name].shape)
         described = ", ".join(f"{name} {'x'.join(map(str, shape))}" for name, shape in list(changed.items())[:2])
-        yield Case(call, f"at {described}", resized=True)
+        empty = next((Corner(name, "empty") for name in changed if not call[name].size), None)
+        yield Case(call, f"at {described}", resized=True, corner=empty)
 
     def _large(self, axis: str) -> int:
         size = self._size(axis)
@@ -141,8 +160,7 @@ class _Generator:
             owners = [name for name, _ in places if name not in self._masks]
             if len(set(owners)) > 1 and self._model.has_guessed_axes:  # they may have had one size only by chance
                 yield from self._resized({axis: size + 3}, but=owners[-1])
-            if axis not in batches and len(places) < len(self._specs):  # a cache or a memory, beside the main input
-                yield from self._resized({axis: 0})
+            yield from self._resized({axis: 0})
         whole = [int(number) for number in self._thresholds if number == int(number) and number > 1]
         for size in sorted({near for number in whole for near in (number - 1, number, number + 1, 2 * number + 1)}):
             groups = [inner, *([axis] for axis in self._axes)] if self._is_small else [inner] * (size - 1 in whole)
@@ -151,10 +169,12 @@ class _Generator:
                     {**batches, **dict.fromkeys(group, size)}, most_positions=_LONGEST_NEAR_A_THRESHOLD
                 )
 
-    def _with(self, description: str, changes: Mapping[str, np.ndarray], extreme: bool = False) -> Case:
+    def _with(
+        self, description: str, changes: Mapping[str, np.ndarray], extreme: bool = False, corner: Corner | None = None
+    ) -> Case:
         with np.errstate(over="ignore"):
             typed = {name: np.asarray(values).astype(self._call[name].dtype) for name, values in changes.items()}
-        return Case({**self._call, **typed}, description, extreme=extreme)
+        return Case({**self._call, **typed}, description, extreme=extreme, corner=corner)
 
     def _magnitudes(self, names: Sequence[str]) -> Iterator[Case]:
         signals, which = {name: self._signal(name) for name in names}, " and ".join(names[:2])
@@ -182,8 +202,11 @@ class _Generator:
         shuffled = {name: self._random.permutation(one.ravel()).reshape(one.shape) for name, one in fresh.items()}
         if self._is_small:
             yield self._with("with other values", shuffled, extreme=True)
-            sparse = {name: np.where(self._random.random(one.shape) < 0.4, 0, one) for name, one in shuffled.items()}
-            yield self._with("with zeros among the values", sparse, extreme=True)
+            for number in (0, *self._thresholds):
+                mixed = {
+                    name: np.where(self._random.random(one.shape) < 0.4, number, one) for name, one in shuffled.items()
+                }
+                yield self._with(f"with {number:g} among the values", mixed, extreme=True)
         yield from self._magnitudes(self._floats)
         for name in self._floats[:4] if self._is_small and len(self._floats) > 1 else ():
             yield from self._magnitudes([name])
@@ -194,10 +217,11 @@ class _Generator:
             return
         wide = values.astype(np.int64)
         others = [wide - 1, wide + 1, wide // 2, 2 * wide + 1, wide * 0, wide * 0 + 1, wide * 0 + 2]
-        whole = [int(number) for number in self._thresholds if number == int(number)]
-        others += [wide * 0 + near for number in whole for near in (number, number + 1)]
-        for other in others if self._is_small else others[:2]:
-            if other.min() >= min(wide.min(), 0) and other.max() <= max(_LARGEST_COUNT, wide.max() + 1):
+        whole = [int(number) for number in self._thresholds if number == int(number) and number < _LARGEST_THRESHOLD]
+        near = [wide * 0 + other for number in whole for other in (number, number + 1, 3 * number + 1)]
+        usual = [other for other in others if other.max() <= max(_LARGEST_COUNT, wide.max() + 1)]
+        for other in [*usual, *near] if self._is_small else [*usual[:2], *near[2::3]]:
+            if other.min() >= min(wide.min(), 0):
                 yield self._with(f"with {name} = {other.tolist()}", {name: other})
 
     def _indices(self, name: str, values: np.ndarray) -> Iterator[Case]:
@@ -220,6 +244,11 @@ class _Generator:
                 yield from self._counts(name, values)
             if values.size > 1:
                 yield from self._indices(name, values)
+            if self._is_small and values.dtype.kind == "i" and self._model.has_guessed_axes:
+                yield self._with(f"with {name} negative", {name: -abs(values) - 1}, corner=Corner(name, "negative"))
+            if values.dtype.kind in "iu" and values.itemsize == 1:  # sums of bytes wrap round, and not in every runtime
+                whole = self._random.integers(0, np.iinfo(values.dtype).max, values.shape, endpoint=True)
+                yield self._with(f"with {name} over its whole range", {name: whole}, extreme=True)
 
     def masks(self) -> Iterator[Case]:
         """The first position is taken to be a real one, whichever value marks that."""
@@ -233,9 +262,15 @@ class _Generator:
             padding = others[0] if others.size else -1e4 if is_additive else not real
             padded.reshape(-1, values.shape[-1])[-1:, max(2 * values.shape[-1] // 3, 1) :] = padding
             yield self._with(f"with padding in {name}", {name: padded.copy()})
-            if self._is_small and name != "attention_mask":  # a tokenizer gives no text without a token
+            if (
+                self._is_small and name != "attention_mask" and np.isfinite(real)
+            ):  # a tokenizer gives no text without a token
                 padded.reshape(-1, values.shape[-1])[-1] = padding
-                yield self._with(f"with a row of {name} that is all padding", {name: padded}, extreme=True)
+                yield self._with(
+                    f"with a row of {name} that is all padding",
+                    {name: padded},
+                    corner=Corner(name, "all-padding", float(real)),
+                )
 
 
 def cases(call: Feeds, model: Model, pinned: Mapping[str, Sequence[int]]) -> Iterator[Case]:

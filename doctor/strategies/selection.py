@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from doctor.evaluation import explaining, ranking
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
@@ -178,22 +178,24 @@ class _Selection:
         emulated = f", which computes in {path.runs_as} here" if path.runs_as and path.runs_as not in ELSEWHERE else ""
         return f"{gain} with {ranking.describe(path)}{emulated}, {fidelity}"
 
-    def caveats(self, winner: Evaluation) -> list[Finding]:
+    def caveats(self, winner: Evaluation) -> Iterator[Finding]:
         timing = _timing(winner)
         if SaveCode() in winner.candidate.recipes:
             cause = "No export was right, so the folder runs your function again and gives it the measured weights."
             fix = "Keep the packages and data files that the function reads within its reach."
-            title = "The result builds the model with your own code"
-            return [Finding("needs-its-code", Severity.WARNING, title, cause, fix)]
+            yield Finding(
+                "needs-its-code", Severity.WARNING, "The result builds the model with your own code", cause, fix
+            )
+            return
         if timing.spread > _NOISY:
             title = f"The timings varied by {timing.spread:.0%} from round to round"
             cause = "Other programs were probably using the machine. That harms some runtimes far more than others."
-            return [Finding("noisy-timing", Severity.WARNING, title, cause, "Run it again on a quiet machine.")]
-        if self._by_size or self._is_original(winner) or timing.beats_original:
-            return []
-        cause = f"It has {timing.speedup:.2f}x the speed. The original's own path is ruled out, or cannot be saved."
-        title = "The result is no faster than the original"
-        return [Finding("no-gain", Severity.WARNING, title, cause, "Allow more paths.")]
+            yield Finding("noisy-timing", Severity.WARNING, title, cause, "Run it again on a quiet machine.")
+        if not (self._by_size or self._is_original(winner) or timing.beats_original):
+            cause = f"It has {timing.speedup:.2f}x the speed. The original's own path is ruled out, or cannot be saved."
+            yield Finding(
+                "no-gain", Severity.WARNING, "The result is no faster than the original", cause, "Allow more paths."
+            )
 
 
 def plan(problem: Problem) -> tuple[Planner, list[Plan]]:
@@ -214,9 +216,11 @@ def dry_run(planner: Planner, plans: Sequence[Plan]) -> ModelResult:
 
 
 def _sizes_refused(winner: Evaluation) -> list[str]:
-    if not (winner.fixed_axes and winner.model):
-        return []
+    assert winner.model
     takes = "; ".join(f"{spec.name} {spec.describe()}" for spec in winner.model.inputs)
+    if not winner.fixed_axes:
+        has_fixed_rows = any(spec.dims and 0 not in spec.dynamic_axes for spec in winner.model.inputs)
+        return [f"It takes {takes}, and refuses other sizes."] * (has_fixed_rows and winner.model.has_guessed_axes)
     kept = "Only the batch is dynamic" if winner.model.axes == [BATCH] else f"It fixes {listed(winner.fixed_axes)}"
     return [f"{kept}: no export was right at other sizes. It takes {takes}, and refuses the rest."]
 
@@ -232,7 +236,7 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
             evaluator, [(explaining.explain(evaluator, one), one.path()) for one in search.found]
         )
         return ModelResult("has no path that works and passes", paths, None, findings, cells)
-    findings = selection.caveats(winner) + explaining.findings(evaluator, [(winner, paths[0])])
+    findings = [*selection.caveats(winner), *explaining.findings(evaluator, [(winner, paths[0])])]
     shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.samples[0]).values())
     timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from probes.api.faults import Fault, FaultKind, SourceLine
 from probes.api.trials import Sample
 
+#: A trace runs the model's own kernels, so it is right only if it is this close.
+TRACE_DB = 60.0
+
 
 class Behaviour(NamedTuple):
     """How the original behaves on its typical call."""

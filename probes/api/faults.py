@@ -11,6 +11,7 @@ FaultKind = Literal[
     "crash",
     "custom-op",
     "device-mismatch",
+    "differs-from-original",
     "dropped-input",
     "dropped-output",
     "dtype-mismatch",
@@ -46,6 +47,7 @@ FaultKind = Literal[
     "tuning-bug",
     "unproven-sizes",
     "version-too-new",
+    "wrong-in-a-corner",
 ]
 
 

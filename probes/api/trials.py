@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from probes.api.models import RunnerConfig, Target
 
 #: In dB, it stands for no difference at all, which JSON could not hold as infinity. Its negative is for NaN.
 PERFECT = 300.0
+
+
+class Corner(NamedTuple):
+    """A kind of input that few users give. A result that is wrong on it may refuse it, and still pass."""
+
+    input: str
+    kind: Literal["empty", "negative", "all-padding"]
+    #: For a mask: the value that marks a real position.
+    real: float = 1.0
 
 
 class Sample(NamedTuple):
@@ -30,6 +39,7 @@ class Sample(NamedTuple):
     stress: str = ""
     #: Its values lie far outside the real ones, so only a path that gives up no precision is held to it.
     extreme: bool = False
+    corner: Corner | None = None
 
     @property
     def noise_floor_file(self) -> str:

@@ -20,6 +20,7 @@ from probes.runtime.fidelity import measure
 _MOST_VALUES = 4096
 #: These lose nothing, so what is wrong in their result was wrong before.
 _MOVES = {"reshape", "view", "flatten", "transpose", "permute", "squeeze", "unsqueeze", "identity", "contiguous"}
+_VIEWS = {*_MOVES, "getitem", "select", "narrow"}
 _RANDOM_PREFIXES = ("random", "rand", "bernoulli", "multinomial")
 
 
@@ -78,6 +79,9 @@ class _Partners:
         for tensor, values in zip(other.tensors, other.values):
             self._by_shape.setdefault(tuple(tensor.shape), []).append(values)
 
+    def has_shape(self, tensor: Intermediate) -> bool:
+        return tuple(tensor.shape) in self._by_shape
+
     def has(self, tensor: Intermediate, values: np.ndarray) -> bool:
         others = [one for one in self._by_shape.get(tuple(tensor.shape), ()) if one.shape == values.shape]
         if not others or values.dtype.kind != "f":
@@ -111,6 +115,9 @@ def first_difference(original: Recording, other: Recording, output: str, least_d
         if position in cleared or (is_paired[position] and _varies(original.values[position])):
             cleared.update(tensors[position].parents)
     suspects = [one for one in sorted(wrong - cleared) if not tensors[one].op.lower().startswith(_RANDOM_PREFIXES)]
+    # A view or a slice of which the other has no trace is only the way to the fault.
+    on_the_way = {one for one in suspects if tensors[one].op.lower() in _VIEWS and not partners.has_shape(tensors[one])}
+    suspects = [one for one in suspects if one not in on_the_way] or suspects
     first = next((one for one in suspects if _varies(original.values[one])), suspects[0] if suspects else None)
     while first is not None and tensors[first].op.lower() in _MOVES and tensors[first].parents:
         first = tensors[first].parents[0]

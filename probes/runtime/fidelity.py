@@ -8,6 +8,7 @@ and integers by how many are equal.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ _FIRST_FEW = 4
 _QUIETEST_CALL = 1e-7
 #: Logits whose own noise has more than this share of their power are compared as they are.
 _STEADY_LOGITS = 1e-6
-#: Among this many integers, nine tenths of them zero, the zeros that stay zero do not count.
+#: Among this many integers, nine tenths of them one value, those that keep that value do not count.
 _SPARSE_SIZE = 100
 #: A logit this far under the largest has no probability left.
 _NO_CHANCE = 30.0
@@ -116,6 +117,8 @@ class _Tally:
         self._output, self._is_logits = output, is_logits
         self._floats: list[_Call] = []
         self._integers: list[_Call] = []
+        self._common: Counter[object] = Counter()
+        self._common_kept: Counter[object] = Counter()
         self._channels = Channels()
         self._agreeing = self._decided = 0
         self._mismatch: Weakest | None = None
@@ -126,10 +129,15 @@ class _Tally:
         return sum(call.signal for call in self._floats) / max(sum(call.size for call in self._floats), 1)
 
     def _add_integers(self, number: int, true: np.ndarray, other: np.ndarray, floor: np.ndarray) -> None:
-        counted = true.size
-        if true.dtype.kind in "iub" and counted >= _SPARSE_SIZE and np.count_nonzero(true) < counted / 10:
-            counted = max(int(np.count_nonzero((true != 0) | (other != 0))), 1)
-        self._integers.append(_Call(number, counted, counted, float(np.sum(true != other)), float(floor.sum())))
+        self._integers.append(_Call(number, true.size, true.size, float(np.sum(true != other)), float(floor.sum())))
+        middle = np.sort(true, axis=None)[true.size // 2].item()
+        self._common[middle] += int(np.sum(true == middle))
+        self._common_kept[middle] += int(np.sum((true == middle) & (other == middle)))
+
+    def _counted_integers(self) -> float:
+        """Rare hits would hide among the values that stand for none."""
+        total, (value, times) = sum(call.size for call in self._integers), self._common.most_common(1)[0]
+        return max(total - self._common_kept[value], 1) if total >= _SPARSE_SIZE and times > 0.9 * total else total
 
     def _add_logits(self, number: int, true: np.ndarray, other: np.ndarray) -> None:
         raw_db = _before_softmax(true, other)
@@ -214,7 +222,7 @@ class _Tally:
             calls=len(calls),
             first_db=decibels(calls[0].signal, calls[0].noise) if self._floats else PERFECT,
             excused_db=(decibels(signal, beyond_floor) if self._floats else PERFECT) - snr_db,
-            equal=1 - beyond_floor / signal if self._integers else None,
+            equal=1 - beyond_floor / self._counted_integers() if self._integers else None,
             weakest_call=self._weakest_call(usual_power or self.power),
             weakest_part=self._weakest_part(),
             empty=() if calls else (self._output,),

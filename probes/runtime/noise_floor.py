@@ -23,10 +23,15 @@ _NUDGE_MARGIN = 100.0
 _MARGIN, _WIDEST_MARGIN = 2.0, 100.0
 
 
+def _markers(values: np.ndarray) -> np.ndarray:
+    kinds, times = np.unique(values, return_counts=True)
+    return np.isin(values, kinds[(times > max(values.size / 5, 1)) & (times < values.size)])
+
+
 def nudged(inputs: Mapping[str, np.ndarray], usual: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
     """With each float off by a millionth of itself and of the ``usual`` call's values. None if there is no float.
 
-    A zero among other values is exact in every runtime, and stays.
+    A marker among other values, such as 0 or -999, is exact in every runtime, and stays.
     """
     random, found = np.random.default_rng(0), {}
     for name, values in inputs.items():
@@ -34,7 +39,7 @@ def nudged(inputs: Mapping[str, np.ndarray], usual: Mapping[str, np.ndarray]) ->
             like = usual.get(name, values)
             scale = np.abs(values) + (np.abs(like[np.isfinite(like)]).mean() if np.isfinite(like).any() else 0)
             step = _NUDGE * np.nan_to_num(scale, posinf=0) * random.uniform(-1, 1, values.shape)
-            found[name] = np.asarray(values + step * ((values != 0) | (not values.any())), values.dtype)
+            found[name] = np.asarray(np.where(_markers(values), values, values + step), values.dtype)
     return {**inputs, **found} if found else None
 
 

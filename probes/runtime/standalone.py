@@ -47,11 +47,31 @@ def _within_sizes(arrays: dict[str, np.ndarray], manifest: dict[str, Any]) -> di
     return arrays
 
 
+CORNERS = {"empty": "no values", "negative": "a negative value", "all-padding": "a row that is all padding"}
+
+
+def is_corner(values: np.ndarray, kind: str, real: float) -> bool:
+    if kind == "all-padding":
+        return not (values == real).any(-1).all()
+    return bool((values < 0).any()) if kind == "negative" else not values.size
+
+
+def _without_corners(arrays: dict[str, np.ndarray], manifest: dict[str, Any]) -> dict[str, np.ndarray]:
+    for corner in manifest.get("refuses", ()):
+        if corner["input"] in arrays and is_corner(arrays[corner["input"]], corner["kind"], corner["real"]):
+            raise ValueError(f"{corner['input']} has {CORNERS[corner['kind']]}, for which this result is wrong")
+    return arrays
+
+
 def open_folder(folder: str, runner_class: Callable[..., Any]) -> Callable[..., dict[str, np.ndarray]]:
     with open(os.path.join(folder, "manifest.json"), "rb") as file:
         manifest = json.load(file)
     runner = runner_class(os.path.join(folder, manifest["model"]), manifest["settings"], manifest["outputs"])
-    return lambda **inputs: runner(_within_sizes(_as_taken(inputs, manifest["inputs"]), manifest))
+
+    def model(**inputs: Any) -> dict[str, np.ndarray]:
+        return runner(_without_corners(_within_sizes(_as_taken(inputs, manifest["inputs"]), manifest), manifest))
+
+    return model
 
 
 def main(model: Callable[..., dict[str, np.ndarray]]) -> None:

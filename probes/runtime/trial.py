@@ -96,14 +96,12 @@ class _TrialRunner:
 
     def _comparisons(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[tuple[Sample, Comparison]]:
         for sample in samples:
-            feeds = npz.load(sample.inputs)
             try:
-                outputs = npz.flat(self._call(feeds))
+                outputs = npz.flat(self._call(npz.load(sample.inputs)))
             except BackendError as error:
                 if error.spoils_process:
                     raise
-                may_refuse = sample.stress and not all(values.size for values in feeds.values())
-                if not (may_refuse or (sample.optional and self._request.records)):
+                if not (sample.corner or (sample.optional and self._request.records)):
                     self._failures.append((sample, error.message))
                 continue
             self._ran.append(sample)

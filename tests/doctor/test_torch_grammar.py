@@ -37,6 +37,7 @@ HEALTHY = (
 FAULTS = (
     "if x.shape[1] % {multiple}:\n    x = F.pad(x, (0, 0, 0, {multiple} - x.shape[1] % {multiple}))",
     "if x.shape[1] > {size}:\n    x = x[:, : {size}]",
+    "if x.shape[1] > {size}:\n    x = x[:, : {size}]\nx = (x + 3).mean(1, keepdim=True)",
     "if x.shape[0] == 1:\n    x = x * 2",
     "if x.abs().max() > {level} * 50:\n    x = x / x.abs().max()",
     "if x.abs().mean() < {level} / 500:\n    x = x + 1",

@@ -13,7 +13,7 @@ from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import load_dataset, shapes_of
-from doctor.models.model import Model, UnreadableModel, networks, open_model
+from doctor.models.model import Model, UnreadableModel, networks, open_model, open_original
 from doctor.models.readers import Inputs
 from doctor.report import Path, Severity
 from doctor.strategies.routes import RouteSearch
@@ -77,7 +77,7 @@ def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evalu
 
 def _evaluator(session: Session, model: Model, inputs: Inputs, request: CheckRequest) -> Evaluator:
     if request.against:
-        return evaluator_against(session, model, open_model(session, *request.against), inputs, request.criteria)
+        return evaluator_against(session, model, open_original(session, *request.against), inputs, request.criteria)
     several = sum(map(request.filters.admit, BACKENDS)) > 1
     return Evaluator.of(
         session, model, load_dataset(session, model, inputs), request.criteria, turns=1 if several else 0

@@ -13,7 +13,7 @@ from doctor.evaluation.manifest import StoredModel
 from doctor.evaluation.reference import Reference
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import Dataset, Origin, load_dataset
-from doctor.models.model import Model, open_model
+from doctor.models.model import Model, open_original
 from doctor.models.readers import Inputs
 from doctor.report import Severity
 from doctor.wording import count, gist
@@ -44,7 +44,7 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
     model = Model(folder, stored.config.model, stored.inputs, stored.config.outputs, stored.target.dtype)
     criteria = Criteria(DEFAULT._replace(snr_db=stored.gate_db or DEFAULT.snr_db), stored.logits)
     if request.against:
-        original = open_model(session, *request.against)
+        original = open_original(session, *request.against)
         evaluator = evaluator_against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
         notes = [evaluator.dataset.describe(), f"Compared with {original.name}."]
     else:

@@ -97,8 +97,8 @@ def save(model: Any, folder: str) -> str:
 def convert(request: BuildRequest, dtype: str, limits: Mapping[str, int], target: int) -> Artifact:
     """``limits`` has the greatest size of each axis that stays dynamic. The others get the first example's sizes."""
     adapter, call, workarounds = loaders.load(request.model), request.examples[0], Workarounds()
-    with workarounds.unfused(adapter.module):
-        traced, examples = tracing.trace(adapter, call)
+    workarounds.note_unfused(adapter.module)
+    traced, examples = tracing.trace(adapter, call)
     outputs = adapter.output_names(examples)
     with workarounds.applied():
         try:

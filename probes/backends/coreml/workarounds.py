@@ -189,17 +189,11 @@ class Workarounds:
     def precision(self, dtype: str) -> Any:
         return ct.transform.FP16ComputePrecision(self.in_float16) if dtype == "float16" else ct.precision.FLOAT32
 
-    @contextmanager
-    def unfused(self, model: Any) -> Iterator[None]:
-        """While tracing. The converter knows neither of torch's fused ops for a whole attention layer."""
-        fused = [name for name, part in model.named_modules() if isinstance(part, torch.nn.MultiheadAttention)]
-        with ExitStack() as undo:
-            if fused and (switch := getattr(torch.backends, "mha", None)):
-                undo.callback(switch.set_fastpath_enabled, switch.get_fastpath_enabled())
-                switch.set_fastpath_enabled(False)
-                for name in fused:
-                    self._note("Traced attention without torch's fused fast path", module_path(name))
-            yield
+    def note_unfused(self, model: Any) -> None:
+        """The user's own trace would have torch's fused ops for a whole attention layer, which the converter lacks."""
+        for name, part in model.named_modules() if hasattr(torch.backends, "mha") else ():
+            if isinstance(part, torch.nn.MultiheadAttention):
+                self._note("Traced attention without torch's fused fast path", module_path(name))
 
     @contextmanager
     def applied(self) -> Iterator[None]:

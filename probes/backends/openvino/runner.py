@@ -60,6 +60,9 @@ class Runner:
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
         arrays = self._in_order(inputs)
+        for name, values in inputs.items():
+            if values.dtype == np.int64 and not np.array_equal(values.astype(np.int32), values):
+                raise ValueError(f"{name} does not fit 32 bits, in which OpenVINO computes with integers")
         is_usual = bool(self._usual) and [list(array.shape) for array in arrays] == self._usual
         with self._lock:
             if is_usual not in self._requests:

@@ -74,7 +74,7 @@ def _by_torchscript(module: FlatModule, request: BuildRequest, opset: int) -> Ar
 def by_tracing(request: BuildRequest, opset: int) -> Artifact:
     adapter = loaders.load(request.model)
     try:
-        with stage("convert"), torch.no_grad():
+        with stage("convert"), torch.no_grad(), tracing.unfused_attention():
             return _by_torchscript(adapter.module, request, opset)
     except BackendError as error:
         raise conversion_error(error.message, _lacking(adapter, request.examples[0], error.message, opset)) from error
@@ -82,12 +82,12 @@ def by_tracing(request: BuildRequest, opset: int) -> Artifact:
 
 def by_scripting(request: BuildRequest, opset: int) -> Artifact:
     flat = loaders.load(request.model).module
-    with stage("convert"), torch.no_grad():
+    with stage("convert"), torch.no_grad(), tracing.unfused_attention():
         return _by_torchscript(FlatModule(torch.jit.script(flat.model), flat.names, flat.call), request, opset)
 
 
 def by_dynamo(request: BuildRequest) -> Artifact:
     adapter = loaders.load(request.model)
-    with stage("convert"), torch.no_grad():
+    with stage("convert"), torch.no_grad(), tracing.unfused_attention():
         examples = example_for_export(adapter, request)
         return _export(adapter.module, examples, request, dynamo=True, **dynamic_shapes(request.inputs))

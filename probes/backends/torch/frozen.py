@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from probes.api.behaviour import Frozen
+from probes.api.behaviour import TRACE_DB, Frozen
 from probes.api.faults import Fault
 from probes.api.models import ModelSpec, TensorSpec, axis_sizes
 from probes.api.trials import Sample
@@ -24,8 +24,6 @@ from probes.backends.torch.seeding import seed
 from probes.runtime import npz
 from probes.runtime.fidelity import snr
 
-#: A trace runs the model's own kernels, so it is right only if it is this close.
-_TRACE_DB = 60.0
 #: A call that takes this many times the example's torch functions is taken not to end.
 _ENDLESS = 2000
 _MOST_THRESHOLDS = 8
@@ -118,7 +116,7 @@ class Tracer:
         for right, got in zip(map(to_numpy, true), map(to_numpy, outputs)):
             if right.shape != got.shape:
                 return f"gives shape {got.shape} where your model gives {right.shape}"
-            if (snr_db := snr(right, got)) < _TRACE_DB:
+            if (snr_db := snr(right, got)) < TRACE_DB:
                 return f"has {snr_db:.0f} dB against your model" if snr_db > 0 else "gives other values than your model"
         return ""
 

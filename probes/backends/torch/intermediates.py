@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from probes.api.behaviour import Intermediates
 from probes.api.errors import stage
+from probes.api.faults import SourceLine
 from probes.api.models import ModelSpec
 from probes.backends.torch import loaders
 from probes.backends.torch.adapter import FlatModule
@@ -28,16 +29,25 @@ class _ValueRecorder(TorchFunctionMode):
         super().__init__()
         self.recording, self.tracker, self.positions = Recording(), ModuleTracker(), WeakIdKeyDictionary()
 
+    def _add(self, tensor: torch.Tensor, op: str, parents: Sequence[int], where: tuple[SourceLine, ...]) -> None:
+        if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta):
+            self.positions[tensor] = self.recording.add(self.tracker.current, op, to_numpy(tensor), parents, where)
+
+    def _aliases(self, view: torch.Tensor) -> list[torch.Tensor]:
+        """The other tensors that a write to it changes."""
+        if view._base is None:
+            return []
+        return [one for one in self.positions if one is not view and (one is view._base or one._base is view._base)]
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **(kwargs or {})), name_of(function)
         parents = [self.positions[one] for one in tensors_in((args, kwargs)) if one in self.positions]
         where = user_code.own_lines(sys._getframe(1))
         for tensor in tensors_in(args[:1] if name == "__setitem__" else result):
-            if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta):
-                values = to_numpy(tensor)
-                self.positions[tensor] = self.recording.add(
-                    self.tracker.current, name.strip("_"), values, parents, where
-                )
+            self._add(tensor, name.strip("_"), parents, where)
+            if name.endswith("_") and args and tensor is args[0]:
+                for alias in self._aliases(tensor):
+                    self._add(alias, name.strip("_"), [self.positions[tensor]], where)
         return result
 
 

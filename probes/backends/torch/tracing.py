@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -12,9 +13,19 @@ from probes.backends.torch.adapter import ModuleAdapter, module_path
 from probes.runtime import npz
 
 
+@contextmanager
+def unfused_attention() -> Iterator[None]:
+    """With no gradients, torch's attention layers take fused ops that no converter knows."""
+    with ExitStack() as undo:
+        if switch := getattr(torch.backends, "mha", None):
+            undo.callback(switch.set_fastpath_enabled, switch.get_fastpath_enabled())
+            switch.set_fastpath_enabled(False)
+        yield
+
+
 def trace(adapter: ModuleAdapter, call: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
     examples = adapter.tensors(npz.load(call))
-    with stage("convert"), torch.no_grad():
+    with stage("convert"), torch.no_grad(), unfused_attention():
         return torch.jit.trace(adapter.module, examples, check_trace=False), examples
 
 

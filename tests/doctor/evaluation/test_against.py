@@ -41,6 +41,7 @@ def test_the_first_node_that_differs_is_named(run, model, normal):
     original = model(text.format("Tanh"), w=weight, name="original.onnx")
     said = run("check", model(text.format("Sigmoid"), w=weight), "--against", original, *ORT)
     assert (said.code, said.blamed) == (1, {"inaccurate": {"b"}})
+    assert said.finding("inaccurate")["title"] == "The model differs from its original"
 
 
 def test_a_users_own_export_is_held_against_the_module(run, torch_model, tmp_path):
@@ -74,3 +75,18 @@ def test_wrong_weights_are_not_blamed_on_a_branch_and_an_unreached_one_is_no_sil
     assert (said.code, said.lines("not-examined")) == (0, [1])
     said = run("check", path, "--against", torch_model(*lines, "return -self.linear(x)"), *ORT)
     assert (said.code, said.lines("inaccurate")) == (1, [3])
+
+
+def test_an_original_that_does_not_load_is_bad_input(refused, model, normal, tmp_path):
+    import openvino
+
+    path = model("g (float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }", w=normal(8, 8))
+    openvino.save_model(openvino.Core().read_model(path), tmp_path / "original.xml")
+    (tmp_path / "original.bin").unlink()
+    assert "cannot load" in refused("check", path, "--against", tmp_path / "original.xml")
+
+
+def test_a_lost_branch_on_a_marker_is_not_taken_for_a_tie(run, torch_model, tmp_path):
+    name = torch_model("if (x == -999).any():", "    x = x.masked_fill(x == -999, 0)", "return self.linear(x)")
+    said = run("check", exported(name, tmp_path / "model.onnx"), "--against", name, *ORT)
+    assert (said.code, said.lines("frozen-branch")) == (1, [1])

@@ -67,13 +67,8 @@ def test_a_result_refuses_sizes_beyond_a_branch_that_was_never_taken(run, torch_
             "(torch.randn(4, 8), torch.randn(4, 8))",
             (torch.tensor([[0.0, 0, 1, -1, 0, 2, 3, 4]]), torch.tensor([[-1.0, 0, 0, 0, 1, 2, -3, 4]])),
         ),
-        (
-            ["return F.scaled_dot_product_attention(x, x, x, rows[:, None])"],
-            "(torch.randn(2, 5, 8), torch.ones(2, 5, dtype=torch.bool))",
-            (torch.ones(1, 5, 8), torch.zeros(1, 5, dtype=torch.bool)),
-        ),
     ],
-    ids=["repeated indices", "zeros among the values", "a row that is all padding"],
+    ids=["repeated indices", "zeros among the values"],
 )
 def test_values_that_the_example_lacks_get_no_wrong_result(run, torch_model, body, example, later, tmp_path):
     name = torch_model(*body, arguments="x, rows", example=example)
@@ -91,3 +86,53 @@ def test_a_torchscript_module_converts(run, torch_model, tmp_path):
         file.write("\ndef scripted():\n    model, x = build()\n    return torch.jit.script(model), x\n")
     said = run("check", f"{tmp_path / 'net.py'}:scripted", *ORT)
     assert (said.code, said["findings"]) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("body", "example", "corner"),
+    [
+        (["return x * (rows // 4)[..., None]"], "torch.randint(9, (2, 5))", -np.ones((2, 5), "int64")),
+        (
+            ["return F.scaled_dot_product_attention(x, x, x, rows[:, None])"],
+            "torch.ones(2, 5) > 0",
+            np.zeros((2, 5), bool),
+        ),
+        (["return x.sum(1) + rows.sum() if rows.numel() else -x.sum(1)"], "torch.ones(7)", np.ones(0, "float32")),
+    ],
+    ids=["negative", "all padding", "empty"],
+)
+def test_a_result_is_right_in_a_corner_or_refuses_it(run, torch_model, body, example, corner, normal, tmp_path):
+    name = torch_model(*body, arguments="x, rows", example=f"(torch.randn(2, 5, 8), {example})")
+    said, x = run("optimize", name, *ORT, "-o", tmp_path / "out"), normal(2, 5, 8)
+    assert said.code == 0
+    try:
+        got = library.load(tmp_path / "out")(x=x, rows=corner)["output"]
+    except ValueError as error:
+        assert "this result is wrong" in str(error) and "rows" in said.finding("wrong-in-a-corner")["cause"]
+    else:
+        assert np.allclose(got, built(name)[0](torch.tensor(x), torch.tensor(corner)), atol=1e-4)
+
+
+def test_branches_that_meet_at_their_threshold_are_tried_far_beyond_it(run, torch_model, tmp_path):
+    body = "if step >= 1000:", "    return x", "return x * step / 1000"
+    name = torch_model(*body, arguments="x, step", example="(torch.randn(2, 8), torch.tensor(10))")
+    assert run("optimize", name, *ORT, "-o", tmp_path / "out").lines("frozen-branch") == [1]
+    assert np.allclose(library.load(tmp_path / "out")(x=np.ones((2, 8)), step=np.array(5000))["output"], 1)
+
+
+def test_a_write_through_a_view_that_a_trace_loses_is_placed(run, torch_model):
+    said = run("check", torch_model("h = self.linear(x)", "h.view(-1, 2, 4)[:, 0].mul_(2)", "return h"), *ORT)
+    assert said.lines("inaccurate") == [2]
+
+
+def test_torchs_own_encoder_with_a_padding_mask_converts(run, tmp_path):
+    (tmp_path / "net.py").write_text("""
+import torch
+class Net(torch.nn.TransformerEncoder):
+    def forward(self, x, padding):
+        return super().forward(x, src_key_padding_mask=padding)[:, 0]
+def build():
+    layer = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    return Net(layer, 1).eval(), (torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]]))
+""")
+    assert run("check", f"{tmp_path / 'net.py'}:build", *ORT).code == 0

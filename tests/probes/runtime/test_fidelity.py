@@ -48,8 +48,11 @@ def test_integers_are_judged_by_how_many_are_equal():
     assert measure([({}, {"ids": ids}, {"ids": ids + (ids % 4 == 0)})]).equal == pytest.approx(0.75)
 
 
-def test_rare_positives_do_not_hide_among_zeros():
-    assert measure([({}, {"hit": np.arange(1000) < 5}, {"hit": np.zeros(1000, bool)})]).equal == 0
+@pytest.mark.parametrize("calls", [1, 100])
+@pytest.mark.parametrize("usual", [0, -1])
+def test_rare_hits_do_not_hide_among_the_usual_value(usual, calls):
+    true = np.where(np.arange(1000) % 200, usual, 7).reshape(calls, -1)
+    assert measure([({}, {"hit": row}, {"hit": np.full_like(row, usual)}) for row in true]).equal == 0
 
 
 @pytest.mark.parametrize("mask", [[[False, False, True]], [[False, False, False]]])

@@ -335,3 +335,12 @@ def test_an_overflow_in_an_openvino_file_is_named(run, model, normal, tmp_path):
     openvino.save_model(openvino.Core().read_model(path), tmp_path / "model.xml", compress_to_fp16=False)
     said = run("check", tmp_path / "model.xml", "--backend", "openvino", "--device", "cpu", "--dtype", "float16")
     assert (said.code, said.blamed["float16-overflow"]) == (1, {"p"})
+
+
+def test_a_picture_too_small_for_its_pools_raises_no_alarm(run, model, normal):
+    text = """g (float[n, 3, height, width] x) => (float[n, 4, 1, 1] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, w)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c)
+        y = GlobalAveragePool(p)
+    }"""
+    said = run("check", model(text, w=normal(4, 3, 3, 3)), "--backend", "openvino", "--dtype", "float32")
+    assert (said.code, said["findings"]) == (0, [])
