@@ -52,9 +52,11 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
     told = [(_text(one["layerType"]), _text(one["runtimePrecision"])) for one in layers if "runtimePrecision" in one]
     work = [(kind, dtypes.canonical(precision)) for kind, precision in told if kind not in PLUMBING]
     if device == "cpu" and asked in dtypes.HALVES:
+        if (own := own_precision(compiled)) != asked:  # a model's layers follow that, though a cell's casts may not
+            return {own}
         products = {dtype for kind, dtype in work if kind in PRODUCTS}
         apart = {dtype for kind, dtype in work if kind != FUSED}
-        return (products or apart) & set(dtypes.FLOATS) or {own_precision(compiled)}
+        return (products or apart) & set(dtypes.FLOATS) or {own}
     return {dtype for _, dtype in work} & set(dtypes.ALL)
 
 

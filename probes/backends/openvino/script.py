@@ -27,7 +27,8 @@ _THE_WORK = f"""
 products = {{precision for kind, precision in layers if kind in {PRODUCTS}}}
 apart = {{precision for kind, precision in layers if kind not in {(*PLUMBING, FUSED)}}}
 floats = {{precision.lower().replace("fp", "f") for precision in products or apart}} & {{"f32", "f16", "bf16"}}
-used = floats or {{compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()}}"""
+own = compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+used = floats if floats and own == "HINT" else {{own}}"""
 
 _SHORT = {"float64": "f64", "int64": "i64", "int32": "i32", "int8": "i8", "uint8": "u8", "bool": "boolean", **HINTS}
 
@@ -39,7 +40,7 @@ def run_lines(case: Case, device: str) -> str:
     else:
         substitute = f"sorted(used) if used.isdisjoint({sorted(own)}) else None"
     hint = HINTS.get(case.dtype, "f32")
-    narrowed = _THE_WORK if device == "cpu" and case.asked in dtypes.HALVES else ""
+    narrowed = _THE_WORK.replace('"HINT"', f'"{hint}"') if device == "cpu" and case.asked in dtypes.HALVES else ""
     return _RUN.format(
         device=device.upper(),
         hint=hint,
