@@ -10,24 +10,16 @@ from matrix.environment import Environment
 from probes import dtypes
 from probes.api.models import Target
 from probes.backends import BACKENDS
+from probes.wording import count as count
+from probes.wording import listed as listed
 
 SHORT = dict(zip(dtypes.ALL, ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool"), strict=True))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}" + ("" if number == 1 else "s")
 
 
 def some(names: Iterable[str], shown: int = 3) -> str:
     """``conv2d, layer_norm, +5``."""
     unique = list(dict.fromkeys(names))
     return ", ".join(unique if len(unique) <= shown + 1 else [*unique[:shown], f"+{len(unique) - shown}"])
-
-
-def listed(names: Iterable[str], word: str = "and") -> str:
-    """``a, b and c``."""
-    *most, last = dict.fromkeys(names)
-    return f"{', '.join(most)} {word} {last}" if most else last
 
 
 def place(device: str) -> str:

@@ -22,3 +22,12 @@ class CheckedItem(NamedTuple):
 
     arrays: dict[str, Any]
     item_faults: list[ItemFault]
+
+
+class Comparison(NamedTuple):
+    """NNCF's quantizers without a replaced ``forward``, and with it. ``error`` is what it raised."""
+
+    control: int
+    inserted: int
+    error: str = ""
+    same_ranges: bool = False

@@ -8,23 +8,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from probes.api.errors import message_of
 from probes.backends.torch.preserve_state import randomness_kept
+from probes.calibration import Comparison
 from probes.runtime import scratch
 from probes.runtime.in_process import quietly
-
-
-class Comparison(NamedTuple):
-    """The numbers of quantizers. ``error`` is what NNCF raised with the override."""
-
-    control: int
-    inserted: int
-    error: str = ""
-    same_ranges: bool = False
 
 
 class _Holder(torch.nn.Module):

@@ -17,12 +17,12 @@ from doctor.models.graphs.types import Typing
 from matrix.errors import UsageError
 from probes.api.models import TensorSpec
 from probes.dtypes import FLOATS, HALVES
+from probes.onnx_graph.inputs import inputs_of, spec_of
 from probes.onnx_graph.types import name_of
 
 MOST_NODES = 1_000_000
 DEEPEST = 64
 _REMARKS = ("doc_string", "producer_", "metadata_props", "denotation")
-_KEEPS_VALUES = ("Reshape", "Cast", "Squeeze", "Unsqueeze", "Identity", "Flatten")
 _QUANTIZED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
@@ -91,19 +91,6 @@ def _name_uniquely(graph: onnx.GraphProto) -> dict[str, str]:
     return labels
 
 
-def _spec_of(value: onnx.ValueInfoProto) -> TensorSpec:
-    """An optional tensor is always given."""
-    kind = value.type
-    if kind.optional_type.elem_type.HasField("tensor_type"):
-        kind = kind.optional_type.elem_type
-    tensor = kind.tensor_type
-    dims = [
-        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param for dim in tensor.shape.dim
-    ]
-    dtype = name_of(tensor.elem_type) if kind.HasField("tensor_type") else str(kind.WhichOneof("value"))
-    return TensorSpec(value.name, dtype, tuple(dims) if tensor.HasField("shape") else None)
-
-
 class OnnxModel:
     """Every node has a name of its own, comes after those that it reads, and is outside any function."""
 
@@ -142,24 +129,7 @@ class OnnxModel:
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        defaults = {tensor.name for tensor in self.proto.graph.initializer}
-        specs = [_spec_of(value)._replace(optional=value.name in defaults) for value in self.proto.graph.input]
-        tables = self._table_sizes([spec.name for spec in specs if "int" in spec.dtype])
-        return tuple(spec._replace(table_size=tables.get(spec.name)) for spec in specs)
-
-    def _table_sizes(self, indices: list[str]) -> dict[str, int]:
-        """An input that indexes a table, perhaps after a change of shape or type, must stay below its size."""
-        rows = {tensor.name: tensor.dims for tensor in self.proto.graph.initializer if prod(tensor.dims)}
-        origins, sizes = {name: name for name in indices}, dict[str, int]()
-        for node in self.nodes.values() if indices else ():
-            if node.op_type in _KEEPS_VALUES and node.input[:1] and node.input[0] in origins:
-                origins.update(dict.fromkeys(node.output, origins[node.input[0]]))
-            is_lookup = node.op_type == "Gather" and len(node.input) == 2
-            if is_lookup and node.input[1] in origins and rows.get(node.input[0]):
-                dims, name = rows[node.input[0]], origins[node.input[1]]
-                size = dims[next((one.i for one in node.attribute if one.name == "axis"), 0) % len(dims)]
-                sizes[name] = min(sizes.get(name, size), size)
-        return sizes
+        return inputs_of(self.proto.graph, self.nodes.values())
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -187,7 +157,7 @@ class OnnxModel:
             for tensor in graph.initializer:
                 amounts[name_of(tensor.data_type)] += prod(tensor.dims)
         for value in (*self.proto.graph.input, *self.proto.graph.output):
-            amounts[_spec_of(value).dtype] += 8  # more than the scales of a Resize
+            amounts[spec_of(value).dtype] += 8  # more than the scales of a Resize
         return next((dtype for dtype, _ in amounts.most_common() if dtype in FLOATS), "float32")
 
     @cached_property

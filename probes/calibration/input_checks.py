@@ -1,16 +1,17 @@
 """Check items against the inputs that an ONNX or OpenVINO model declares."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from doctor.wording import count, listed
-from matrix.errors import suggestion
 from probes import dtypes
 from probes.api.models import TensorSpec
 from probes.calibration import LABEL_NAMES, CheckedItem, ItemFault
 from probes.calibration.reading import is_tensor, to_array
+from probes.wording import count, listed, suggestion
 
 #: By rank: the orders of axes that turn one layout into another.
 _LAYOUTS: dict[int, dict[tuple[int, ...], str]] = {
@@ -54,7 +55,7 @@ def _faults_of(value: Any, values: np.ndarray, spec: TensorSpec) -> Iterator[Ite
 
 
 def _array(value: Any) -> np.ndarray | None:
-    if isinstance(value, list | int | float):
+    if isinstance(value, (list, int, float)):
         try:
             values = np.array(value)
         except (ValueError, TypeError, RuntimeError):
@@ -118,13 +119,13 @@ class InputChecker:
         faults += [
             ItemFault("data-input-name", f"the input {name!r} is missing.", name) for name in self._needed[len(parts) :]
         ]
-        return dict(zip(self._needed, parts, strict=False))
+        return dict(zip(self._needed, parts))
 
     def _disagreeing(self, arrays: Mapping[str, np.ndarray]) -> Iterator[ItemFault]:
         """A named axis has one size in all the inputs, or is broadcast."""
         sizes: dict[str, tuple[str, int]] = {}
         for name, values in arrays.items():
-            for dim, size in zip(self._by_name[name].dims or (), values.shape, strict=False):
+            for dim, size in zip(self._by_name[name].dims or (), values.shape):
                 if isinstance(dim, str) and dim.isidentifier() and dim != "None" and size != 1:
                     other, first = sizes.setdefault(dim, (name, size))
                     if other != name and first != size:

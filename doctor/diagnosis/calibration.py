@@ -1,16 +1,27 @@
-"""The findings about what a model is wrapped in: attributes that do not get through, and a replaced ``forward``."""
+"""The findings about a calibration: attributes that a wrapper hides, a replaced ``forward``, and the data."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import Any
 
+from doctor.diagnosis import data
 from doctor.report import Finding, Severity
 from doctor.wording import count, gist, listed, some
 from matrix.session import Session, Settings
 from probes.api.outcome import FAILURES, Cell, Status
+from probes.calibration import Comparison
+from probes.calibration.examination import Examination
 from probes.calibration.wrappers import MissingAttribute
 
 _REMOVE_EVERYWHERE = 'for module in model.modules():\n    vars(module).pop("forward", None)'
+_ONE_SHOT = Finding(
+    "data-one-shot",
+    Severity.WARNING,
+    "The data is an iterator that can be read only once",
+    "It was not read, so its items were not checked. NNCF goes through the data more than once, "
+    "as with ModelType.TRANSFORMER, and then finds it empty.",
+    "Give a list, a DataLoader or another iterable that starts again, and check that:",
+    "data = list(itertools.islice(data, 300))",
+)
 
 
 def _member(spelled: str, name: str) -> str:
@@ -42,7 +53,7 @@ def _lacking(lacks: Sequence[MissingAttribute], checked: bool) -> Finding:
     )
 
 
-def lacking(lacks: Iterable[MissingAttribute], checked: bool) -> Iterator[Finding]:
+def _by_wrapper(lacks: Iterable[MissingAttribute], checked: bool) -> Iterator[Finding]:
     """``checked`` if the transform ran to its end once they were forwarded."""
     by_wrapper: dict[str, list[MissingAttribute]] = {}
     for lack in lacks:
@@ -50,7 +61,7 @@ def lacking(lacks: Iterable[MissingAttribute], checked: bool) -> Iterator[Findin
     return (_lacking(found, checked) for found in by_wrapper.values())
 
 
-def _by_comparison(found: Any) -> tuple[Severity | None, str]:
+def _by_comparison(found: Comparison) -> tuple[Severity | None, str]:
     """A severity, or nothing if the override does no harm, and what was seen."""
     control = f"The control, which is this model without the override, gets {count(found.control, 'quantizer')}."
     if found.error:
@@ -66,8 +77,8 @@ def _by_comparison(found: Any) -> tuple[Severity | None, str]:
     return None, ""
 
 
-def _by_cell() -> tuple[Severity, str]:
-    with Session(Settings(jobs=1)) as session:
+def _by_cell(python: str | None) -> tuple[Severity, str]:
+    with Session(Settings(python, jobs=1)) as session:
         (outcome,) = session.outcomes([Cell("nncf", "cpu", "bfloat16", "autocast_statistics")])
     if outcome.status in FAILURES and outcome.fallback:
         why = gist(outcome.message).rstrip(":.")
@@ -77,11 +88,13 @@ def _by_cell() -> tuple[Severity, str]:
     return Severity.WARNING, f"That was not confirmed: this model could not be tried, and {why.rstrip('.')}."
 
 
-def replaced_forward(replaced: Mapping[str, bool], comparison: Any) -> Iterator[Finding]:
+def _replaced_forward(
+    replaced: Mapping[str, bool], comparison: Comparison | None, python: str | None
+) -> Iterator[Finding]:
     """``comparison`` is of the model itself. Without one, only an override that does something counts."""
     if comparison is None and not any(replaced.values()):
         return
-    severity, seen = _by_comparison(comparison) if comparison else _by_cell()
+    severity, seen = _by_comparison(comparison) if comparison else _by_cell(python)
     if not severity:
         return
     modules = [reduce(_member, filter(None, path.split(".")), "model") for path in replaced]
@@ -91,3 +104,16 @@ def replaced_forward(replaced: Mapping[str, bool], comparison: Any) -> Iterator[
     fix = f"Remove the override before you quantize, and calibrate in float32{' (checked)' if comparison else ''}:"
     code = "\n".join(f"del {module}.forward" for module in modules) if len(modules) < 4 else _REMOVE_EVERYWHERE
     yield Finding("autocast-statistics", severity, title, cause, fix, code, [path or "(model)" for path in replaced])
+
+
+def findings_of(found: Examination, python: str | None = None) -> list[Finding]:
+    """``python`` is the interpreter that made the examination, if it is not this one."""
+    findings = [
+        *_by_wrapper(found.missing, checked=bool(found.transformed)),
+        *_replaced_forward(found.replaced, found.comparison, python),
+    ]
+    if found.data is None:
+        return findings
+    if not found.seen:
+        return [*findings, _ONE_SHOT if found.is_one_shot else data.EMPTY]
+    return findings + data.findings_of(found.data)
