@@ -197,6 +197,11 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
         "Use a dtype or an opset that the provider has kernels for, or accept the copies.",
     ),
 }
+_REFUSED_LOSS = Entry(
+    "binary_cross_entropy fails under autocast on CUDA",
+    "",
+    "Drop the sigmoid and use BCEWithLogitsLoss, or compute the loss in float32 outside autocast.",
+)
 #: For a pass of a torch model. The fields are {target}, {ops}, {nodes}, {dtype}, {fallbacks} and {tensors}.
 MODULE_FAULTS: dict[FaultKind, Entry] = {
     "device-mismatch": Entry(
@@ -233,6 +238,31 @@ MODULE_FAULTS: dict[FaultKind, Entry] = {
         "The model gives NaN or infinity in {dtype}",
         "",
         "Check the inputs, and what this op gets. In float16 an epsilon under 6e-8 is zero.",
+    ),
+    "epsilon-vanishes": Entry(
+        "{ops} turns float16 weights into NaN",
+        "Its epsilon and the squares of small gradients round to zero in float16, so it divides by zero.",
+        "Keep the trained weights in float32, where that step is finite (checked), and compute under autocast.",
+    ),
+    "gradients-underflow": Entry(
+        "The gradients underflow to zero in float16",
+        "It holds nothing under 6e-8, so the model learns nothing.",
+        "Compute that in float32, which holds them (checked), or in bfloat16, or scale the loss with a GradScaler.",
+    ),
+    "scaler-with-float16": Entry(
+        "A GradScaler is used with float16 weights",
+        "It refuses to unscale float16 gradients.",
+        "Keep the trained weights in float32, and compute under autocast.",
+    ),
+    "scaler-with-bfloat16": Entry(
+        "A GradScaler is used with bfloat16 weights",
+        "bfloat16 has float32's range and needs none, and CUDA has no kernel to unscale its gradients.",
+        "Leave the scaler out.",
+        severity=Severity.WARNING,
+    ),
+    "autocast-refuses": _REFUSED_LOSS,
+    "autocast-refuses-elsewhere": _REFUSED_LOSS._replace(
+        cause="It runs under the CPU's autocast.", severity=Severity.WARNING, id="autocast-refuses"
     ),
     "loses-accuracy": Entry(
         "The model loses its accuracy in {dtype}",

@@ -5,22 +5,29 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 FaultKind = Literal[
+    "autocast-refuses",
+    "autocast-refuses-elsewhere",
+    "clipped-while-scaled",
+    "constant-too-large",
     "conversion-fails",
     "converter-lacks-op",
     "cpu-fallback",
     "crash",
     "custom-op",
     "device-mismatch",
+    "device-unavailable",
     "differs-from-original",
     "dropped-input",
     "dropped-output",
     "dtype-mismatch",
     "dtype-promoted",
+    "epsilon-vanishes",
     "float16-overflow",
     "float16-rounding",
     "frozen-branch",
     "frozen-size",
     "frozen-value",
+    "gradients-underflow",
     "inaccurate",
     "invalid-graph",
     "invalid-node",
@@ -33,15 +40,20 @@ FaultKind = Literal[
     "no-kernel",
     "not-examined",
     "not-finite",
+    "not-for-numpy",
     "nothing-compared",
     "op-too-new",
     "optimizer-bug",
     "other-provider-op",
+    "provider-lost",
     "random",
     "rounded-scales",
     "route-not-tried",
     "run-failure",
+    "scaler-with-bfloat16",
+    "scaler-with-float16",
     "shape-mismatch",
+    "slow-dtype",
     "stale-shapes",
     "training-mode",
     "tuning-bug",
@@ -88,6 +100,8 @@ class Fault(NamedTuple):
     limit: VersionLimit | None = None
     #: The user's own lines, nearest to the fault first.
     where: tuple[SourceLine, ...] = ()
+    #: In a torch model: the kind of device that the op ran on.
+    device: str = ""
 
     @property
     def place(self) -> str:

@@ -5,12 +5,20 @@ from functools import lru_cache
 from importlib import import_module
 from typing import Any
 
+#: This package's name. The copy that watches a program has another, since the program may have a ``probes``.
+ROOT = __name__.partition(".")[0]
+
+
+def module_named(name: str) -> Any:
+    """Of this package, by its usual name."""
+    return import_module(f"{ROOT}.{name.partition('.')[2]}")
+
 
 def encode(value: Any) -> Any:
     """Takes plain values, lists, tuples, dicts, and instances of the classes in ``probes``."""
     kind = type(value)
-    if kind.__module__.startswith("probes."):
-        name = f"{kind.__module__}:{kind.__name__}"
+    if kind.__module__.startswith(f"{ROOT}."):
+        name = f"probes{kind.__module__[len(ROOT) :]}:{kind.__name__}"
         if isinstance(value, (Enum, tuple)):
             return {"type": name, "args": encode([value.value] if isinstance(value, Enum) else list(value))}
         return {"type": name, "fields": {field: encode(part) for field, part in vars(value).items()}}
@@ -28,8 +36,8 @@ def encode(value: Any) -> Any:
 @lru_cache(maxsize=None)
 def _class_named(name: str) -> Any:
     module, _, attribute = name.partition(":")
-    kind = getattr(import_module(module), attribute) if module.startswith("probes.") else None
-    if not isinstance(kind, type) or kind.__module__ != module:
+    kind = getattr(module_named(module), attribute) if module.partition(".")[0] == "probes" else None
+    if not isinstance(kind, type) or kind.__module__ != module_named(module).__name__:
         raise ValueError(f"{name} is no class of optdoctor's")
     return kind
 

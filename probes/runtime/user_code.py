@@ -6,6 +6,8 @@ import dis
 import importlib.util
 import os
 import sys
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from importlib import import_module
 from types import FrameType
 from typing import Any, Callable
@@ -13,10 +15,11 @@ from typing import Any, Callable
 from probes.api.errors import BackendError, stage
 from probes.api.faults import SourceLine
 from probes.api.outcome import Status
+from probes.api.wire import ROOT
 
 _STANDARD_LIBRARY = os.path.dirname(os.__file__)
-_FRAMEWORKS = ("torch", "torchvision", "numpy", "transformers", "diffusers", "timm", "accelerate", "probes", "doctor")
-_CALLS_THE_MODEL = "probes.backends.torch.adapter"
+_FRAMEWORKS = ("torch", "torchvision", "numpy", "transformers", "diffusers", "timm", "accelerate", "doctor", ROOT)
+_CALLS_THE_MODEL = f"{ROOT}.backends.torch.adapter"
 
 
 def _from_file(path: str) -> Any:
@@ -56,26 +59,39 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+@lru_cache(maxsize=None)
+def _is_standard(file: str) -> bool:
+    return file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) and "-packages" not in file
+
+
 def is_own(frame: FrameType) -> bool:
     """Whether it runs the user's code, and not Python's, a framework's or ours."""
-    file = frame.f_code.co_filename
-    is_standard = file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) and "-packages" not in file
-    return not is_standard and package_of(frame) not in _FRAMEWORKS
+    return package_of(frame) not in _FRAMEWORKS and not _is_standard(frame.f_code.co_filename)
 
 
-def source_line(file: str, line: int) -> SourceLine:
-    """The file as the user would type it, and for an installed package without the place of the install."""
-    path, here = os.path.abspath(file), os.path.join(os.getcwd(), "")
+def source_line(file: str, line: int, folder: str = "") -> SourceLine:
+    """The file as the user would type it in that folder, and for an installed package without its place."""
+    path, here = os.path.abspath(os.path.join(folder, file)), os.path.join(folder or os.getcwd(), "")
     if f"-packages{os.sep}" in path:
         return SourceLine(path.rpartition(f"-packages{os.sep}")[2], line)
     return SourceLine(path[len(here) :] if path.startswith(here) else path, line)
 
 
-def own_lines(frame: FrameType | None) -> tuple[SourceLine, ...]:
-    """The user's lines on the stack, from this frame out to where the model was called."""
-    found = []
+def stack_from(frame: FrameType | None) -> Iterator[tuple[FrameType, int]]:
+    """Each frame with its line, from this one out to where the model was called."""
     while frame and frame.f_globals.get("__name__") != _CALLS_THE_MODEL:
-        if is_own(frame):
-            found.append(source_line(frame.f_code.co_filename, frame.f_lineno))
+        yield frame, frame.f_lineno
         frame = frame.f_back
-    return tuple(dict.fromkeys(found))
+
+
+def lines_in(stack: Iterable[tuple[FrameType, int]]) -> list[SourceLine]:
+    """The user's, with the files as Python names them."""
+    return [SourceLine(frame.f_code.co_filename, line) for frame, line in stack if is_own(frame)]
+
+
+def as_typed(lines: Iterable[SourceLine], folder: str = "") -> tuple[SourceLine, ...]:
+    return tuple(dict.fromkeys(source_line(*line, folder) for line in lines))
+
+
+def own_lines(frame: FrameType | None) -> tuple[SourceLine, ...]:
+    return as_typed(lines_in(stack_from(frame)))

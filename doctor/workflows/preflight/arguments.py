@@ -1,5 +1,9 @@
 """What the calls that take a torch module check first: the module, the dtype and the device."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
 from doctor.models.spec import is_module
 from doctor.report import Finding
 from doctor.workflows.preflight.cells import absence
@@ -8,6 +12,9 @@ from matrix.session import Session, Settings
 from probes import dtypes
 from probes.api.errors import BackendError
 from probes.backends.torch import BACKEND as TORCH
+
+if TYPE_CHECKING:
+    from probes.backends.torch.dry_run import Practice
 
 
 def ensure_module(model: object, example_inputs: object, caller: str) -> None:
@@ -25,6 +32,24 @@ def float_dtype(dtype: object) -> str:
         hint = hint or f"Known: {', '.join(dtypes.FLOATS)}."
         raise UsageError(f"'{dtype}' is no dtype to run a torch model in. {hint}")
     return name
+
+
+def practice(backward: bool, autocast: object, optimizer: Any, scaler: Any) -> Practice:
+    from probes.backends.torch.dry_run import Practice
+
+    if autocast and dtypes.canonical(autocast) not in dtypes.HALVES:
+        raise UsageError(f"autocast must be float16 or bfloat16, and is {autocast!r}.")
+    if optimizer is not None and (isinstance(optimizer, type) or not hasattr(optimizer, "param_groups")):
+        raise UsageError(
+            f"optimizer must be one that was made, such as AdamW(model.parameters()), and is {optimizer!r}."
+        )
+    if scaler is not None and (isinstance(scaler, type) or not hasattr(scaler, "get_scale")):
+        raise UsageError(f"scaler must be one that was made, such as GradScaler(), and is {scaler!r}.")
+    if not backward and (optimizer is not None or scaler is not None):
+        raise UsageError("an optimizer and a scaler are checked only with backward=True.")
+    scale = scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
+    inner = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
+    return Practice(backward, dtypes.canonical(autocast) if autocast else None, inner, scale)
 
 
 def device_name(device: object) -> str | None:

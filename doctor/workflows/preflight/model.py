@@ -22,9 +22,10 @@ from probes.backends import BACKENDS
 from probes.backends.torch import BACKEND as TORCH
 
 if TYPE_CHECKING:
-    from probes.backends.torch.dry_run import DryRun
+    from probes.backends.torch.dry_run import DryRun, Practice
 
 _ON_META = "Tensors on meta have no values and need no kernels, so only shapes, dtypes and devices were checked."
+_ASSUMED = "AdamW as it comes was assumed. Pass your own as optimizer=."
 
 
 def _unused_gpu(findings: list[Finding], device: str) -> list[Finding]:
@@ -75,16 +76,21 @@ def _with_accuracy(model: object, example: object, found: DryRun) -> tuple[DryRu
     return found._replace(faults=lost), why_not and f"Accuracy was not checked: {why_not}."
 
 
-def _in_torch(model: object, example: object, dtype: str | None, device: str | None, backward: bool) -> Result:
+def _in_torch(model: object, example: object, dtype: str | None, device: str | None, practice: Practice) -> Result:
     from probes.backends.torch import dry_run
 
-    name, does = type(model).__name__, "train" if backward else "run"
+    name, does = type(model).__name__, "train" if practice.backward else "run"
     if device and (absent := arguments.device_findings(device)):
         return _result(name, does, f"on {place(device)}", absent, "The model was not run.")
-    found, note = _with_accuracy(model, example, dry_run.run(model, example, dtype, device, backward))
-    findings = _findings(found)
-    where, on_meta = f"in {found.dtype} on {place(found.device)}", _ON_META if found.device == "meta" else ""
-    return _result(name, does, where, findings + _unused_gpu(findings, found.device), on_meta, note)
+    found, note = dry_run.run(model, example, dtype, device, practice), ""
+    if practice.autocast:
+        where = f"under {practice.autocast} autocast on {place(found.device)}"
+    else:
+        found, note = _with_accuracy(model, example, found)
+        where = f"in {found.dtype} on {place(found.device)}"
+    findings, on_meta = _findings(found), _ON_META if found.device == "meta" else ""
+    assumed = _ASSUMED if not practice.optimizer and any(one.id == "epsilon-vanishes" for one in findings) else ""
+    return _result(name, does, where, findings + _unused_gpu(findings, found.device), on_meta, note, assumed)
 
 
 def _for_export(finding: Finding, dtype: str) -> Finding:
@@ -99,11 +105,11 @@ def _for_export(finding: Finding, dtype: str) -> Finding:
     )
 
 
-def _on_backend(model: object, example: object, dtype: object, device: str, backward: bool, backend: str) -> Result:
+def _on_backend(model: object, example: object, dtype: object, device: str, practice: Practice, backend: str) -> Result:
     from doctor.workflows.preflight.export import try_export
     from probes.backends.torch import dry_run, live
 
-    spec, name = BACKENDS[backend], type(model).__name__
+    spec, name, backward = BACKENDS[backend], type(model).__name__, practice.backward
     asked = dtypes.canonical(dtype) if dtype else None if "float32" in spec.dtypes else spec.dtypes[0]
     offered = [one for one in spec.dtypes if one in dtypes.FLOATS or (one == "int8" and spec.int8_quantizer())]
     if asked and asked not in offered:
@@ -113,7 +119,7 @@ def _on_backend(model: object, example: object, dtype: object, device: str, back
     with Session(Settings(timeout=MODEL_SECONDS)) as session:
         place_there = checked("device", family(device), session.catalog)
         session.warm([backend])
-        found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, backward)
+        found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, practice)
         found, note = _with_accuracy(model, example, found) if ONNX in spec.opens else (found, "")
         target = Target(backend, place_there, asked or found.dtype)
         as_it_is = ONNX in spec.opens  # any other converter takes float32, and narrows it itself
@@ -145,17 +151,24 @@ def preflight(
     *,
     backward: bool = False,
     backend: str | None = None,
+    autocast: object = None,
+    optimizer: object = None,
+    scaler: object = None,
 ) -> Result:
     """Run a torch module once, and list every op that fails or overflows, with its module path.
 
     ``example_inputs`` is a tensor, a tuple of arguments or a dict of keywords. ``dtype`` and ``device``
     are the model's own unless named. ``backward`` adds a backward pass in training mode, and ``backend``
-    the export to that backend, whose device ``device`` then is. The model is left as it was.
+    the export to that backend, whose device ``device`` then is. ``autocast`` is the dtype of a
+    ``torch.autocast`` around the forward pass. ``optimizer`` and ``scaler`` are those that the script trains
+    with. They and the model are left as they were.
     """
     arguments.ensure_module(model, example_inputs, "preflight")
-    where = arguments.device_name(device)
+    where, practice = arguments.device_name(device), arguments.practice(backward, autocast, optimizer, scaler)
     if backend and is_glob(backend):
         raise UsageError(f"'{backend}' is a glob, and one name is needed")
     if backend and (name := checked("backend", backend, Catalog())) != TORCH.name:
-        return _on_backend(model, example_inputs, dtype, where or "cpu", backward, name)
-    return _in_torch(model, example_inputs, None if dtype is None else arguments.float_dtype(dtype), where, backward)
+        if practice.autocast:
+            raise UsageError(f"autocast is torch's own, and no export keeps it. For {name}, give a dtype.")
+        return _on_backend(model, example_inputs, dtype, where or "cpu", practice, name)
+    return _in_torch(model, example_inputs, None if dtype is None else arguments.float_dtype(dtype), where, practice)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,18 @@ from probes.backends.torch.preserve_state import (
 from probes.backends.torch.retry import REFUSALS
 from probes.backends.torch.scan import Scan
 from probes.runtime import timer
+
+
+class Practice(NamedTuple):
+    """How a script runs the model, beside its dtype and device."""
+
+    backward: bool = False
+    #: The dtype of ``torch.autocast``, if it is used.
+    autocast: str | None = None
+    #: The script's own. Without one, AdamW as it comes stands for it.
+    optimizer: Any = None
+    #: What a gradient scaler multiplies the loss by, if there is one.
+    scale: float | None = None
 
 
 class DryRun(NamedTuple):
@@ -116,8 +128,8 @@ def _note_unfit(scan: Scan, module: str, name: str, narrow: torch.Tensor, true: 
         return
     if lost(narrow, true).any() and float(true.max()) > 0:
         message = f"it holds values up to {float(true[true.isfinite()].abs().max()):.3g}"
-        scan.keep(Fault("float16-overflow", message, module=module or "(model)", op=name, works_as="float32"))
-        scan.wide_values.keep(narrow, true)
+        scan.notes.keep(Fault("float16-overflow", message, module=module or "(model)", op=name, works_as="float32"))
+        scan.rescuer.wide_values.keep(narrow, true)
 
 
 def _seed_of(output: torch.Tensor) -> torch.Tensor:
@@ -128,19 +140,46 @@ def _seed_of(output: torch.Tensor) -> torch.Tensor:
     return (signs * min(1.0, 32 / max(output.numel(), 1) ** 0.5)).to(output.device, output.dtype)
 
 
-def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor]) -> list[torch.Tensor]:
+def _nodes_behind(ends: list[torch.Tensor]) -> list[Any]:
+    waiting = [end.grad_fn for end in ends]
+    nodes: dict[Any, None] = {}
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return list(nodes)
+
+
+def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor], scale: float) -> list[torch.Tensor]:
     """Gives the gradients. A tensor that the model only closes over gets its own back."""
     ends = [tensor for tensor in ([outputs["loss"]] if "loss" in outputs else outputs.values()) if tensor.requires_grad]
     if not ends:
-        scan.note("no-gradient", "backward", "no output depends on a tensor that requires a gradient")
+        scan.notes.note("no-gradient", "backward", "no output depends on a tensor that requires a gradient")
         return []
-    scan.tracker.claim(ends)
+    scan.notes.tracker.claim(ends)
+    leaves, seeds = [], [_seed_of(end) for end in ends]
+    for node in _nodes_behind(ends):
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        else:
+            scan.notes.tracker.follow(node)
     with ExitStack() as undo:
-        for leaf in scan.tracker.leaves:
+        for leaf in leaves:
             undo.callback(setattr, leaf, "grad", leaf.grad)
             leaf.grad = None
-        torch.autograd.backward(ends, [_seed_of(end) for end in ends])
-        return [leaf.grad for leaf in scan.tracker.leaves if leaf.grad is not None]
+        scaled = [end.float() * scale for end in ends] if scale != 1 else ends
+        with scan.watching():
+            torch.autograd.backward(scaled, [seed.to(end.dtype) for seed, end in zip(seeds, scaled)])
+        return [leaf.grad for leaf in leaves if leaf.grad is not None]
+
+
+def _check_step(scan: Scan, model: torch.nn.Module, practice: Practice) -> None:
+    trained = [weight for weight in model.parameters() if weight.requires_grad and not weight.is_meta]
+    if practice.scale:
+        scan.training.check_scaler(trained)
+    if narrow := [weight for weight in trained if weight.dtype == torch.float16]:
+        optimizer = practice.optimizer or torch.optim.AdamW(narrow)
+        scan.training.check_epsilon(optimizer, type(optimizer).step, optimizer.param_groups)
 
 
 def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -152,27 +191,33 @@ def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[t
     return [tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor for tensor in tensors]
 
 
-def _scanned(cast: Cast, backward: bool) -> DryRun:
-    scan = Scan(cast.dtype, str(cast.device))
+def _scanned(cast: Cast, practice: Practice) -> DryRun:
+    dtype = getattr(torch, practice.autocast) if practice.autocast else cast.dtype
     with cast.running() as (adapter, tensors):
-        weights = weights_of(adapter.module.model)
+        model = adapter.module.model
+        scan, weights = Scan(model, dtype, str(cast.device)), weights_of(model)
+        scan.numbers.is_scaled = bool(practice.scale)
         for path, weight in weights.items():
             module, _, name = path.rpartition(".")
             _note_unfit(scan, module, name, weight, cast.originals[path])
         for name, tensor, true in zip(adapter.module.names, tensors, adapter.example):
             _note_unfit(scan, "", f"input {name}", tensor, true)
         inputs = {name: _where(tensor) for name, tensor in zip(adapter.module.names, tensors)}
+        direction = "forward"
         try:
-            with torch.set_grad_enabled(backward):
-                tensors = _for_training(adapter.module.model, tensors) if backward else tensors
-                scan.inputs = tensors
-                with scan.watching(adapter.module):
+            with torch.set_grad_enabled(practice.backward):
+                scan.inputs = tensors = _for_training(model, tensors) if practice.backward else tensors
+                with torch.autocast(cast.device.type, dtype) if practice.autocast else nullcontext(), scan.watching():
                     outputs = outputs_of(adapter, tensors)
-                    gradients = _differentiate(scan, outputs) if backward else []
-            scan.judge(list(outputs.values()), "outputs")
-            scan.judge(gradients, "gradients")
+                direction = "backward"
+                gradients = _differentiate(scan, outputs, practice.scale or 1) if practice.backward else []
+            scan.numbers.judge(list(outputs.values()), "outputs", may_be_masks=True)
+            scan.numbers.judge(gradients, "gradients")
+            scan.training.check_gradients(gradients)
         except Exception as error:
-            scan.note_failure("backward" if scan.tracker.in_backward else "forward", message_of(error))
+            scan.note_failure(error, direction)
+        if practice.backward:
+            _check_step(scan, model, practice)
         kinds = list(dict.fromkeys(_where(weight) for weight in weights.values() if weight.is_floating_point()))
     return DryRun(scan.faults, dtypes.canonical(cast.dtype), str(cast.device), inputs, kinds)
 
@@ -181,11 +226,11 @@ def _where(tensor: torch.Tensor) -> tuple[str, str]:
     return dtypes.canonical(tensor.dtype), str(tensor.device)
 
 
-def run(model: Any, example: Any, dtype: str | None, device: str | None, backward: bool = False) -> DryRun:
+def run(model: Any, example: Any, dtype: str | None, device: str | None, practice: Practice) -> DryRun:
     """Some modules check their inputs in Python, and end the pass. Then a second one has inputs that match."""
     cast = Cast(model, example, dtype, device)
     try:
-        found = _scanned(cast, backward)
+        found = _scanned(cast, practice)
     except REFUSALS as error:  # the copy does not fit, or the device lacks a dtype
         failed = Fault("run-failure", message_of(error), module="(model)", op="to")
         return DryRun([failed], dtypes.canonical(cast.dtype), str(cast.device), {}, [])
@@ -194,7 +239,7 @@ def run(model: Any, example: Any, dtype: str | None, device: str | None, backwar
     odd_device = any(place not in (found.device, "meta") for _, place in found.inputs.values())
     if last is None or not (odd_dtype or odd_device):
         return found
-    again = _scanned(Cast(model, example, dtype, device, force=True), backward).faults
+    again = _scanned(Cast(model, example, dtype, device, force=True), practice).faults
     if any((fault.kind, fault.place) == (last.kind, last.place) for fault in again):
         return found
     mixed = last._replace(kind="device-mismatch" if odd_device else "dtype-mismatch")
@@ -203,7 +248,7 @@ def run(model: Any, example: Any, dtype: str | None, device: str | None, backwar
 
 def is_clean(model: Any, example: Any, dtype: str, device: str | None) -> bool:
     """Nothing fails or overflows, in evaluation mode."""
-    return not _scanned(Cast(model, example, dtype, device, force=True, evaluating=True), False).faults
+    return not _scanned(Cast(model, example, dtype, device, force=True, evaluating=True), Practice()).faults
 
 
 class Timed(NamedTuple):

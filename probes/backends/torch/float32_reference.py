@@ -14,19 +14,26 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from probes.backends.torch.retry import converter, wider
 
 _widened = converter(wider)
+_PLAIN = torch.Tensor.__torch_dispatch__
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Of floats that can be read."""
+    if type(tensor).__torch_dispatch__ is not _PLAIN or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return False
     plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
     return plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
-    """By its extremes, which takes no memory. Older MPS kernels lose a NaN there."""
-    if has_values(tensor) and tensor.device.type == "mps":
+    """By its sum or else its extremes, which take no memory. Older MPS kernels lose a NaN in those."""
+    if not has_values(tensor):
+        return True
+    if tensor.device.type == "mps":
         return bool(tensor.isfinite().all())
-    return not has_values(tensor) or (math.isfinite(tensor.amax().item()) and math.isfinite(tensor.amin().item()))
+    return math.isfinite(tensor.sum().item()) or all(
+        math.isfinite(end.item()) for end in (tensor.amax(), tensor.amin())
+    )
 
 
 class Float32Reference:
@@ -47,6 +54,10 @@ class Float32Reference:
     def widened(self, leaf: Any) -> Any:
         kept = self.of(leaf)
         return _widened(leaf) if kept is None else kept
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        if self.of(tensor) is not None:
+            del self._kept[tensor.untyped_storage()._cdata]
 
     def keep(self, tensor: torch.Tensor, values: torch.Tensor) -> None:
         """``tensor`` has just been given these values, as far as they fit."""

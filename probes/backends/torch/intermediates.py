@@ -25,13 +25,15 @@ from probes.runtime.divergence import Recording
 
 
 class _ValueRecorder(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, module: FlatModule) -> None:
         super().__init__()
-        self.recording, self.tracker, self.positions = Recording(), ModuleTracker(), WeakIdKeyDictionary()
+        self.recording, self.tracker, self.positions = Recording(), ModuleTracker(module.model), WeakIdKeyDictionary()
 
     def _add(self, tensor: torch.Tensor, op: str, parents: Sequence[int], where: tuple[SourceLine, ...]) -> None:
         if tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta):
-            self.positions[tensor] = self.recording.add(self.tracker.current, op, to_numpy(tensor), parents, where)
+            self.positions[tensor] = self.recording.add(
+                self.tracker.here().module, op, to_numpy(tensor), parents, where
+            )
 
     def _aliases(self, view: torch.Tensor) -> list[torch.Tensor]:
         """The other tensors that a write to it changes."""
@@ -52,9 +54,9 @@ class _ValueRecorder(TorchFunctionMode):
 
 
 def record(module: FlatModule, tensors: Sequence[torch.Tensor]) -> Recording:
-    recorder = _ValueRecorder()
+    recorder = _ValueRecorder(module)
     seed(tensors=tensors)
-    with torch.no_grad(), recorder.tracker.following(module), recorder:
+    with torch.no_grad(), recorder:
         outputs = module.named(*tensors)
     recorder.recording.outputs = {
         name: recorder.positions[one] for name, one in outputs.items() if one in recorder.positions

@@ -33,16 +33,17 @@ def signature(model: ModelSpec, example: str, every_axis: bool) -> Signature:
 
 def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> list[Fault]:
     adapter = loaders.load(model, device)
-    module, mode = adapter.moved(device, dtype), Scan(getattr(torch, dtype), device)
+    module = adapter.moved(device, dtype)
+    mode = Scan(module.model, getattr(torch, dtype), device)
     for call in calls:
         tensors = adapter.tensors(npz.load(call), device, dtype)
         try:
-            with stage("run"), torch.no_grad(), mode.watching(module):
+            with stage("run"), torch.no_grad(), mode.watching():
                 module.named(*tensors)
         except BackendError as error:
             if error.spoils_process:
                 raise
-            mode.note_failure("forward", error.message)
+            mode.note_failure(error.__cause__ or error)
             break
     return mode.faults
 

@@ -1,75 +1,101 @@
-"""Which module is running: by hooks in the forward pass, and by autograd's nodes in the backward pass."""
+"""Which module and which lines are running: by the stack, and in a backward pass by autograd's nodes.
+
+No hook is put on a module, since hooks change which path some modules take, and are saved with them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
-from typing import Any
+import sys
+from collections.abc import Sequence
+from traceback import walk_tb
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
-from probes.backends.torch.adapter import module_path
+from probes.api.faults import SourceLine
 from probes.backends.torch.retry import tensors_in
+from probes.runtime import user_code
+
+WHOLE_MODEL = "(model)"
+_CALLS_A_MODULE = torch.nn.Module._call_impl.__code__
+#: Under this key a node keeps the place that made it.
+_MADE_AT = "optdoctor"
+
+
+class Place(NamedTuple):
+    module: str = ""
+    lines: Sequence[SourceLine] = ()
+    #: It is the place of a forward op, whose gradient is being computed.
+    backward: bool = False
+
+
+def _module_of(frame: FrameType) -> torch.nn.Module | None:
+    """A method such as ``encode`` counts too. A module that is still being built has no parts to name."""
+    is_method = frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__"
+    owner = frame.f_locals.get("self") if is_method else None
+    return owner if issubclass(type(owner), torch.nn.Module) and "_modules" in vars(owner) else None
 
 
 class ModuleTracker:
-    def __init__(self) -> None:
-        self._modules: list[str] = []
-        self._nodes: set[Any] = set()
-        self._differentiated: str | None = None
-        #: The tensors into which a backward pass would put gradients.
-        self.leaves: list[torch.Tensor] = []
+    """Paths are those in ``model``. Without one, they start at the class of the outermost module that runs."""
 
-    @property
-    def in_backward(self) -> bool:
-        return self._differentiated is not None and not self._modules
+    def __init__(self, model: torch.nn.Module | None = None) -> None:
+        self._is_of_one_model = model is not None
+        self._paths = WeakIdKeyDictionary()
+        self._last = Place()
+        self._differentiated: Place | None = None
+        for path, module in model.named_modules() if model is not None else ():
+            self._paths[module] = path or WHOLE_MODEL
 
-    @property
-    def current(self) -> str:
-        """After an error it is still the module that raised it."""
-        return module_path(self._modules[-1] if self._modules else self._differentiated or "")
+    def _path_in(self, stack: Sequence[tuple[FrameType, int]]) -> str:
+        called = (frame.f_locals["self"] for frame, _ in stack if frame.f_code is _CALLS_A_MODULE)
+        if self._is_of_one_model:
+            return next(filter(None, map(self._paths.get, called)), "")
+        innermost = next(called, None)
+        if innermost is not None and innermost not in self._paths:
+            for outer in (_module_of(frame) for frame, _ in reversed(stack)):
+                if outer is not None and outer not in self._paths:
+                    for path, module in outer.named_modules(prefix=type(outer).__name__):
+                        self._paths.setdefault(module, path)
+        return "" if innermost is None else self._paths.get(innermost, "")
 
-    def _arrive(self, name: str, *_: Any) -> None:
-        self._modules.clear()  # a checkpoint stops its second forward pass midway
-        self._differentiated = name
+    def _place_of(self, stack: Sequence[tuple[FrameType, int]]) -> Place:
+        return Place(self._path_in(stack), user_code.lines_in(stack))
+
+    def _with_module(self, place: Place) -> Place:
+        return place._replace(module=WHOLE_MODEL) if self._is_of_one_model and not place.module else place
+
+    def here(self) -> Place:
+        stack = list(user_code.stack_from(sys._getframe()))
+        if (node := torch._C._current_autograd_node()) is None:
+            return self._with_module(self._place_of(stack))
+        end = next((at for at, (frame, _) in enumerate(stack) if frame.f_code.co_name.endswith("run_backward")), None)
+        inside, made_at = self._place_of(stack[:end]), node.metadata.get(_MADE_AT, Place())
+        if torch.is_grad_enabled() and inside.module:  # a checkpoint runs its forward pass again
+            return inside
+        outer = user_code.lines_in(stack)
+        lines = [*inside.lines, *made_at.lines, *outer] if end else [*made_at.lines, *outer]
+        return self._with_module(Place(made_at.module, lines, backward=True))
+
+    def of_error(self, error: BaseException) -> Place:
+        return self._with_module(self._differentiated or self._place_of(list(walk_tb(error.__traceback__))[::-1]))
+
+    def follow(self, node: Any) -> None:
+        """Have ``of_error`` name this node, if it is the last that a backward pass reaches."""
+        place = node.metadata.get(_MADE_AT, Place())._replace(backward=True)
+        node.register_prehook(lambda _: setattr(self, "_differentiated", place))
 
     def claim(self, values: Any) -> None:
-        """The nodes behind these tensors that belong to no module yet are the current one's."""
-        name = self._modules[-1] if self._modules else ""
-        waiting = [tensor.grad_fn for tensor in tensors_in(values)] if torch.is_grad_enabled() else []
+        """The nodes behind these tensors that have no place yet were made at the last one."""
+        waiting = [tensor.grad_fn for tensor in tensors_in(values)]
         while waiting:
             node = waiting.pop()
-            if node is None or node in self._nodes:
-                continue
-            self._nodes.add(node)
-            if hasattr(node, "variable"):
-                self.leaves.append(node.variable)
-            else:
-                node.register_prehook(partial(self._arrive, name))
+            if node is not None and _MADE_AT not in node.metadata:
+                node.metadata[_MADE_AT] = self._last
                 waiting += [earlier for earlier, _ in node.next_functions]
 
-    def _enter(self, name: str, _: Any, args: Any, kwargs: Any = None) -> None:
-        self.claim((args, kwargs))
-        self._modules.append(name)
-
-    def _leave(self, name: str, _: Any, __: Any, result: Any) -> None:
-        while name in self._modules[:-1] and self._modules[-1] != name:  # it caught an error of a child
-            self._modules.pop()
-        self.claim(result)
-        del self._modules[-1:]
-
-    @contextmanager
-    def following(self, root: torch.nn.Module) -> Iterator[None]:
-        parts = [(name, part) for name, part in root.named_modules() if not isinstance(part, torch.jit.ScriptModule)]
-        hooks = [
-            part.register_forward_pre_hook(partial(self._enter, name), prepend=True, with_kwargs=True)
-            for name, part in parts
-        ]
-        hooks += [part.register_forward_hook(partial(self._leave, name)) for name, part in parts]
-        try:
-            yield
-        finally:
-            self._nodes.clear()
-            for hook in hooks:
-                hook.remove()
+    def arrive(self) -> None:
+        """Make this the last place."""
+        self._last = self._place_of(list(user_code.stack_from(sys._getframe(1))))

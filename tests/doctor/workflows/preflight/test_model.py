@@ -21,7 +21,10 @@ def blamed(result):
 
 
 def test_a_healthy_model_passes(chain):
-    result = doctor.preflight(chain(a=nn.Linear(8, 8), b=nn.LayerNorm(8)), X, torch.float16, "cpu", backward=True)
+    model = chain(a=nn.Linear(8, 8), b=nn.LayerNorm(8))
+    result = doctor.preflight(
+        model, X, torch.float16, "cpu", backward=True, optimizer=torch.optim.SGD(model.parameters())
+    )
     assert (result.ok, result.findings) == (True, [])
     result.require()
 
@@ -147,6 +150,7 @@ def test_backward_finds_what_only_training_meets(chain):
     assert blamed(doctor.preflight(model, X, "fp16", backward=True)) == {
         "no-kernel": {"odd"},
         "float16-overflow": {"up"},
+        "epsilon-vanishes": {"(model)"},
     }
     overwritten = chain(a=nn.Linear(8, 8), b=lambda x: x.sigmoid().mul_(2))
     assert blamed(doctor.preflight(overwritten, X, backward=True)) == {"run-failure": {"b"}}
@@ -157,7 +161,7 @@ def test_keywords_torchscript_and_lazy_modules():
     keywords = {"query": X, "key": X.numpy(), "value": X, "need_weights": False}
     assert doctor.preflight(nn.MultiheadAttention(8, 2), keywords, "bf16").ok
     scripted = torch.jit.script(nn.Linear(8, 8))
-    assert doctor.preflight(scripted, X, "fp16", backward=True).ok
+    assert doctor.preflight(scripted, X, "bf16", backward=True).ok
     assert (scripted.weight.dtype, scripted.weight.grad) == (torch.float32, None)
     lazy = nn.LazyLinear(2)
     assert doctor.preflight(lazy, X, "fp16").ok
