@@ -65,6 +65,8 @@ class Session:
         self._pool: Pool | None = None
         self._temp: TempDir | None = None
         self._closed = False
+        #: Runs the jobs on a live model, if another process holds it.
+        self.live_process: Callable[[Sequence[Job[Any]]], list[Reply[Any]]] | None = None
 
     def __enter__(self) -> Session:
         return self
@@ -142,6 +144,8 @@ class Session:
 
     def executor(self, backend: str, label: str = "", isolation: Isolation = Isolation.SHARED_WORKER) -> Executor:
         """``label`` names its jobs in the progress bars."""
+        if isolation is Isolation.THIS_PROCESS and self.live_process:
+            return Executor(self.live_process, backend, Isolation.SHARED_WORKER)
         return Executor(partial(self.submit, label=label), backend, isolation)
 
     def _cache_file(self, backend: str) -> cache.CacheFile:

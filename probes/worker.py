@@ -11,10 +11,9 @@ import threading
 import warnings
 from contextlib import suppress
 from importlib import import_module
-from typing import IO, Any
+from typing import IO
 
-from probes.api import wire
-from probes.api.jobs import answer
+from probes.api.jobs import reply_to
 from probes.protocol import MARK
 from probes.runtime import loading
 
@@ -54,16 +53,6 @@ def _import_numpy() -> None:
                 del os.environ["OPENBLAS_NUM_THREADS"]
 
 
-def _reply_to(call: list[Any]) -> bytes:
-    def run() -> Any:
-        owner, function, args, kwargs = wire.decode(call)
-        return getattr(import_module(owner) if isinstance(owner, str) else owner, function)(*args, **kwargs)
-
-    reply = answer(run)
-    encoded = answer(lambda: wire.encode(reply))  # a result that cannot travel is a bug to report too
-    return json.dumps(wire.encode(encoded) if encoded.error else encoded.value).encode()
-
-
 def main() -> None:
     requests, answers = _private_channel()
     _die_with_parent()
@@ -76,5 +65,5 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests, batches), daemon=True).start()
     while True:
         for call in json.loads(batches.get()):
-            answers.write(b"\n" + MARK + _reply_to(call) + b"\n")
+            answers.write(b"\n" + MARK + reply_to(call).encode() + b"\n")
             answers.flush()

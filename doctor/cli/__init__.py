@@ -37,7 +37,7 @@ def _run(arguments: Sequence[str]) -> int:
     from doctor import reports
     from doctor.report import Report
 
-    inputs = tuple(filter(None, (getattr(options, name, None) for name in _INPUTS)))
+    inputs = tuple(filter(None, (getattr(options, name, None) for name in _INPUTS))) + tuple(options.program)
     for path in options.report:
         reports.ensure_savable(path, inputs)
     result: Report | str = import_module(f"doctor.cli.commands.{options.command}").run(options)
@@ -52,7 +52,7 @@ def _run(arguments: Sequence[str]) -> int:
     finally:
         for path in options.report:
             reports.save(document, path)
-    return WORKS if document["ok"] else DOES_NOT_WORK
+    return int(document.get("exit_status", WORKS if document["ok"] else DOES_NOT_WORK))
 
 
 def _guarded(arguments: Sequence[str]) -> int:

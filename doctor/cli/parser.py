@@ -49,6 +49,9 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "new": _value("NEW", "the JSON report to compare with it"),
     "cell": _value("CELL", "a cell's id, such as torch/cpu/float16/conv2d"),
     "log": _value("FILE", "a log, a traceback or a whole thread; - for standard input"),
+    "--steps": _value("N", "stop after this many optimizer steps (default 3)", type=_above_zero(int)),
+    "--seconds": _value("S", "stop after this long (default 120)", type=_above_zero(float)),
+    "--fix": _switch("run to the end with the fallbacks on, and pass on the program's exit status"),
     "--no-run": _switch("run none of the cells that the log names"),
     "--output": _value("PATH", "where the result goes", required=True),
     "--goal": _value("GOAL", "speed (default) or size", choices=("speed", "size"), default="speed"),
@@ -79,11 +82,12 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 
 _SHORT = {"--output": ["-o"], "--verbose": ["-v"]}
-_TAKES = {"check": (".onnx", ".xml", ".pt2"), "explain": (".log", ".txt")}
+_TAKES = {"run": (".py",), "check": (".onnx", ".xml", ".pt2"), "explain": (".log", ".txt")}
 _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _MODEL = ("--inputs", "--shape", "--task", "--component", "--logits", "--trust")
 _GOAL = ("--goal", "--fidelity", "--bits", "--target", "--dry-run")
+_RUN_USAGE = "\n       ".join(f"doctor run [options] {way} [ARGS]" for way in ("SCRIPT", "-m MODULE", "-- COMMAND"))
 _CELLS = (*_TARGET, "--op", "--require", *_RUN)
 
 
@@ -113,6 +117,11 @@ COMMANDS = {
         "build, verify and time the paths for a model, and keep the best",
         ("model", "--output", *_GOAL, *_TARGET, *_MODEL, "--require", *(flag for flag in _RUN if flag != "--python")),
     ),
+    "run": Command(
+        "doctor run SCRIPT [ARGS]",
+        "run a Python program unchanged, go on past each fault, and list them all",
+        ("--steps", "--seconds", "--fix", "--python", "--json", "--report"),
+    ),
     "explain": Command(
         "doctor explain FILE",
         "find the causes and fixes of the errors in a log",
@@ -140,20 +149,25 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message}. See `{self.prog} --help`.")
 
 
-def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
-    """The command is the first word that is neither a flag nor a flag's value."""
+def _first_word(arguments: Sequence[str], ends: Sequence[str] = ()) -> int:
+    """The position of the first that is neither a flag nor a flag's value, or is one of ``ends``."""
     takes_value = False
     for position, word in enumerate(arguments):
-        if not takes_value and not word.startswith("-"):
-            if word not in COMMANDS:
-                meant = next((name for name, ends in _TAKES.items() if word.lower().endswith(ends)), None)
-                hint = suggestion(word, COMMANDS, "See `doctor --help`.")
-                if meant:
-                    hint = f"Did you mean `doctor {meant} {word}`?"
-                raise UsageError(f"unknown command '{word}'. {hint}")
-            return word, [*arguments[:position], *arguments[position + 1 :]]
+        if not takes_value and (not word.startswith("-") or word in ends):
+            return position
         takes_value = not takes_value and (word == "-o" or "metavar" in ARGUMENTS.get(word, {}))
-    return "overview", list(arguments)
+    return len(arguments)
+
+
+def _split(arguments: Sequence[str]) -> tuple[str, list[str]]:
+    """The command's name, and the other arguments."""
+    if (position := _first_word(arguments)) == len(arguments):
+        return "overview", list(arguments)
+    if (word := arguments[position]) not in COMMANDS:
+        meant = next((name for name, ends in _TAKES.items() if word.lower().endswith(ends)), None)
+        hint = f"Did you mean `doctor {meant} {word}`?" if meant else suggestion(word, COMMANDS, "See `doctor --help`.")
+        raise UsageError(f"unknown command '{word}'. {hint}")
+    return word, [*arguments[:position], *arguments[position + 1 :]]
 
 
 def _parser(name: str) -> _Parser:
@@ -161,7 +175,7 @@ def _parser(name: str) -> _Parser:
     others = "\n".join(f"  {other.usage:<30}{other.summary}" for other in COMMANDS.values() if other is not command)
     parser = _Parser(
         prog="doctor" if name == "overview" else f"doctor {name}",
-        usage=f"{command.usage} [options]",
+        usage=_RUN_USAGE if name == "run" else f"{command.usage} [options]",
         description=f"{command.summary[0].upper()}{command.summary[1:]}.",
         epilog=f"Filters can be repeated and take globs.\n\nother commands:\n{others}" if name == "overview" else None,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -177,7 +191,8 @@ def _parser(name: str) -> _Parser:
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
     name, rest = _split(arguments)
     parser = _parser(name)
-    options, unknown = parser.parse_known_args(rest)
+    end = _first_word(rest, ("-m", "--")) if name == "run" else len(rest)  # what follows is the program's own
+    options, unknown = parser.parse_known_args(rest[:end], argparse.Namespace(program=rest[end:]))
     if unknown:
         hint = suggestion(unknown[0].partition("=")[0], COMMANDS[name].arguments, f"See `{parser.prog} --help`.")
         raise UsageError(f"`{parser.prog}` does not take '{unknown[0]}'. {hint}")

@@ -1,10 +1,10 @@
 """Fold a model's faults into one finding for each cause."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import zip_longest
 
 from doctor.diagnosis import releases
-from doctor.diagnosis.catalogue import GRAPH_FAULTS, MODULE_FAULTS
+from doctor.diagnosis.catalogue import GRAPH_FAULTS, MODULE_FAULTS, Entry
 from doctor.diagnosis.op_names import op_named
 from doctor.report import Finding, Path, Severity
 from doctor.wording import count, gist, listed, some
@@ -52,35 +52,45 @@ def _of_graph(faults: Sequence[Fault], repair: str) -> Finding:
     return finding
 
 
-def _called(fault: Fault) -> str:
+def called(fault: Fault) -> str:
     """The op by the name that the model calls it by, if it has one."""
     name = fault.function if fault.function and not fault.function.startswith("__") else fault.op
     return f"{name} (backward)" if fault.backward and "backward" not in name else name
 
 
-def _of_modules(faults: Sequence[Fault], tensors: str = "") -> Finding:
-    by_op: dict[str, list[Fault]] = {}
-    for fault in faults:
-        by_op.setdefault(_called(fault), []).append(fault)
-    modules = list(dict.fromkeys(fault.module for fault in faults))
-    words = {
+def words_for(faults: Sequence[Fault]) -> dict[str, str]:
+    """The fields of ``MODULE_FAULTS``."""
+    return {
         "target": faults[0].target,
-        "ops": some(by_op),
-        "nodes": count(len(modules), "module"),
+        "ops": some(map(called, faults)),
+        "nodes": count(len({fault.module for fault in faults}), "module"),
         "dtype": listed(fault.dtype for fault in faults),
         "fallbacks": _fallbacks(faults),
-        "tensors": tensors,
+        "tensors": "",
     }
-    examples = [f"{op} in {some(one.module for one in own)}: {gist(own[0].detail, 260)}" for op, own in by_op.items()]
-    evidence = list(dict.fromkeys(f"{fault.module} ({_called(fault)})" for fault in faults))
-    finding = MODULE_FAULTS[faults[0].kind].finding(faults[0].kind, words, examples)
+
+
+def _example(op: str, faults: Sequence[Fault]) -> str:
+    modules = some(fault.module for fault in faults if fault.module)
+    return f"{op}{modules and f' in {modules}'}: {gist(faults[0].detail, 260)}".removeprefix(": ")
+
+
+def of_modules(faults: Sequence[Fault], entry: Entry, words: Mapping[str, str]) -> Finding:
+    """``words`` come before those of ``words_for``."""
+    by_op: dict[str, list[Fault]] = {}
+    for fault in faults:
+        by_op.setdefault(called(fault), []).append(fault)
+    in_modules = [fault for fault in faults if fault.module]
+    evidence = list(dict.fromkeys(f"{fault.module} ({called(fault)})" for fault in in_modules))
+    finding = entry.finding(faults[0].kind, {**words_for(faults), **words}, [_example(*pair) for pair in by_op.items()])
+    modules = list(dict.fromkeys(fault.module for fault in in_modules))
     return finding._replace(nodes=modules, evidence=evidence, where=_lines(faults))
 
 
 def fold_pass(faults: Sequence[Fault], tensors: str) -> list[Finding]:
     """For one pass of a live model. ``tensors`` says which dtypes and devices it had."""
-    groups = ([fault for fault in faults if fault.kind == kind] for kind in MODULE_FAULTS)
-    return [_of_modules(group, tensors) for group in groups if group]
+    groups = {kind: [fault for fault in faults if fault.kind == kind] for kind in MODULE_FAULTS}
+    return [of_modules(group, MODULE_FAULTS[kind], {"tensors": tensors}) for kind, group in groups.items() if group]
 
 
 def _with_releases(finding: Finding, faults: Sequence[Fault], path: Path, environment: Environment | None) -> Finding:
@@ -117,7 +127,8 @@ def fold(
     findings = []
     for _, group in sorted(groups.items(), key=lambda item: item[0][0]):
         faults = list(dict.fromkeys(fault for fault, _ in group))
-        finding = _of_modules(faults) if _is_from_a_pass(faults[0]) else _of_graph(faults, repair)
+        is_from_a_pass = _is_from_a_pass(faults[0])
+        finding = of_modules(faults, MODULE_FAULTS[faults[0].kind], {}) if is_from_a_pass else _of_graph(faults, repair)
         if synthetic and finding.id in _MAY_COME_FROM_INPUTS:
             doubt = "The inputs were made up, and may be the cause: give real ones with --inputs."
             finding = finding._replace(cause=f"{finding.cause}\n{doubt}".strip())

@@ -1,4 +1,4 @@
-"""The report as JUnit XML: a test case for each cell, path, change and problem in a log.
+"""The report as JUnit XML: a test case for each cell, path, change and problem in a log or a program.
 
 What works passes. What is wrong, crashes, hangs, got worse or is required and does not work
 fails. A refusal that nobody required, and all that was not tested, is skipped.
@@ -49,6 +49,10 @@ def _cases(document: Document) -> Iterator[_Case]:
         quotes = (f"Line {quote['line']}: {quote['text']}" for quote in finding["log"])
         message = "\n".join([finding["title"], *quotes, finding["cause"], f"Fix: {finding['fix']}"])
         yield _Case("log", finding["id"], "failure", message)
+    for finding in document["findings"] if document["command"] == "run" else ():
+        name = f"{finding['id']} {summary.lines_of(finding)}".strip()
+        result = "failure" if finding["severity"] == "error" and not document["ok"] else "skipped"
+        yield _Case("program", name, result, "\n".join([finding["title"], finding["cause"], f"Fix: {finding['fix']}"]))
     if not document["ok"] or not document["cells"]:
         yield _Case("doctor", document["command"], None if document["ok"] else "failure", document["verdict"])
 

@@ -155,6 +155,7 @@ _SECTIONS = {
     "check": (_code, _findings, _paths),
     "repair": (_repairs, _findings),
     "optimize": (_code, _repairs, candidates.lines, _findings),
+    "run": (_repairs, _explained),
     "explain": (_explained, _footer),
     "history": (_history,),
     "diff": (_changes,),

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
-from typing import Callable, Generic, TypeVar, cast
+from typing import Any, Callable, Generic, TypeVar, cast
 
+from probes.api import wire
 from probes.api.errors import BackendError
 from probes.api.outcome import Status
 
@@ -35,3 +37,15 @@ def answer(call: Callable[[], T]) -> Reply[T]:
         import traceback
 
         return Reply(error=BackendError(Status.ERROR, None, traceback.format_exc(), transient=True))
+
+
+def reply_to(call: list[Any]) -> str:
+    """Run an encoded call, and give its encoded reply as JSON."""
+
+    def run() -> Any:
+        owner, function, args, kwargs = wire.decode(call)
+        return getattr(wire.module_named(owner) if isinstance(owner, str) else owner, function)(*args, **kwargs)
+
+    reply = answer(run)
+    encoded = answer(lambda: wire.encode(reply))  # a result that cannot travel is a bug to report too
+    return json.dumps(wire.encode(encoded) if encoded.error else encoded.value)

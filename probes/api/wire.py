@@ -10,8 +10,9 @@ ROOT = __name__.partition(".")[0]
 
 
 def module_named(name: str) -> Any:
-    """Of this package, by its usual name."""
-    return import_module(f"{ROOT}.{name.partition('.')[2]}")
+    """One of this package's goes by its usual name, whatever the package is called here."""
+    package, dot, rest = name.partition(".")
+    return import_module(f"{ROOT}{dot}{rest}" if package == "probes" else name)
 
 
 def encode(value: Any) -> Any:

@@ -31,3 +31,7 @@ class Comparison(NamedTuple):
     inserted: int
     error: str = ""
     same_ranges: bool = False
+
+    @property
+    def shows_harm(self) -> bool:
+        return bool(self.error) or self.inserted != self.control or not self.same_ranges

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from probes.case import Case
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+#: It calls web services and computes nothing here.
+NOT_A_DEVICE = "AzureExecutionProvider"
 _BUILDS = ("gpu", "directml", "openvino", "rocm", "migraphx", "qnn", "cann", "silicon", "webgpu", "training")
 
 

@@ -11,7 +11,7 @@ from probes.api.backend import Device, Library, PreparedOp, Runner, path_of
 from probes.api.errors import BackendError, plain, stage
 from probes.api.models import RunnerConfig, Target
 from probes.api.trials import Placement
-from probes.backends.onnxruntime import BACKEND, CPU, CUDA, device_of, sessions
+from probes.backends.onnxruntime import BACKEND, CPU, CUDA, NOT_A_DEVICE, device_of, sessions
 from probes.backends.onnxruntime.ops import OpSession
 from probes.backends.onnxruntime.runner import Runner as SessionRunner
 from probes.case import Case
@@ -21,8 +21,6 @@ from probes.ops import OPS
 from probes.runtime import npz
 from probes.runtime.capture import printed
 
-#: It calls web services and computes nothing here.
-_NOT_A_DEVICE = "AzureExecutionProvider"
 _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost")
 
 
@@ -41,7 +39,7 @@ def placement_of(kernels: Sequence[sessions.Kernel], device: str, dtype: str) ->
 
 class OnnxRuntimeLibrary(Library):
     def discover(self) -> list[Device]:
-        listed = [provider for provider in ort.get_available_providers() if provider != _NOT_A_DEVICE]
+        listed = [provider for provider in ort.get_available_providers() if provider != NOT_A_DEVICE]
         return [Device(device_of(provider), provider) for provider in sorted(listed, key=lambda name: name != CPU)]
 
     def examine(self, device: Device) -> Device:

@@ -64,15 +64,18 @@ class _InPlace(ModuleAdapter):
 
 
 @contextmanager
-def in_place(model: torch.nn.Module, example: Any, dtype: str, device: str, trains: bool) -> Iterator[LiveModel]:
+def in_place(
+    model: torch.nn.Module, example: Any, dtype: str | None, device: str | None, trains: bool
+) -> Iterator[LiveModel]:
     """The model itself, which may be one that cannot be copied. It is given back as it was.
 
     With ``trains``, training mode is what its owner means it to be in.
     """
     left_training = [] if trains else training_modules(unwrapped(model))
-    with Cast(model, example, dtype, device, force=True, evaluating=True).running() as (plain, tensors):
+    cast = Cast(model, example, dtype, device, force=dtype is not None, evaluating=True)
+    with cast.running() as (plain, tensors):
         inputs = [spec._replace(dtype=dtypes.canonical(tensor.dtype)) for spec, tensor in zip(plain.inputs, tensors)]
-        adapter = _InPlace(plain.module.model, inputs, plain.module.call, tensors, dtype)
+        adapter = _InPlace(plain.module.model, inputs, plain.module.call, tensors, dtypes.canonical(cast.dtype))
         adapter.constants, adapter.takes_plain_tensors = plain.constants, plain.takes_plain_tensors
         adapter.left_training = left_training
         with registered(adapter) as spec:

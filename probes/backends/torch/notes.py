@@ -29,6 +29,10 @@ class Notes:
     def faults(self) -> list[Fault]:
         return list(self._faults.values())
 
+    @property
+    def count(self) -> int:
+        return len(self._faults)
+
     def _as_typed(self, lines: Sequence[SourceLine]) -> tuple[SourceLine, ...]:
         return user_code.as_typed(lines)
 

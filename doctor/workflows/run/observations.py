@@ -1,0 +1,124 @@
+"""Take in the events of a watched program, and turn them into findings."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+
+from doctor.diagnosis import diagnose, programs
+from doctor.report import Finding, Severity
+from matrix.environment import Environment
+from matrix.session import MODEL_SECONDS, Session, Settings
+from probes.api.faults import Fault
+from probes.backends.torch import BACKEND as TORCH
+from probes.runtime.user_code import source_line
+from probes.watch import events
+from probes.watch.mailbox import Letter
+
+
+class Observations(ExitStack):
+    def __init__(self, folder: str) -> None:
+        super().__init__()
+        self._folder = folder
+        self._sessions: dict[str, Session] = {}
+        self._findings: list[Finding] = []
+        self._faults: list[Fault] = []
+        self._uncaught: list[events.Uncaught] = []
+        self._asked_for_gpu: list[events.AskedForGpu] = []
+        #: By process: its interpreter, and its optimizer steps.
+        self.executables: dict[int, str] = {}
+        self.steps: dict[int, int] = {}
+        #: The processes that have shown enough, and those in which a check of ours is running.
+        self.stopped: set[int] = set()
+        self.examining: set[int] = set()
+        #: For each library that was watched, the first process to import it.
+        self.libraries: dict[str, int] = {}
+        self.not_found: list[str] = []
+        self._repairs: list[programs.Repair] = []
+
+    def _session_for(self, pid: int) -> Session:
+        """A fork announces no interpreter of its own."""
+        python = self.executables.get(pid) or [*self.executables.values()][-1]
+        if python not in self._sessions:
+            self._sessions[python] = self.enter_context(Session(Settings(python, timeout=MODEL_SECONDS)))
+        return self._sessions[python]
+
+    def _answer(self, letter: Letter) -> object:
+        from doctor.workflows.run import questions
+
+        session, question = self._session_for(letter.pid), letter.event
+        try:
+            if isinstance(question, events.Exported):
+                self._findings += questions.judge_export(session, letter)
+                return None
+            name = "model.onnx" if question.file.startswith(self._folder) else source_line(question.file, 0).file
+            findings, repaired, changes = questions.find_culprits(session, question, name)
+        except questions.CANNOT_JUDGE as error:
+            if isinstance(question, events.Exported):
+                self._findings.append(programs.not_examined(f"The export was not checked: {error}", question.where))
+            return events.Culprits()
+        self._findings += findings
+        self._repairs += [programs.Repair(f"{name}: {change}", question.where) for change in changes]
+        return events.Culprits(any(one.severity is Severity.ERROR for one in findings), repaired)
+
+    def _take_calibration(self, pid: int, event: events.Calibrating) -> None:
+        from doctor.diagnosis.calibration import findings_of
+
+        python = self._session_for(pid).settings.python
+        self._findings += programs.at_lines(findings_of(event.examination, python), event.where)
+
+    def take(self, letter: Letter) -> None:
+        match letter.event:
+            case events.Started(executable):
+                self.executables[letter.pid] = executable
+            case events.NotFound(name):
+                self.not_found.append(name)
+            case events.Watching(library):
+                self.libraries.setdefault(library, letter.pid)
+            case events.Met(fault):
+                self._faults.append(fault)
+            case events.Mended(summary, where):
+                self._repairs.append(programs.Repair(summary, where))
+            case events.Stepped(steps):
+                self.steps[letter.pid] = steps
+            case events.ShownEnough():
+                self.stopped.add(letter.pid)
+            case events.Examining(is_busy):
+                (self.examining.add if is_busy else self.examining.discard)(letter.pid)
+            case events.AskedForGpu() as event:
+                self._asked_for_gpu.append(event)
+            case events.Calibrating() as event:
+                self._take_calibration(letter.pid, event)
+            case events.Uncaught() as event:
+                self._uncaught.append(event)
+            case events.Exported() | events.DidNotLoad():
+                letter.conversation.say(self._answer(letter))
+
+    @property
+    def environment(self) -> Environment:
+        """Of the process that did the work, and not of its launcher."""
+        return self._session_for(next(iter((*self.steps, *self.libraries.values())), 0)).environment
+
+    def _of_the_gpu(self) -> Iterator[Finding]:
+        """It is an error if the program's own code asked for a GPU, and so meant to use it."""
+        if TORCH.name not in self.libraries or not self.environment.machine.gpus:
+            return
+        session = self._session_for(self.libraries[TORCH.name])
+        session.backend(TORCH.name)
+        asked = sorted(self._asked_for_gpu, key=lambda one: not one.by_own_code)
+        for finding in diagnose(session.environment, [], session.catalog):
+            is_meant = finding.severity is Severity.WARNING and bool(asked) and asked[0].by_own_code
+            severity = Severity.ERROR if is_meant else finding.severity
+            yield finding._replace(severity=severity, where=asked[0].where if asked else ())
+
+    def findings(self, status: int | None) -> list[Finding]:
+        """``status`` is the program's, if it ended by itself. A helper's failure counts only if the program failed."""
+        found = [*self._of_the_gpu(), *programs.fold(self._faults, self.environment), *self._findings]
+        errors = [error for error in self._uncaught if status or not error.is_main]
+        found += programs.explained([error for error in errors if not error.is_told])
+        crashes = filter(None, (path.read_text(errors="replace") for path in Path(self._folder).glob("*.crash")))
+        if status and not errors:
+            found.append(programs.failure(status, next(crashes, "")))
+        return programs.distinct(found)
+
+    def repairs(self) -> list[programs.Repair]:
+        return list(dict.fromkeys([*programs.repairs_for(self._faults), *self._repairs]))

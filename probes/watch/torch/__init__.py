@@ -1,0 +1,1 @@
+"""Watch a program's use of torch."""

@@ -1,0 +1,166 @@
+"""Follow a training loop through its backward passes and its optimizers' steps, and end it after enough of them."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Callable
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from probes.backends.torch.float32_reference import has_values, is_finite
+from probes.backends.torch.retry import tensors_in
+from probes.backends.torch.training import Step
+from probes.watch import events
+from probes.watch.program import Program
+from probes.watch.torch import modes
+from probes.watch.torch.master_weights import MasterWeights
+from probes.watch.torch.watcher import ProgramWatcher
+
+#: Each of the first steps is reported, and then one a second.
+_FIRST_STEPS = 20
+
+
+def weights_of(optimizer: Any) -> list[torch.Tensor]:
+    """Those that have a gradient."""
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+
+
+class Steps:
+    def __init__(self, program: Program, watcher: ProgramWatcher) -> None:
+        self._program, self._watcher = program, watcher
+        #: By optimizer: its steps, and its master weights or else None.
+        self._taken, self._masters = WeakIdKeyDictionary(), WeakIdKeyDictionary()
+        self._stepping: list[Any] = []
+        #: The most steps that one optimizer has taken, and when that was last told.
+        self._most, self._told_at = 0, 0.0
+        #: All that follows from a loss or from weights that are not finite has been told with those.
+        self._loss_is_spoilt = self._weights_are_spoilt = False
+        self.on_backward: list[Callable[[], None]] = []
+
+    @contextmanager
+    def looking(self) -> Iterator[None]:
+        try:
+            with self._program.paused():
+                yield
+        except Exception as error:
+            self._watcher.note_own_failure(error)
+
+    @property
+    def _judges_values(self) -> bool:
+        return not (self._program.orders.fix or self._weights_are_spoilt)
+
+    def judge_loss(self, loss: Any) -> None:
+        if self._judges_values:
+            with self.looking():
+                scalars = [tensor.detach() for tensor in tensors_in(loss) if tensor.numel() == 1]
+                self._loss_is_spoilt |= self._watcher.numbers.judge(scalars, "losses")
+
+    def judge_gradients(self, optimizer: Any) -> None:
+        """Those that are at fault are zeroed, so that the next step shows its own faults."""
+        if not self._judges_values:
+            return
+        with self.looking():
+            gradients = [weight.grad for weight in weights_of(optimizer)]
+            if self._loss_is_spoilt or self._watcher.numbers.judge(gradients, "gradients"):
+                for gradient in filter(has_values, gradients):
+                    gradient.nan_to_num_(0, 0, 0)
+            else:
+                self._watcher.training.check_gradients(gradients)
+
+    def _judge_weights(self, optimizer: Any) -> None:
+        with self.looking():
+            odd = [weight for weight in weights_of(optimizer) if not is_finite(weight.detach())]
+            if spoilt := [weight for weight in odd if (weight.isnan() | weight.isposinf()).any()]:
+                message = f"its step leaves NaN or infinity in {len(spoilt)} of its weights"
+                if not self._loss_is_spoilt:
+                    self._watcher.notes.note("not-finite", type(optimizer).__name__, message, values=spoilt)
+                self._weights_are_spoilt = True
+
+    def _stop_if(self, steps: int) -> None:
+        if self._program.orders.steps and steps >= self._program.orders.steps:
+            self._program.stop()
+
+    def tell_progress(self) -> None:
+        if self._most:
+            self._told_at = time.monotonic()
+            self._program.tell(events.Stepped(self._most))
+
+    @contextmanager
+    def backward(self, loss: Any) -> Iterator[None]:
+        """The program is stopped only when it would train on, so that what follows its last step is watched."""
+        if loss is not None:
+            if not self._stepping:
+                self._stop_if(min(self._taken.values(), default=0))
+            for action in self.on_backward:
+                action()
+            if not self._watcher.numbers.is_scaled:
+                self.judge_loss(loss)
+        rescues = self._program.orders.fix and self._watcher.backward_may_lack_kernels()
+        with modes.pushed(*[modes.ProgramOps(self._watcher.rescuer.run)] * rescues):
+            yield
+
+    def _masters_for(self, optimizer: Any, step: Step) -> MasterWeights | None:
+        if optimizer not in self._masters:
+            with self.looking():
+                groups = [
+                    {
+                        **group,
+                        "params": [one for one in group["params"] if one.dtype == torch.float16 and one.requires_grad],
+                    }
+                    for group in optimizer.param_groups
+                ]
+                self._masters[optimizer] = (
+                    MasterWeights() if self._watcher.training.check_epsilon(optimizer, step, groups) else None
+                )
+        return self._masters.get(optimizer)
+
+    def _before_update(self, optimizer: Any) -> None:
+        if not self._watcher.numbers.is_scaled:
+            self.judge_gradients(optimizer)
+        self._watcher.thread.in_step = True
+
+    def _run(self, step: Step, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        masters = self._masters_for(optimizer, step)
+        closure: Any = kwargs.get("closure") or next(iter(args), None)
+
+        def watched_closure() -> Any:
+            self._watcher.thread.in_step = False
+            loss = closure()
+            self._before_update(optimizer)
+            return loss
+
+        if not callable(closure):
+            self._before_update(optimizer)
+        else:
+            given = watched_closure
+            if masters:  # it must see the real weights
+                with torch.enable_grad():
+                    loss = watched_closure()
+                given = lambda: loss  # noqa: E731
+            args, kwargs = ((given, *args[1:]), kwargs) if args else (args, {**kwargs, "closure": given})
+        with ExitStack() as undo:
+            if masters:
+                undo.enter_context(masters.stepped_by(optimizer))
+            return step(optimizer, *args, **kwargs)
+
+    def step(self, step: Step, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if any(optimizer is one for one in self._stepping):  # a subclass calls its base's step
+            return step(optimizer, *args, **kwargs)
+        self._stop_if(self._taken.get(optimizer, 0))
+        self._stepping.append(optimizer)
+        try:
+            result = self._run(step, optimizer, args, kwargs)
+        finally:
+            self._stepping.remove(optimizer)
+            self._watcher.thread.in_step = False
+        if self._judges_values:
+            self._judge_weights(optimizer)
+        self._loss_is_spoilt = False
+        self._taken[optimizer] = self._taken.get(optimizer, 0) + 1
+        self._most = max(self._most, self._taken[optimizer])
+        if self._most <= _FIRST_STEPS or time.monotonic() > self._told_at + 1:
+            self.tell_progress()
+        return result

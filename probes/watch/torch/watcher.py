@@ -1,0 +1,100 @@
+"""The watcher for a whole program: it reports as it goes, and no fault of its own may end the program."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from probes.api.faults import Fault, SourceLine
+from probes.backends.torch.notes import Notes
+from probes.backends.torch.retry import name_of, tensors_in
+from probes.backends.torch.watcher import Watcher
+from probes.watch import events
+from probes.watch.program import Program
+from probes.watch.torch.rescue import ProgramRescuer
+from probes.watch.torch.speed import SlowProducts
+
+#: With these, values leave torch or a choice is made by them.
+_READS = {
+    *("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__"),
+    *("argmax", "argmin", "argsort", "topk", "multinomial"),
+}
+_NARROW = (torch.float16, torch.bfloat16)
+
+
+class ProgramNotes(Notes):
+    def __init__(self, program: Program) -> None:
+        super().__init__()
+        self._program = program
+
+    def _as_typed(self, lines: Sequence[SourceLine]) -> tuple[SourceLine, ...]:
+        return self._program.as_typed(lines)
+
+    def _key_of(self, fault: Fault) -> tuple[object, ...]:
+        return (*super()._key_of(fault), fault.where[:1])
+
+    def keep(self, fault: Fault) -> bool:
+        if is_new := super().keep(fault):
+            self._program.tell(events.Met(fault))
+        return is_new
+
+
+class ThreadState(threading.local):
+    #: An optimizer is stepping, and its result is judged as a whole.
+    in_step = False
+    #: How many autocasts for CUDA are open that torch has switched off for lack of a GPU.
+    cuda_autocasts = 0
+
+
+class ProgramWatcher(Watcher):
+    rescuer: ProgramRescuer
+
+    def __init__(self, program: Program) -> None:
+        notes = ProgramNotes(program)
+        super().__init__(notes, ProgramRescuer(notes), strict=False)
+        self._program, self._products, self.thread = program, SlowProducts(notes), ThreadState()
+        self._has_failed = False
+        self._narrow_calls: set[tuple[str, torch.dtype]] = set()
+        self._tried_backward = 0
+
+    def note_own_failure(self, error: Exception) -> None:
+        if not self._has_failed:
+            self._has_failed = True
+            self._program.note_unexamined("Some values were not checked", error)
+
+    def _autocast_device(self) -> str:
+        return "cuda" if self.thread.cuda_autocasts else super()._autocast_device()
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        if self.numbers and name_of(function) in _READS:
+            try:
+                self._program.unwatched(self.numbers.judge_read, tensors_in(args[:1]))
+            except Exception as error:
+                self.note_own_failure(error)
+        return super().call(function, args, kwargs)
+
+    def _looked_at(self, op: Any, args: Any, kwargs: Any, result: Any, before: dict[int, torch.Tensor]) -> Any:
+        try:
+            self._products.after(op, args, kwargs, result)
+            return super()._looked_at(op, args, kwargs, result, before)
+        except Exception as error:
+            self.note_own_failure(error)
+            return result
+
+    def op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return self.rescuer.run(op, args, kwargs) if self.thread.in_step else super().op(op, args, kwargs)
+
+    def call_to_fix(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """Under ``--fix``, where no values are looked at."""
+        result = self._run(function, args, kwargs)
+        if type(result) is torch.Tensor and (result.dtype in _NARROW or result.is_mps) and result.requires_grad:
+            self._narrow_calls.add((name_of(function), result.dtype))
+        return result
+
+    def backward_may_lack_kernels(self) -> bool:
+        """Under ``--fix``: unless it has run before for all that the forward passes use, and lacked none."""
+        tried, self._tried_backward = self._tried_backward, len(self._narrow_calls)
+        return self._tried_backward > tried or self.rescuer.has_rescued_an_op
