@@ -39,18 +39,20 @@ def documents(doctor, release, folder):
     model = release / "optimized" / "model.onnx"
     one = ("--backend", "onnxruntime", "--device", "cpu")
     commands = {
-        "doctor": (*one, "--op", "add,nhwc_conv"),
+        "doctor": ("--op=add,nhwc_conv", *one),
         "matrix": ("matrix", *one, "--op", "add,nhwc_conv"),
         "check": ("check", model, *one),
         "repair": ("repair", model, "-o", folder / "repaired.onnx"),
         "optimize": ("optimize", model, "-o", folder / "optimized", *one),
+        "run": ("run", "--fix", folder / "program.py"),
         "explain": ("explain", "-"),
         "history": ("history", "torch/cpu/float16/conv2d"),
         "diff": ("diff", release / "report.json", release / "report.json"),
         "list": ("list", "--op", "add"),
     }
     log = "RuntimeError: \"slow_conv2d_cpu\" not implemented for 'Half'"
-    return {name: doctor(*arguments, "--json", stdin=log).json for name, arguments in commands.items()}
+    (folder / "program.py").write_text("import torch; torch.ones(1, requires_grad=True).numpy()")
+    return {name: doctor(first, "--json", *rest, stdin=log).json for name, (first, *rest) in commands.items()}
 
 
 @each_release
@@ -80,8 +82,9 @@ def test_all_that_is_public_is_pinned():
 @each_release
 def test_the_json_fields(release, doctor, tmp_path):
     promised = json.loads((release / "surface.json").read_text())["json"]
-    for command, document in documents(doctor, release, tmp_path).items():
-        assert set(promised[command]) - fields(document) == set(), command
+    given = documents(doctor, release, tmp_path)
+    for command, names in promised.items():
+        assert set(names) - fields(given[command]) == set(), command
 
 
 @each_release
