@@ -7,6 +7,7 @@ from doctor.diagnosis import data
 from doctor.report import Finding, Severity
 from doctor.wording import count, gist, listed, some
 from matrix.session import Session, Settings
+from probes.api.faults import WHOLE_MODEL
 from probes.api.outcome import FAILURES, Cell, Status
 from probes.calibration import Comparison
 from probes.calibration.examination import Examination
@@ -63,18 +64,15 @@ def _by_wrapper(lacks: Iterable[MissingAttribute], checked: bool) -> Iterator[Fi
 
 def _by_comparison(found: Comparison) -> tuple[Severity | None, str]:
     """A severity, or nothing if the override does no harm, and what was seen."""
+    if not found.shows_harm:
+        return None, ""
     control = f"The control, which is this model without the override, gets {count(found.control, 'quantizer')}."
     if found.error:
         return Severity.ERROR, f"NNCF raises {gist(found.error).rstrip('.')}. {control}"
     if found.inserted != found.control:
         seen = f"NNCF raises nothing, and inserts {found.inserted} of {found.control} quantizers. {control}"
         return Severity.ERROR, seen
-    if not found.same_ranges:
-        return (
-            Severity.ERROR,
-            f"{control} With it NNCF inserts as many, and their statistics differ from the control's.",
-        )
-    return None, ""
+    return Severity.ERROR, f"{control} With it NNCF inserts as many, and their statistics differ from the control's."
 
 
 def _by_cell(python: str | None) -> tuple[Severity, str]:
@@ -103,7 +101,7 @@ def _replaced_forward(
     cause = f"accelerate's mixed precision does that, and it can hide the model from NNCF's tracing.\n{seen}"
     fix = f"Remove the override before you quantize, and calibrate in float32{' (checked)' if comparison else ''}:"
     code = "\n".join(f"del {module}.forward" for module in modules) if len(modules) < 4 else _REMOVE_EVERYWHERE
-    yield Finding("autocast-statistics", severity, title, cause, fix, code, [path or "(model)" for path in replaced])
+    yield Finding("autocast-statistics", severity, title, cause, fix, code, [path or WHOLE_MODEL for path in replaced])
 
 
 def findings_of(found: Examination, python: str | None = None) -> list[Finding]:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 from doctor.report import Finding, Severity
 from probes.api.faults import FaultKind
 
+LOADS_ON_CPU = "The model loads on the CPU (checked). If that is meant, ask only for it."
+
 
 class Entry(NamedTuple):
     """The words for one kind of fault. Each table says which ``{fields}`` they may use."""
@@ -270,6 +272,9 @@ MODULE_FAULTS: dict[FaultKind, Entry] = {
         "Keep that module in float32, or use a wider dtype.",
         id="inaccurate",
     ),
+    "not-examined": Entry(
+        "{ops} could not be tried", "", "`doctor run` watches its real steps.", severity=Severity.WARNING
+    ),
     "no-gradient": Entry(
         "The model cannot be trained", "", "Return tensors that were neither detached nor computed under no_grad."
     ),
@@ -327,5 +332,53 @@ DATA_FAULTS = {
         "",
         "Unless the model does take this scale, preprocess the data as in training:",
         severity=Severity.WARNING,
+    ),
+}
+
+#: For a whole program. The fields are those of ``MODULE_FAULTS``, and {device} and {works_as}.
+PROGRAM_FAULTS: dict[FaultKind, Entry] = {
+    **MODULE_FAULTS,
+    "device-unavailable": Entry(
+        "The program asks for {device}, which torch cannot use here",
+        "",
+        "It runs on the CPU (checked). Choose the device at run time, or run `doctor` to see why there is no {device}.",
+    ),
+    "device-mismatch": MODULE_FAULTS["device-mismatch"]._replace(
+        fix="Move the operands to {works_as} (checked). Register tensors as buffers, or make them with device=x.device."
+    ),
+    "dtype-mismatch": MODULE_FAULTS["dtype-mismatch"]._replace(fix="Convert the operands to {works_as} (checked)."),
+    "no-kernel": MODULE_FAULTS["no-kernel"]._replace(
+        fix="Each runs {fallbacks} (checked). Run the whole model so, or only these ops, with `doctor run --fix` or:"
+    ),
+    "constant-too-large": Entry(
+        "A constant does not fit {dtype} in {ops}",
+        "",
+        "Use the dtype's own limit, such as torch.finfo(x.dtype).min for a mask (checked).",
+        id="float16-overflow",
+    ),
+    "not-for-numpy": Entry("NumPy cannot take this tensor", "", "Call {works_as} on it first (checked)."),
+    "float16-overflow": MODULE_FAULTS["float16-overflow"]._replace(
+        fix="Compute that in float32, in which its values fit (checked), or in bfloat16, which has its range."
+    ),
+    "not-finite": Entry(
+        "NaN or infinity starts at {ops}",
+        "It reaches a loss, a gradient, a weight or a result.",
+        "Keep what it gets within its domain, as with a clamp or an epsilon. In float16 one under 6e-8 is zero.",
+    ),
+    "clipped-while-scaled": Entry(
+        "Gradients are clipped before they are unscaled",
+        "",
+        "Call scaler.unscale_(optimizer) before you clip.",
+    ),
+    "provider-lost": Entry(
+        "A session that asks for {device} runs on the CPU",
+        "ONNX Runtime only warns.",
+        f"{LOADS_ON_CPU} `doctor` says why there is no {{device}}.",
+    ),
+    "slow-dtype": Entry(
+        "{dtype} is many times slower than float32 on this CPU",
+        "",
+        "Use float32 here (timed).",
+        severity=Severity.INFO,
     ),
 }

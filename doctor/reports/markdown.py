@@ -92,7 +92,8 @@ def _parts(document: Document) -> Iterator[str]:
     changes = map(_change_row, document.get("changes", ()))
     yield from _table(("cell", "change", "old", "new", "message"), changes)
     yield from _table(
-        ("repair", "nodes"), ((repair["summary"], some(repair["nodes"], 20)) for repair in document.get("repairs", ()))
+        ("repair", "nodes"),
+        ((repair["summary"], some(summary.places_of(repair), 20)) for repair in document.get("repairs", ())),
     )
     yield from _table(("release", "status", "build"), summary.history(document))
     yield from _findings(document)

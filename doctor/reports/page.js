@@ -113,7 +113,8 @@ function drawMatrix() {
 }
 
 drawHead();
-drawList("Repairs", ["change", "nodes"], (report.repairs || []).map((repair) => [repair.summary, repair.nodes.join(", ")]));
+const placesOf = (repair) => [...(repair.where || []).slice(0, 1).map((one) => `${one.file}:${one.line}`), ...repair.nodes];
+drawList("Repairs", ["change", "nodes"], (report.repairs || []).map((repair) => [repair.summary, placesOf(repair).join(", ")]));
 drawFindings();
 drawList("Versions", ["package", "old", "new"],
   Object.entries(report.versions || {}).map(([name, pair]) => [name, pair.old || "absent", pair.new || "absent"]));

@@ -78,6 +78,11 @@ def lines_of(finding: dict[str, Any]) -> str:
     return some((f"{one['file']}:{one['line']}" for one in finding.get("where", ())), 6)
 
 
+def places_of(repair: dict[str, Any]) -> list[str]:
+    """The line that a program's repair was made at, and the nodes."""
+    return [*(f"{one['file']}:{one['line']}" for one in repair.get("where", ())[:1]), *repair["nodes"]]
+
+
 def advice_of(finding: dict[str, Any]) -> str:
     """The fix without its command."""
     return str(finding["fix"].removesuffix(finding["command"]).strip())

@@ -116,7 +116,7 @@ def _changes(document: Document, columns: int) -> Iterator[Line]:
 
 def _repairs(document: Document, columns: int) -> Iterator[Line]:
     for repair in document.get("repairs", ()):
-        nodes = f": {some(repair['nodes'], 4)}" if repair["nodes"] else ""
+        nodes = f": {some(places, 4)}" if (places := summary.places_of(repair)) else ""
         yield from paragraph([("• ", "green")], f"{repair['summary']}{nodes}", columns)
 
 

@@ -71,6 +71,10 @@ class VersionLimit(NamedTuple):
     highest: int
 
 
+#: The path of the outermost module.
+WHOLE_MODEL = "(model)"
+
+
 class SourceLine(NamedTuple):
     """A line of the user's own code."""
 

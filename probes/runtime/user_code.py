@@ -59,9 +59,13 @@ def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+def is_installed(file: str) -> bool:
+    return f"-packages{os.sep}" in file
+
+
 @lru_cache(maxsize=None)
 def _is_standard(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) and "-packages" not in file
+    return file.startswith((_STANDARD_LIBRARY, "<frozen", "<eval_with_key")) and not is_installed(file)
 
 
 def is_own(frame: FrameType) -> bool:
@@ -72,7 +76,7 @@ def is_own(frame: FrameType) -> bool:
 def source_line(file: str, line: int, folder: str = "") -> SourceLine:
     """The file as the user would type it in that folder, and for an installed package without its place."""
     path, here = os.path.abspath(os.path.join(folder, file)), os.path.join(folder or os.getcwd(), "")
-    if f"-packages{os.sep}" in path:
+    if is_installed(path):
         return SourceLine(path.rpartition(f"-packages{os.sep}")[2], line)
     return SourceLine(path[len(here) :] if path.startswith(here) else path, line)
 

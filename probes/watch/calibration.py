@@ -26,7 +26,7 @@ def _overrides() -> Any:
     return import_module("probes.calibration.overrides")
 
 
-def _mend(found: Examination, model: Any, dataset: Any, undo: ExitStack) -> Iterator[str]:
+def _repair(found: Examination, model: Any, dataset: Any, undo: ExitStack) -> Iterator[str]:
     """Until ``undo`` is closed. Gives what was done."""
     if found.comparison and found.comparison.shows_harm:
         undo.enter_context(_overrides().removed(model))
@@ -47,16 +47,16 @@ def _quantize(program: Program, quantize: Callable[..., Any], /, *args: Any, **k
             model, dataset = model_in(given.arguments["model"]), given.arguments["calibration_dataset"]
             data, transform = reading.opened(dataset, None)
             found = examine(model, data, transform, given.arguments["subset_size"])
-            program.tell(events.Calibrating(found, where))
-            for summary in _mend(found, model, dataset, undo):
-                program.tell(events.Mended(summary, where))
+            program.emit(events.Calibrating(found, where))
+            for summary in _repair(found, model, dataset, undo):
+                program.emit(events.Repaired(summary, where))
         return program.unwatched(quantize, *args, **kwargs)
 
 
 def _compress(program: Program, compress: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
     """NNCF 2's way to train with quantizers. It keeps its data in its configuration, so only the model is examined."""
     with program.examining("The model was not checked"):
-        program.tell(events.Calibrating(Examination(_overrides().replaced(model)), program.lines()))
+        program.emit(events.Calibrating(Examination(_overrides().replaced(model)), program.lines()))
     return program.unwatched(compress, model, *args, **kwargs)
 
 

@@ -25,7 +25,7 @@ _CARRIERS = (
 )
 _EXITS = ("exit", "_exit", "quit", "abort")
 _EXPECTS_AN_ERROR = ("suppress", "raises", "assertRaises", "assertRaisesRegex")
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 @lru_cache(maxsize=None)
@@ -93,7 +93,9 @@ def _truth_of(test: ast.expr, error: BaseException) -> bool | None:
     """Known only for ``"out of memory" in str(error)`` and its kin."""
     if isinstance(test, ast.BoolOp):
         parts, decisive = [_truth_of(part, error) for part in test.values], isinstance(test.op, ast.Or)
-        return decisive if decisive in parts else None if None in parts else not decisive
+        if decisive in parts:
+            return decisive
+        return None if None in parts else not decisive
     if not (isinstance(test, ast.Compare) and isinstance(test.ops[0], (ast.In, ast.NotIn))):
         return None
     words, called = getattr(test.left, "value", None), _name_called(test.comparators[0])
@@ -111,7 +113,9 @@ def _gives_up(body: Sequence[ast.stmt], error: BaseException) -> bool | None:
             return False
         if isinstance(statement, ast.If):
             truth = _truth_of(statement.test, error)
-            branches = [statement.body] * (truth is not False) + [statement.orelse] * (truth is not True)
+            branches = {True: [statement.body], False: [statement.orelse], None: [statement.body, statement.orelse]}[
+                truth
+            ]
             ends = [_gives_up(branch, error) for branch in branches]
             if False in ends or all(ends):
                 return all(ends)
@@ -134,7 +138,8 @@ def is_caught(error: BaseException) -> bool:
         module = f"{frame.f_globals.get('__name__')}."
         if module.startswith(tuple(f"{name}." for name in _CARRIERS)):
             return False
-        guards = () if module.startswith(f"{ROOT}.") else _guards_of(frame.f_code.co_filename, line)
-        if any(_catches(guard, frame, error) for guard in guards):
+        if module.startswith(f"{ROOT}.") or frame.f_code.co_name == "<lambda>":  # it may run far from its line
+            continue
+        if any(_catches(guard, frame, error) for guard in _guards_of(frame.f_code.co_filename, line)):
             return True
     return False

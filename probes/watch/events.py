@@ -9,10 +9,10 @@ from probes.api.models import LiveModel
 
 #: It holds the folder that the two share, and marks every process of the program.
 VARIABLE = "OPTDOCTOR_WATCH"
-ORDERS = "orders.json"
+CONFIG = "config.json"
 
 
-class Orders(NamedTuple):
+class WatchConfig(NamedTuple):
     #: The command's process, and the folder that the program started in.
     pid: int
     folder: str
@@ -38,11 +38,11 @@ class Watching(NamedTuple):
     library: str
 
 
-class Met(NamedTuple):
+class FaultFound(NamedTuple):
     fault: Fault
 
 
-class Mended(NamedTuple):
+class Repaired(NamedTuple):
     """What was done to get past a finding that is no ``Fault``."""
 
     summary: str
@@ -53,7 +53,7 @@ class Stepped(NamedTuple):
     steps: int
 
 
-class ShownEnough(NamedTuple):
+class StepLimitReached(NamedTuple):
     """The process has taken its steps, and waits to be ended."""
 
 
@@ -100,20 +100,20 @@ class Exported(NamedTuple):
 
 
 class DidNotLoad(NamedTuple):
-    """A question, whose answer is a ``Culprits``."""
+    """A question, whose answer is a ``LoadDiagnosis``."""
 
     file: str
     device: str
     where: tuple[SourceLine, ...]
 
 
-class Culprits(NamedTuple):
+class LoadDiagnosis(NamedTuple):
     are_known: bool = False
     #: A repaired model that was verified, if there is one.
     repaired: str = ""
 
 
-class Job(NamedTuple):
+class RemoteCall(NamedTuple):
     """In place of an answer: an encoded call, as JSON."""
 
     call: str

@@ -33,7 +33,7 @@ def read(path: str) -> Any:
         return wire.decode(json.load(file))
 
 
-class Conversation:
+class Channel:
     """The turns that follow an event which is a question. The command has the first."""
 
     def __init__(self, path: str) -> None:
@@ -43,10 +43,10 @@ class Conversation:
         self._turn += 1
         return f"{self._path}.{self._turn}"
 
-    def say(self, value: Any) -> None:
+    def send(self, value: Any) -> None:
         write(self._next(), value)
 
-    def hear(self, is_there: Callable[[], bool]) -> Any:
+    def receive(self, is_there: Callable[[], bool]) -> Any:
         """Raises ``EOFError`` once the other side is no longer there."""
         path = self._next()
         while not os.path.exists(path):
@@ -56,22 +56,22 @@ class Conversation:
         return read(path)
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     pid: int
     event: Any
-    conversation: Conversation
+    channel: Channel
 
 
-def post(folder: str, event: Any) -> Conversation:
+def post(folder: str, event: Any) -> Channel:
     path = os.path.join(folder, f"{time.time_ns():020}-{next(_numbers):09}-{os.getpid()}-{threading.get_ident()}")
     write(path + _EVENT, event)
-    return Conversation(path)
+    return Channel(path)
 
 
-def collect(folder: str) -> Iterator[Letter]:
+def collect(folder: str) -> Iterator[Message]:
     """Those that have come since the last time, oldest first."""
     for name in sorted(name for name in os.listdir(folder) if name.endswith(_EVENT)):
         path = os.path.join(folder, name)
         event = read(path)
         os.unlink(path)
-        yield Letter(int(name.split("-")[2]), event, Conversation(path[: -len(_EVENT)]))
+        yield Message(int(name.split("-")[2]), event, Channel(path[: -len(_EVENT)]))

@@ -28,33 +28,33 @@ class _Pauses(threading.local):
 class Program:
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        self.orders: events.Orders = mailbox.read(os.path.join(folder, events.ORDERS))
+        self.config: events.WatchConfig = mailbox.read(os.path.join(folder, events.CONFIG))
         self._pauses = _Pauses()
         #: What each library's watcher does while it stands aside, in a new thread, and when the process ends.
         self.on_pause: list[Callable[[], AbstractContextManager[None]]] = []
         self.in_threads: list[Callable[[], AbstractContextManager[None]]] = []
         self.at_end: list[Callable[[], None]] = []
 
-    def tell(self, event: object) -> None:
+    def emit(self, event: object) -> None:
         with suppress(OSError):  # a daemon has outlived the command
             mailbox.post(self.folder, event)
 
     def _is_watched(self) -> bool:
         try:
             if os.name == "posix":
-                os.kill(self.orders.pid, 0)
+                os.kill(self.config.pid, 0)
         except OSError:
             return False
         return os.path.isdir(self.folder)
 
     def ask(self, question: object) -> Any:
-        conversation = mailbox.post(self.folder, question)
-        while isinstance(answer := conversation.hear(self._is_watched), events.Job):
+        channel = mailbox.post(self.folder, question)
+        while isinstance(answer := channel.receive(self._is_watched), events.RemoteCall):
             from probes.runtime.in_process import as_worker
 
             with as_worker():
                 reply = reply_to(json.loads(answer.call))
-            conversation.say(reply)
+            channel.send(reply)
         return answer
 
     def new_file(self) -> str:
@@ -75,20 +75,20 @@ class Program:
     def stop(self) -> NoReturn:
         """The command ends the process. An exception would run the program's handlers, which save checkpoints."""
         self.finish()
-        self.tell(events.ShownEnough())
+        self.emit(events.StepLimitReached())
         while self._is_watched():
             time.sleep(10 * mailbox.POLL_SECONDS)
         os._exit(1)
 
-    def as_typed(self, lines: Iterable[SourceLine]) -> tuple[SourceLine, ...]:
+    def user_lines(self, lines: Iterable[SourceLine]) -> tuple[SourceLine, ...]:
         """Lines of installed packages and of launchers count only where the program has no others."""
         real = [one for one in lines if not one.file.startswith("<") or one.file in ("<string>", "<stdin>")]
-        scripts = [one for one in real if f"-packages{os.sep}" not in one.file]
+        scripts = [one for one in real if not user_code.is_installed(one.file)]
         own = [one for one in scripts if one.file.endswith(".py")]
-        return user_code.as_typed(own or scripts or real, self.orders.folder)
+        return user_code.as_typed(own or scripts or real, self.config.folder)
 
     def lines(self, frame: FrameType | None = None) -> tuple[SourceLine, ...]:
-        return self.as_typed(user_code.lines_in(user_code.stack_from(frame or sys._getframe())))
+        return self.user_lines(user_code.lines_in(user_code.stack_from(frame or sys._getframe())))
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -103,19 +103,19 @@ class Program:
                 self._pauses.depth -= 1
 
     def note_unexamined(self, what: str, error: Exception) -> None:
-        self.tell(events.Met(Fault("not-examined", f"{what}: {message_of(error)}", where=self.lines())))
+        self.emit(events.FaultFound(Fault("not-examined", f"{what}: {message_of(error)}", where=self.lines())))
 
     @contextmanager
     def examining(self, what: str) -> Iterator[None]:
         """For a long check of ours. If it fails, the program goes on."""
-        self.tell(events.Examining(True))
+        self.emit(events.Examining(True))
         try:
             with self.paused():
                 yield
         except Exception as error:
             self.note_unexamined(what, error)
         finally:
-            self.tell(events.Examining(False))
+            self.emit(events.Examining(False))
 
     def wrapped(self, original: Any, around: Callable[..., Any]) -> Any:
         """``around`` gets the original and then its arguments."""

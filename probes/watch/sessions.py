@@ -25,7 +25,7 @@ def _note_lost(program: Program, session: Any, asked: list[str]) -> None:
         why = f"It lists {listed[0]}, and could not load it" if listed else "This build has no such provider"
         detail = f"It asked for {', '.join(wished)}, and got {session.get_providers()[0]}. {why}."
         fault = Fault("provider-lost", detail, device=device_of(wished[0]), where=program.lines(), works_as="cpu")
-        program.tell(events.Met(fault))
+        program.emit(events.FaultFound(fault))
 
 
 def _open(
@@ -46,7 +46,10 @@ def _open(
     except Exception as error:
         if is_caught(error) or not (isinstance(path_or_bytes, bytes) or os.path.isfile(str(path_or_bytes))):
             raise
-        culprits, usable = events.Culprits(), [name for name in asked if name in onnxruntime.get_available_providers()]
+        culprits, usable = (
+            events.LoadDiagnosis(),
+            [name for name in asked if name in onnxruntime.get_available_providers()],
+        )
         with program.examining("The model's nodes were not checked"):
             device = device_of(usable[0] if usable else CPU)
             culprits = program.ask(events.DidNotLoad(program.as_file(path_or_bytes), device, program.lines()))

@@ -33,7 +33,7 @@ def _watch_library(program: Program, hooks: ImportHooks, library: ModuleType) ->
     except Exception as error:
         program.note_unexamined(f"{library.__name__} {getattr(library, '__version__', '')} was not watched", error)
     else:
-        program.tell(events.Watching(library.__name__))
+        program.emit(events.Watching(library.__name__))
 
 
 def _stand_aside(program: Program, function: str, module: ModuleType) -> None:
@@ -58,16 +58,16 @@ def _end(program: Program) -> None:
         uncaught.report(program, sys.last_value, is_main=True)
     elif sys.argv[:1] == ["-m"]:  # Python puts the module's file there once it has found it
         command = getattr(sys, "orig_argv", [])
-        program.tell(
+        program.emit(
             events.NotFound(f"the module {command[command.index('-m') + 1] if '-m' in command else ''}".strip())
         )
 
 
 def start() -> None:
     program, hooks = Program(os.environ[events.VARIABLE]), ImportHooks()
-    program.tell(events.Started(sys.executable))
+    program.emit(events.Started(sys.executable))
     if sys.argv[0] not in ("", "-", "-c", "-m") and not os.path.exists(sys.argv[0]):
-        program.tell(events.NotFound(f"the script {sys.argv[0]}"))
+        program.emit(events.NotFound(f"the script {sys.argv[0]}"))
     if not faulthandler.is_enabled() and os.name == "posix":  # Windows also reports exceptions that are handled
         faulthandler.enable(
             os.open(os.path.join(program.folder, f"{os.getpid()}.crash"), os.O_WRONLY | os.O_CREAT), False

@@ -32,7 +32,8 @@ def _without_our_frames(error: BaseException) -> TracebackType | None:
     for one in _chain_of(error):
         steps, step = [], one.__traceback__
         while step:
-            steps += [step] if user_code.package_of(step.tb_frame) != ROOT else []
+            if user_code.package_of(step.tb_frame) != ROOT:
+                steps.append(step)
             step = step.tb_next
         for earlier, later in zip(steps, [*steps[1:], None]):
             earlier.tb_next = later
@@ -47,8 +48,8 @@ def report(program: Program, error: BaseException | None, is_main: bool) -> None
     stack = list(traceback.walk_tb(error.__traceback__))[::-1]
     seen = next(filter(None, (getattr(one, SEEN, "") for one in _chain_of(error))), "")
     is_about_a_child = type(error).__name__ in _ABOUT_CHILDREN
-    is_told, where = any(hasattr(one, TOLD) for one in _chain_of(error)), program.as_typed(user_code.lines_in(stack))
-    program.tell(events.Uncaught(text, message_of(error), where, seen, is_main, is_about_a_child, is_told))
+    is_told, where = any(hasattr(one, TOLD) for one in _chain_of(error)), program.user_lines(user_code.lines_in(stack))
+    program.emit(events.Uncaught(text, message_of(error), where, seen, is_main, is_about_a_child, is_told))
 
 
 def hide_our_frames() -> None:

@@ -14,7 +14,7 @@ from probes.api.errors import BackendError
 from probes.backends.torch import BACKEND as TORCH
 
 if TYPE_CHECKING:
-    from probes.backends.torch.dry_run import Practice
+    from probes.backends.torch.dry_run import TrainingOptions
 
 
 def ensure_module(model: object, example_inputs: object, caller: str) -> None:
@@ -34,8 +34,8 @@ def float_dtype(dtype: object) -> str:
     return name
 
 
-def practice(backward: bool, autocast: object, optimizer: Any, scaler: Any) -> Practice:
-    from probes.backends.torch.dry_run import Practice
+def training_options(backward: bool, autocast: object, optimizer: Any, scaler: Any) -> TrainingOptions:
+    from probes.backends.torch.dry_run import TrainingOptions
 
     if autocast and dtypes.canonical(autocast) not in dtypes.HALVES:
         raise UsageError(f"autocast must be float16 or bfloat16, and is {autocast!r}.")
@@ -49,7 +49,7 @@ def practice(backward: bool, autocast: object, optimizer: Any, scaler: Any) -> P
         raise UsageError("an optimizer and a scaler are checked only with backward=True.")
     scale = scaler.get_scale() if scaler is not None and scaler.is_enabled() else None
     inner = getattr(optimizer, "optimizer", optimizer)  # accelerate wraps it
-    return Practice(backward, dtypes.canonical(autocast) if autocast else None, inner, scale)
+    return TrainingOptions(backward, dtypes.canonical(autocast) if autocast else None, inner, scale)
 
 
 def device_name(device: object) -> str | None:

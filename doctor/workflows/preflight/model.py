@@ -22,10 +22,10 @@ from probes.backends import BACKENDS
 from probes.backends.torch import BACKEND as TORCH
 
 if TYPE_CHECKING:
-    from probes.backends.torch.dry_run import DryRun, Practice
+    from probes.backends.torch.dry_run import DryRun, TrainingOptions
 
 _ON_META = "Tensors on meta have no values and need no kernels, so only shapes, dtypes and devices were checked."
-_ASSUMED = "AdamW as it comes was assumed. Pass your own as optimizer=."
+_ASSUMED = "AdamW with its default settings was assumed. Pass your own as optimizer=."
 
 
 def _unused_gpu(findings: list[Finding], device: str) -> list[Finding]:
@@ -76,20 +76,22 @@ def _with_accuracy(model: object, example: object, found: DryRun) -> tuple[DryRu
     return found._replace(faults=lost), why_not and f"Accuracy was not checked: {why_not}."
 
 
-def _in_torch(model: object, example: object, dtype: str | None, device: str | None, practice: Practice) -> Result:
+def _in_torch(
+    model: object, example: object, dtype: str | None, device: str | None, training: TrainingOptions
+) -> Result:
     from probes.backends.torch import dry_run
 
-    name, does = type(model).__name__, "train" if practice.backward else "run"
+    name, does = type(model).__name__, "train" if training.backward else "run"
     if device and (absent := arguments.device_findings(device)):
         return _result(name, does, f"on {place(device)}", absent, "The model was not run.")
-    found, note = dry_run.run(model, example, dtype, device, practice), ""
-    if practice.autocast:
-        where = f"under {practice.autocast} autocast on {place(found.device)}"
+    found, note = dry_run.run(model, example, dtype, device, training), ""
+    if training.autocast:
+        where = f"under {training.autocast} autocast on {place(found.device)}"
     else:
         found, note = _with_accuracy(model, example, found)
         where = f"in {found.dtype} on {place(found.device)}"
     findings, on_meta = _findings(found), _ON_META if found.device == "meta" else ""
-    assumed = _ASSUMED if not practice.optimizer and any(one.id == "epsilon-vanishes" for one in findings) else ""
+    assumed = _ASSUMED if not training.optimizer and any(one.id == "epsilon-vanishes" for one in findings) else ""
     return _result(name, does, where, findings + _unused_gpu(findings, found.device), on_meta, note, assumed)
 
 
@@ -105,11 +107,13 @@ def _for_export(finding: Finding, dtype: str) -> Finding:
     )
 
 
-def _on_backend(model: object, example: object, dtype: object, device: str, practice: Practice, backend: str) -> Result:
+def _on_backend(
+    model: object, example: object, dtype: object, device: str, training: TrainingOptions, backend: str
+) -> Result:
     from doctor.workflows.preflight.export import try_export
     from probes.backends.torch import dry_run, live
 
-    spec, name, backward = BACKENDS[backend], type(model).__name__, practice.backward
+    spec, name, backward = BACKENDS[backend], type(model).__name__, training.backward
     asked = dtypes.canonical(dtype) if dtype else None if "float32" in spec.dtypes else spec.dtypes[0]
     offered = [one for one in spec.dtypes if one in dtypes.FLOATS or (one == "int8" and spec.int8_quantizer())]
     if asked and asked not in offered:
@@ -119,7 +123,7 @@ def _on_backend(model: object, example: object, dtype: object, device: str, prac
     with Session(Settings(timeout=MODEL_SECONDS)) as session:
         place_there = checked("device", family(device), session.catalog)
         session.warm([backend])
-        found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, practice)
+        found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, training)
         found, note = _with_accuracy(model, example, found) if ONNX in spec.opens else (found, "")
         target = Target(backend, place_there, asked or found.dtype)
         as_it_is = ONNX in spec.opens  # any other converter takes float32, and narrows it itself
@@ -164,11 +168,11 @@ def preflight(
     with. They and the model are left as they were.
     """
     arguments.ensure_module(model, example_inputs, "preflight")
-    where, practice = arguments.device_name(device), arguments.practice(backward, autocast, optimizer, scaler)
+    where, training = arguments.device_name(device), arguments.training_options(backward, autocast, optimizer, scaler)
     if backend and is_glob(backend):
         raise UsageError(f"'{backend}' is a glob, and one name is needed")
     if backend and (name := checked("backend", backend, Catalog())) != TORCH.name:
-        if practice.autocast:
+        if training.autocast:
             raise UsageError(f"autocast is torch's own, and no export keeps it. For {name}, give a dtype.")
-        return _on_backend(model, example_inputs, dtype, where or "cpu", practice, name)
-    return _in_torch(model, example_inputs, None if dtype is None else arguments.float_dtype(dtype), where, practice)
+        return _on_backend(model, example_inputs, dtype, where or "cpu", training, name)
+    return _in_torch(model, example_inputs, None if dtype is None else arguments.float_dtype(dtype), where, training)

@@ -15,7 +15,7 @@ _MENTIONS_PYTHON = re.compile(r"(^|[\s/\\])(python|pypy)[\d.]*w?(\.exe)?($|\s)|\
 
 
 class Command(NamedTuple):
-    words: Sequence[str]
+    argv: Sequence[str]
     #: What the report calls the program.
     name: str
     #: The value of ``PATH`` for it.
@@ -43,6 +43,12 @@ def _is_python_program(path: str) -> bool:
     )
 
 
+def _mentions_python(word: str) -> bool:
+    """In itself, or in the shell script that it names."""
+    is_shell_script = word.lower().endswith((".sh", ".bash", ".bat", ".cmd", ".ps1")) and os.path.isfile(word)
+    return bool(_MENTIONS_PYTHON.search(files.read_text(word) if is_shell_script else word))
+
+
 def of_script(python: str | None, script: str, arguments: Sequence[str]) -> Command:
     if os.path.isdir(script):
         if not os.path.isfile(os.path.join(script, "__main__.py")):
@@ -58,6 +64,8 @@ def of_script(python: str | None, script: str, arguments: Sequence[str]) -> Comm
 
 def _ensure_python(script: str, source: bytes) -> None:
     hint = " Turn it into one: jupyter nbconvert --to script" if script.endswith(".ipynb") else ""
+    if script.endswith(".sh"):
+        hint = f" To watch the Python that it starts: doctor run -- bash {script}"
     try:
         compile(source, script, "exec", dont_inherit=True)
         if not (hint or source.startswith(b"#!")):
@@ -77,7 +85,7 @@ def of_words(python: str | None, words: Sequence[str]) -> Command:
     search_path = _search_path(python)
     if not (program := shutil.which(words[0], path=search_path)):
         raise UsageError(f"there is no command '{words[0]}'.")
-    if not (any(map(_MENTIONS_PYTHON.search, words)) or _is_python_program(program)):
+    if not (any(map(_mentions_python, words)) or _is_python_program(program)):
         raise UsageError(f"'{words[0]}' is not a Python program, and the command names none. Only those are watched.")
     script = next((word for word in words if word.lower().endswith(".py") and " " not in word), words[0])
     return Command([program, *words[1:]], script, search_path)

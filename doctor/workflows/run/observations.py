@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from doctor.diagnosis import diagnose, programs
+from doctor.diagnosis import diagnose, programs, uncaught
 from doctor.report import Finding, Severity
 from matrix.environment import Environment
 from matrix.session import MODEL_SECONDS, Session, Settings
@@ -12,13 +12,12 @@ from probes.api.faults import Fault
 from probes.backends.torch import BACKEND as TORCH
 from probes.runtime.user_code import source_line
 from probes.watch import events
-from probes.watch.mailbox import Letter
+from probes.watch.mailbox import Message
 
 
-class Observations(ExitStack):
-    def __init__(self, folder: str) -> None:
-        super().__init__()
-        self._folder = folder
+class Observations:
+    def __init__(self, folder: str, cleanup: ExitStack) -> None:
+        self._folder, self._cleanup = folder, cleanup
         self._sessions: dict[str, Session] = {}
         self._findings: list[Finding] = []
         self._faults: list[Fault] = []
@@ -32,33 +31,33 @@ class Observations(ExitStack):
         self.examining: set[int] = set()
         #: For each library that was watched, the first process to import it.
         self.libraries: dict[str, int] = {}
-        self.not_found: list[str] = []
-        self._repairs: list[programs.Repair] = []
+        self._not_found: list[str] = []
+        self._repairs: list[programs.AppliedFix] = []
 
     def _session_for(self, pid: int) -> Session:
         """A fork announces no interpreter of its own."""
         python = self.executables.get(pid) or [*self.executables.values()][-1]
         if python not in self._sessions:
-            self._sessions[python] = self.enter_context(Session(Settings(python, timeout=MODEL_SECONDS)))
+            self._sessions[python] = self._cleanup.enter_context(Session(Settings(python, timeout=MODEL_SECONDS)))
         return self._sessions[python]
 
-    def _answer(self, letter: Letter) -> object:
+    def _answer(self, message: Message) -> object:
         from doctor.workflows.run import questions
 
-        session, question = self._session_for(letter.pid), letter.event
+        session, question = self._session_for(message.pid), message.event
         try:
             if isinstance(question, events.Exported):
-                self._findings += questions.judge_export(session, letter)
+                self._findings += questions.judge_export(session, message)
                 return None
-            name = "model.onnx" if question.file.startswith(self._folder) else source_line(question.file, 0).file
+            name = "" if question.file.startswith(self._folder) else source_line(question.file, 0).file
             findings, repaired, changes = questions.find_culprits(session, question, name)
         except questions.CANNOT_JUDGE as error:
             if isinstance(question, events.Exported):
                 self._findings.append(programs.not_examined(f"The export was not checked: {error}", question.where))
-            return events.Culprits()
+            return events.LoadDiagnosis()
         self._findings += findings
-        self._repairs += [programs.Repair(f"{name}: {change}", question.where) for change in changes]
-        return events.Culprits(any(one.severity is Severity.ERROR for one in findings), repaired)
+        self._repairs += [programs.AppliedFix(f"{name or 'The model'}: {change}", question.where) for change in changes]
+        return events.LoadDiagnosis(any(one.severity is Severity.ERROR for one in findings), repaired)
 
     def _take_calibration(self, pid: int, event: events.Calibrating) -> None:
         from doctor.diagnosis.calibration import findings_of
@@ -66,32 +65,32 @@ class Observations(ExitStack):
         python = self._session_for(pid).settings.python
         self._findings += programs.at_lines(findings_of(event.examination, python), event.where)
 
-    def take(self, letter: Letter) -> None:
-        match letter.event:
+    def take(self, message: Message) -> None:
+        match message.event:
             case events.Started(executable):
-                self.executables[letter.pid] = executable
+                self.executables[message.pid] = executable
             case events.NotFound(name):
-                self.not_found.append(name)
+                self._not_found.append(name)
             case events.Watching(library):
-                self.libraries.setdefault(library, letter.pid)
-            case events.Met(fault):
+                self.libraries.setdefault(library, message.pid)
+            case events.FaultFound(fault):
                 self._faults.append(fault)
-            case events.Mended(summary, where):
-                self._repairs.append(programs.Repair(summary, where))
+            case events.Repaired(summary, where):
+                self._repairs.append(programs.AppliedFix(summary, where))
             case events.Stepped(steps):
-                self.steps[letter.pid] = steps
-            case events.ShownEnough():
-                self.stopped.add(letter.pid)
+                self.steps[message.pid] = steps
+            case events.StepLimitReached():
+                self.stopped.add(message.pid)
             case events.Examining(is_busy):
-                (self.examining.add if is_busy else self.examining.discard)(letter.pid)
+                (self.examining.add if is_busy else self.examining.discard)(message.pid)
             case events.AskedForGpu() as event:
                 self._asked_for_gpu.append(event)
             case events.Calibrating() as event:
-                self._take_calibration(letter.pid, event)
+                self._take_calibration(message.pid, event)
             case events.Uncaught() as event:
                 self._uncaught.append(event)
             case events.Exported() | events.DidNotLoad():
-                letter.conversation.say(self._answer(letter))
+                message.channel.send(self._answer(message))
 
     @property
     def environment(self) -> Environment:
@@ -110,15 +109,21 @@ class Observations(ExitStack):
             severity = Severity.ERROR if is_meant else finding.severity
             yield finding._replace(severity=severity, where=asked[0].where if asked else ())
 
+    def missing_program(self) -> str:
+        """What Python was to run and did not find, unless the program got further than that."""
+        has_run = self._faults or self._findings or self._uncaught or self.steps
+        return self._not_found[0] if self._not_found and not has_run else ""
+
     def findings(self, status: int | None) -> list[Finding]:
         """``status`` is the program's, if it ended by itself. A helper's failure counts only if the program failed."""
         found = [*self._of_the_gpu(), *programs.fold(self._faults, self.environment), *self._findings]
         errors = [error for error in self._uncaught if status or not error.is_main]
-        found += programs.explained([error for error in errors if not error.is_told])
+        found += uncaught.explained([error for error in errors if not error.is_told])
         crashes = filter(None, (path.read_text(errors="replace") for path in Path(self._folder).glob("*.crash")))
-        if status and not errors:
-            found.append(programs.failure(status, next(crashes, "")))
+        crash = next(crashes, "")
+        if status and (status < 0 or crash or not errors):
+            found.append(uncaught.failure(status, crash, self._folder))
         return programs.distinct(found)
 
-    def repairs(self) -> list[programs.Repair]:
+    def repairs(self) -> list[programs.AppliedFix]:
         return list(dict.fromkeys([*programs.repairs_for(self._faults), *self._repairs]))

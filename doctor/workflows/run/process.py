@@ -19,7 +19,7 @@ _PACKAGE = "optdoctor_probes"
 _NAMES_THE_PROBES = re.compile(rb"(?:(?<=from )|(?<=import_module\(\"))probes\b")
 
 
-def _copy_watcher(folder: Path) -> None:
+def copy_watcher(folder: Path) -> None:
     """Only the probes become importable, and not what is installed beside them."""
     for source in Path(PROBES).rglob("*.py"):
         inside = Path(source.name) if source.name == "sitecustomize.py" else _PACKAGE / source.relative_to(PROBES)
@@ -37,12 +37,12 @@ def is_running(pid: int) -> bool:
 class WatchedProcess:
     """It shares the terminal with this process, so it can ask for input and gets Ctrl-C itself."""
 
-    def __init__(self, command: Command, folder: str, orders: events.Orders, output_to_stderr: bool) -> None:
+    def __init__(self, command: Command, folder: str, config: events.WatchConfig, output_to_stderr: bool) -> None:
         self._folder, site = folder, Path(folder, "site")
-        _copy_watcher(site)
-        mailbox.write(os.path.join(folder, events.ORDERS), orders)
+        copy_watcher(site)
+        mailbox.write(os.path.join(folder, events.CONFIG), config)
         environment = {
-            **({} if orders.fix else {"PYTHONUNBUFFERED": "1"}),  # it may be ended before it flushes
+            **({} if config.fix else {"PYTHONUNBUFFERED": "1"}),  # it may be ended before it flushes
             **os.environ,
             "PATH": command.search_path,
             "PYTHONPATH": os.pathsep.join(filter(None, (str(site), os.environ.get("PYTHONPATH")))),
@@ -50,10 +50,10 @@ class WatchedProcess:
         }
         try:
             self._process = subprocess.Popen(
-                command.words, env=environment, stdout=sys.stderr if output_to_stderr else None
+                command.argv, env=environment, stdout=sys.stderr if output_to_stderr else None
             )
         except OSError as error:
-            raise UsageError(f"cannot start {command.words[0]}: {error.strerror}") from None
+            raise UsageError(f"cannot start {command.argv[0]}: {error.strerror}") from None
 
     @property
     def status(self) -> int | None:
@@ -69,7 +69,8 @@ class WatchedProcess:
                 found += [first, *first.children(recursive=True)]
         for process in psutil.process_iter():
             with suppress(psutil.Error, OSError):
-                found += [process] if process.environ().get(events.VARIABLE) == self._folder else []
+                if process.environ().get(events.VARIABLE) == self._folder:
+                    found.append(process)
         return [process for process in dict.fromkeys(found) if is_running(process.pid)]
 
     def end(self, grace_seconds: float = 0) -> None:

@@ -31,7 +31,7 @@ from probes.api.models import Target
 from probes.api.outcome import Status
 from probes.backends.onnxruntime import BACKEND as ONNX_RUNTIME
 from probes.watch import events
-from probes.watch.mailbox import Letter
+from probes.watch.mailbox import Message
 
 #: What the engine raises for a model that it cannot judge. ``EOFError`` is for a process that has ended meanwhile.
 CANNOT_JUDGE = (UsageError, UnreadableModel, BackendError, EOFError)
@@ -39,14 +39,14 @@ _MOST_INPUTS = 16
 
 
 @contextmanager
-def _lent_to(session: Session, letter: Letter) -> Iterator[None]:
+def _jobs_sent_to(session: Session, message: Message) -> Iterator[None]:
     """The jobs on a live model go to the process that holds it."""
     one_at_a_time = threading.Lock()
 
     def run(job: Job[Any]) -> Reply[Any]:
         with one_at_a_time:
-            letter.conversation.say(events.Job(json.dumps(job.call.encoded())))
-            reply: Reply[Any] = wire.decode(json.loads(letter.conversation.hear(partial(is_running, letter.pid))))
+            message.channel.send(events.RemoteCall(json.dumps(job.call.encoded())))
+            reply: Reply[Any] = wire.decode(json.loads(message.channel.receive(partial(is_running, message.pid))))
         return reply
 
     session.live_process = lambda jobs: [run(job) for job in jobs]
@@ -67,10 +67,10 @@ def _ensure_inputs_pair(model: Model, original: Model) -> None:
         raise UsageError("it has fewer inputs than the example, and their names do not say which")
 
 
-def judge_export(session: Session, letter: Letter) -> list[Finding]:
+def judge_export(session: Session, message: Message) -> list[Finding]:
     """An export that does not load here may be meant for another runtime. A session that opens it will say more."""
-    question: events.Exported = letter.event
-    with _lent_to(session, letter):
+    question: events.Exported = message.event
+    with _jobs_sent_to(session, message):
         model, original = open_onnx(question.file), open_model(session, question.name, question.model)
         _ensure_inputs_pair(model, original)
         evaluator = evaluator_against(session, model, original, Inputs(), Criteria())
@@ -85,7 +85,10 @@ def judge_export(session: Session, letter: Letter) -> list[Finding]:
 
 
 def find_culprits(session: Session, question: events.DidNotLoad, name: str) -> tuple[list[Finding], str, Sequence[str]]:
-    """The findings, and a repaired file that was verified, with what was changed in it. ``name`` is the user's."""
+    """The findings, and a repaired file that was verified, with what was changed in it.
+
+    ``name`` is the user's for the file, and empty if the model was given as bytes.
+    """
     model = open_onnx(question.file)
     usable = not session.backend(ONNX_RUNTIME.name).why_unavailable(question.device)
     target = Target(ONNX_RUNTIME.name, question.device if usable else "cpu", model.dtype)
@@ -96,11 +99,10 @@ def find_culprits(session: Session, question: events.DidNotLoad, name: str) -> t
         return [], "", ()  # the session's own options are to blame
     repaired = evaluator.evaluate(Candidate(target, (Repair(target),)))
     fixed = repaired.model if repaired.is_right and (repaired.fidelity or model.is_random) else None
-    command = f"doctor repair {typed(name)} -o repaired.onnx" if fixed else ""
+    command = f"doctor repair {typed(name or 'SAVED.onnx')} -o repaired.onnx" if fixed else ""
+    checked = "The repaired model loads and is right (checked)" + (":" if name else ". Save its bytes to a file, then:")
     findings = [
-        one._replace(fix=f"{one.fix} The repaired model loads and is right (checked):")
-        if command and one.command
-        else one
+        one._replace(fix=f"{one.fix} {checked}") if command and one.command else one
         for one in _findings_of(evaluator, evaluation, command)
     ]
     return (

@@ -3,9 +3,10 @@
 import os
 import signal
 import time
+from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
-from doctor.report import Finding, Report, Severity
+from doctor.report import Report, Severity
 from doctor.wording import count
 from doctor.workflows.run.command import Command
 from doctor.workflows.run.observations import Observations
@@ -34,15 +35,15 @@ class Request(NamedTuple):
 class _Supervisor:
     def __init__(self, request: Request, folder: str, seen: Observations) -> None:
         self._request, self._folder, self._seen = request, folder, seen
-        orders = events.Orders(os.getpid(), os.getcwd(), request.steps, request.fix, bool(machine.examine().gpus))
-        self.process = WatchedProcess(request.command, folder, orders, request.output_to_stderr)
+        config = events.WatchConfig(os.getpid(), os.getcwd(), request.steps, request.fix, bool(machine.examine().gpus))
+        self.process = WatchedProcess(request.command, folder, config, request.output_to_stderr)
         #: The program's own time, and that of our checks in it.
         self.seconds = self._examining_seconds = 0.0
 
     def _read(self, answering: bool = True) -> None:
-        for letter in mailbox.collect(self._folder):
-            if answering or not isinstance(letter.event, events.Exported | events.DidNotLoad):
-                self._seen.take(letter)
+        for message in mailbox.collect(self._folder):
+            if answering or not isinstance(message.event, events.Exported | events.DidNotLoad):
+                self._seen.take(message)
 
     def _wait(self) -> None:
         start = time.monotonic()
@@ -88,8 +89,8 @@ def _progress(ending: Ending, steps: int, seconds: float, status: int | None) ->
     return f"It was {why} after {taken}{'' if steps else ', before any optimizer step'}. The rest was not watched."
 
 
-def _verdict(request: Request, findings: list[Finding], ending: Ending, status: int | None, repairs: int) -> str:
-    name, errors = request.command.name, sum(finding.severity is Severity.ERROR for finding in findings)
+def _verdict(request: Request, errors: int, ending: Ending, status: int | None, repairs: int) -> str:
+    name = request.command.name
     if request.fix and ending == "finished":
         taken = count(repairs, "fallback") if repairs else "no fallback"
         return f"{name} {'failed' if status else 'finished'}, with {taken}"
@@ -107,12 +108,13 @@ def _exit_status(request: Request, ending: Ending, status: int | None, ok: bool)
 
 
 def run(request: Request) -> Report:
-    with TempDir() as shared, Observations(shared.path) as seen:
+    with TempDir() as shared, ExitStack() as cleanup:
+        seen = Observations(shared.path, cleanup)
         supervisor = _Supervisor(request, shared.path, seen)
         ending = supervisor.supervise()
         status = supervisor.process.status if ending == "finished" else None
-        if status and seen.not_found:
-            raise UsageError(f"Python cannot find {seen.not_found[0]}.")
+        if status and (missing := seen.missing_program()):
+            raise UsageError(f"Python cannot find {missing}.")
         if not seen.executables:
             if ending == "interrupted":
                 raise KeyboardInterrupt
@@ -120,10 +122,13 @@ def run(request: Request) -> Report:
             raise UsageError(f"no Python program could be watched in {request.command.name}. {why}")
         findings, repairs, environment = seen.findings(status), seen.repairs(), seen.environment
     steps = max(seen.steps.values(), default=0)
-    has_errors = any(finding.severity is Severity.ERROR for finding in findings)
-    exit_status = _exit_status(request, ending, status, not has_errors)
+    errors = sum(finding.severity is Severity.ERROR for finding in findings)
+    exit_status = _exit_status(request, ending, status, not errors)
+    notes = [_progress(ending, steps, supervisor.seconds, status)]
+    if not seen.libraries:
+        notes.append(_NOTHING_WATCHED)
     details = {
-        "notes": [_progress(ending, steps, supervisor.seconds, status), *[_NOTHING_WATCHED] * (not seen.libraries)],
+        "notes": notes,
         "repairs": [repair.to_json() for repair in repairs] if request.fix else [],
         "ended": ending,
         "steps": steps,
@@ -131,5 +136,5 @@ def run(request: Request) -> Report:
         "program_status": status,
         "exit_status": exit_status,
     }
-    verdict = _verdict(request, findings, ending, status, len(repairs))
+    verdict = _verdict(request, errors, ending, status, len(repairs))
     return Report("run", exit_status == 0, verdict, environment, findings, details=details)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from probes.api.faults import Fault
+from probes.api.faults import WHOLE_MODEL, Fault
 from probes.api.trials import Fidelity
 from probes.backends.torch import intermediates
 from probes.backends.torch.dry_run import Cast, outputs_of
@@ -67,7 +67,7 @@ def lost_in(
     if not (reason := miss(found)):
         return [], ""
     detail = f"the results first differ here, and in the end {found.describe()} in float32 ({reason})"
-    fault = Fault("loses-accuracy", detail, module="(model)", op="forward", dtype=dtype)
+    fault = Fault("loses-accuracy", detail, module=WHOLE_MODEL, op="forward", dtype=dtype)
     with suppress(Exception):
         if first := first_difference(runs.recording("float32"), runs.recording(dtype), found.output, least_db):
             fault = fault._replace(module=first.place, op=first.op, where=first.where)

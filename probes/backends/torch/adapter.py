@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from probes import dtypes
 from probes.api.errors import BackendError, stage
-from probes.api.faults import SourceLine
+from probes.api.faults import WHOLE_MODEL, SourceLine
 from probes.api.models import TensorSpec
 from probes.api.outcome import Status
 
@@ -72,7 +72,7 @@ class FlatModule(torch.nn.Module):
 
 def module_path(name: str) -> str:
     """From a name under ``FlatModule`` to the name in the user's model."""
-    return name[len(_PREFIX) :] if name.startswith(_PREFIX) else "(model)"
+    return name[len(_PREFIX) :] if name.startswith(_PREFIX) else WHOLE_MODEL
 
 
 class ModuleAdapter:

@@ -12,9 +12,10 @@ import torch
 
 from probes import dtypes
 from probes.api.errors import message_of, stage
-from probes.api.faults import Fault
+from probes.api.faults import WHOLE_MODEL, Fault
 from probes.backends.torch.adapter import ModuleAdapter, adapter_of, named_tensors
 from probes.backends.torch.float32_reference import is_finite, lost
+from probes.backends.torch.module_tracker import nodes_behind
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.preserve_state import (
     converted,
@@ -29,13 +30,13 @@ from probes.backends.torch.scan import Scan
 from probes.runtime import timer
 
 
-class Practice(NamedTuple):
+class TrainingOptions(NamedTuple):
     """How a script runs the model, beside its dtype and device."""
 
     backward: bool = False
     #: The dtype of ``torch.autocast``, if it is used.
     autocast: str | None = None
-    #: The script's own. Without one, AdamW as it comes stands for it.
+    #: The script's own. Without one, AdamW with its default settings is assumed.
     optimizer: Any = None
     #: What a gradient scaler multiplies the loss by, if there is one.
     scale: float | None = None
@@ -128,7 +129,7 @@ def _note_unfit(scan: Scan, module: str, name: str, narrow: torch.Tensor, true: 
         return
     if lost(narrow, true).any() and float(true.max()) > 0:
         message = f"it holds values up to {float(true[true.isfinite()].abs().max()):.3g}"
-        scan.notes.keep(Fault("float16-overflow", message, module=module or "(model)", op=name, works_as="float32"))
+        scan.notes.keep(Fault("float16-overflow", message, module=module or WHOLE_MODEL, op=name, works_as="float32"))
         scan.rescuer.wide_values.keep(narrow, true)
 
 
@@ -140,16 +141,6 @@ def _seed_of(output: torch.Tensor) -> torch.Tensor:
     return (signs * min(1.0, 32 / max(output.numel(), 1) ** 0.5)).to(output.device, output.dtype)
 
 
-def _nodes_behind(ends: list[torch.Tensor]) -> list[Any]:
-    waiting = [end.grad_fn for end in ends]
-    nodes: dict[Any, None] = {}
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in nodes:
-            nodes[node] = None
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return list(nodes)
-
-
 def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor], scale: float) -> list[torch.Tensor]:
     """Gives the gradients. A tensor that the model only closes over gets its own back."""
     ends = [tensor for tensor in ([outputs["loss"]] if "loss" in outputs else outputs.values()) if tensor.requires_grad]
@@ -158,7 +149,7 @@ def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor], scale: float) -
         return []
     scan.notes.tracker.claim(ends)
     leaves, seeds = [], [_seed_of(end) for end in ends]
-    for node in _nodes_behind(ends):
+    for node in nodes_behind(ends):
         if hasattr(node, "variable"):
             leaves.append(node.variable)
         else:
@@ -173,13 +164,23 @@ def _differentiate(scan: Scan, outputs: dict[str, torch.Tensor], scale: float) -
         return [leaf.grad for leaf in leaves if leaf.grad is not None]
 
 
-def _check_step(scan: Scan, model: torch.nn.Module, practice: Practice) -> None:
-    trained = [weight for weight in model.parameters() if weight.requires_grad and not weight.is_meta]
-    if practice.scale:
-        scan.training.check_scaler(trained)
-    if narrow := [weight for weight in trained if weight.dtype == torch.float16]:
-        optimizer = practice.optimizer or torch.optim.AdamW(narrow)
-        scan.training.check_epsilon(optimizer, type(optimizer).step, optimizer.param_groups)
+def _check_step(scan: Scan, model: torch.nn.Module, cast: Cast, training: TrainingOptions) -> None:
+    """The script's optimizer holds the model's own weights, and the pass has run on converted copies."""
+    trained = {path: one for path, one in model.named_parameters() if one.requires_grad and not one.is_meta}
+    narrow = {id(cast.originals[path]): one for path, one in trained.items() if one.dtype == torch.float16}
+    if training.scale:
+        scan.training.check_scaler(list(trained.values()))
+    if not narrow:
+        return
+    optimizer = training.optimizer or torch.optim.AdamW(narrow.values())
+    wide = {id(one) for one in cast.originals.values()} - narrow.keys()
+    groups = [
+        {**group, "params": [one for one in group["params"] if id(one) not in wide]} for group in optimizer.param_groups
+    ]
+    try:
+        scan.training.epsilon_vanishes(optimizer, type(optimizer).step, groups)
+    except Exception as error:
+        scan.notes.note("not-examined", type(optimizer).__name__, f"its epsilon was not checked: {message_of(error)}")
 
 
 def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -191,12 +192,12 @@ def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[t
     return [tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor for tensor in tensors]
 
 
-def _scanned(cast: Cast, practice: Practice) -> DryRun:
-    dtype = getattr(torch, practice.autocast) if practice.autocast else cast.dtype
+def _scanned(cast: Cast, training: TrainingOptions) -> DryRun:
+    dtype = getattr(torch, training.autocast) if training.autocast else cast.dtype
     with cast.running() as (adapter, tensors):
         model = adapter.module.model
         scan, weights = Scan(model, dtype, str(cast.device)), weights_of(model)
-        scan.numbers.is_scaled = bool(practice.scale)
+        scan.non_finite.is_scaled = bool(training.scale)
         for path, weight in weights.items():
             module, _, name = path.rpartition(".")
             _note_unfit(scan, module, name, weight, cast.originals[path])
@@ -205,19 +206,19 @@ def _scanned(cast: Cast, practice: Practice) -> DryRun:
         inputs = {name: _where(tensor) for name, tensor in zip(adapter.module.names, tensors)}
         direction = "forward"
         try:
-            with torch.set_grad_enabled(practice.backward):
-                scan.inputs = tensors = _for_training(model, tensors) if practice.backward else tensors
-                with torch.autocast(cast.device.type, dtype) if practice.autocast else nullcontext(), scan.watching():
+            with torch.set_grad_enabled(training.backward):
+                scan.inputs = tensors = _for_training(model, tensors) if training.backward else tensors
+                with torch.autocast(cast.device.type, dtype) if training.autocast else nullcontext(), scan.watching():
                     outputs = outputs_of(adapter, tensors)
                 direction = "backward"
-                gradients = _differentiate(scan, outputs, practice.scale or 1) if practice.backward else []
-            scan.numbers.judge(list(outputs.values()), "outputs", may_be_masks=True)
-            scan.numbers.judge(gradients, "gradients")
+                gradients = _differentiate(scan, outputs, training.scale or 1) if training.backward else []
+            scan.non_finite.has_fault(list(outputs.values()), "outputs", may_be_masks=True)
+            scan.non_finite.has_fault(gradients, "gradients")
             scan.training.check_gradients(gradients)
         except Exception as error:
             scan.note_failure(error, direction)
-        if practice.backward:
-            _check_step(scan, model, practice)
+        if training.backward:
+            _check_step(scan, model, cast, training)
         kinds = list(dict.fromkeys(_where(weight) for weight in weights.values() if weight.is_floating_point()))
     return DryRun(scan.faults, dtypes.canonical(cast.dtype), str(cast.device), inputs, kinds)
 
@@ -226,20 +227,20 @@ def _where(tensor: torch.Tensor) -> tuple[str, str]:
     return dtypes.canonical(tensor.dtype), str(tensor.device)
 
 
-def run(model: Any, example: Any, dtype: str | None, device: str | None, practice: Practice) -> DryRun:
+def run(model: Any, example: Any, dtype: str | None, device: str | None, training: TrainingOptions) -> DryRun:
     """Some modules check their inputs in Python, and end the pass. Then a second one has inputs that match."""
     cast = Cast(model, example, dtype, device)
     try:
-        found = _scanned(cast, practice)
+        found = _scanned(cast, training)
     except REFUSALS as error:  # the copy does not fit, or the device lacks a dtype
-        failed = Fault("run-failure", message_of(error), module="(model)", op="to")
+        failed = Fault("run-failure", message_of(error), module=WHOLE_MODEL, op="to")
         return DryRun([failed], dtypes.canonical(cast.dtype), str(cast.device), {}, [])
     last = next((fault for fault in found.faults if fault.kind == "run-failure"), None)
     odd_dtype = any(kind in dtypes.FLOATS and kind != found.dtype for kind, _ in found.inputs.values())
     odd_device = any(place not in (found.device, "meta") for _, place in found.inputs.values())
     if last is None or not (odd_dtype or odd_device):
         return found
-    again = _scanned(Cast(model, example, dtype, device, force=True), practice).faults
+    again = _scanned(Cast(model, example, dtype, device, force=True), training).faults
     if any((fault.kind, fault.place) == (last.kind, last.place) for fault in again):
         return found
     mixed = last._replace(kind="device-mismatch" if odd_device else "dtype-mismatch")
@@ -248,7 +249,7 @@ def run(model: Any, example: Any, dtype: str | None, device: str | None, practic
 
 def is_clean(model: Any, example: Any, dtype: str, device: str | None) -> bool:
     """Nothing fails or overflows, in evaluation mode."""
-    return not _scanned(Cast(model, example, dtype, device, force=True, evaluating=True), Practice()).faults
+    return not _scanned(Cast(model, example, dtype, device, force=True, evaluating=True), TrainingOptions()).faults
 
 
 class Timed(NamedTuple):

@@ -9,16 +9,15 @@ import sys
 from collections.abc import Sequence
 from traceback import walk_tb
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from probes.api.faults import SourceLine
+from probes.api.faults import WHOLE_MODEL, SourceLine
 from probes.backends.torch.retry import tensors_in
 from probes.runtime import user_code
 
-WHOLE_MODEL = "(model)"
 _CALLS_A_MODULE = torch.nn.Module._call_impl.__code__
 #: Under this key a node keeps the place that made it.
 _MADE_AT = "optdoctor"
@@ -36,6 +35,17 @@ def _module_of(frame: FrameType) -> torch.nn.Module | None:
     is_method = frame.f_code.co_varnames[:1] == ("self",) and frame.f_code.co_name != "__init__"
     owner = frame.f_locals.get("self") if is_method else None
     return owner if issubclass(type(owner), torch.nn.Module) and "_modules" in vars(owner) else None
+
+
+def nodes_behind(values: Any, stops_at: Callable[[Any], bool] = lambda _: False) -> list[Any]:
+    """Autograd's nodes that lead to these tensors."""
+    waiting = [tensor.grad_fn for tensor in tensors_in(values)]
+    nodes: dict[Any, None] = {}
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes and not stops_at(node):
+            nodes[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return list(nodes)
 
 
 class ModuleTracker:
@@ -89,12 +99,8 @@ class ModuleTracker:
 
     def claim(self, values: Any) -> None:
         """The nodes behind these tensors that have no place yet were made at the last one."""
-        waiting = [tensor.grad_fn for tensor in tensors_in(values)]
-        while waiting:
-            node = waiting.pop()
-            if node is not None and _MADE_AT not in node.metadata:
-                node.metadata[_MADE_AT] = self._last
-                waiting += [earlier for earlier, _ in node.next_functions]
+        for node in nodes_behind(values, lambda node: _MADE_AT in node.metadata):
+            node.metadata[_MADE_AT] = self._last
 
     def arrive(self) -> None:
         """Make this the last place."""

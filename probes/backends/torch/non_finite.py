@@ -67,7 +67,7 @@ def _only_masks(op: Any, inputs: list[torch.Tensor], result: torch.Tensor, wide:
     return "add" in name_of(op) and masks and bool(torch.isneginf(result[lost(result, wide)]).all())
 
 
-def _is_spoilt(narrow: torch.Tensor, true: torch.Tensor) -> bool:
+def _has_lost_values(narrow: torch.Tensor, true: torch.Tensor) -> bool:
     """An earlier overflow has cost it values that its dtype could hold."""
     if not has_values(narrow):
         return False
@@ -95,7 +95,8 @@ class NonFinite:
         #: A gradient scaler is at work, and skips the steps whose gradients are out of range.
         self.is_scaled = False
 
-    def __bool__(self) -> bool:
+    @property
+    def has_marks(self) -> bool:
         return bool(self._marks)
 
     def _mark_of(self, tensor: torch.Tensor) -> _Mark | None:
@@ -140,8 +141,8 @@ class NonFinite:
             self._unread.discard(_key(tensor))
             self._blame_forward(origins)
 
-    def judge(self, tensors: Iterable[torch.Tensor], what: str, may_be_masks: bool = False) -> bool:
-        """For values that must be finite. Gives whether there is a fault in them."""
+    def has_fault(self, tensors: Iterable[torch.Tensor], what: str, may_be_masks: bool = False) -> bool:
+        """For values that must be finite. The fault is noted."""
         odd = ((one, self._origins_of([one])) for one in tensors if not is_finite(one))
         harmed = [
             pair
@@ -180,7 +181,7 @@ class NonFinite:
             return narrowed if self._strict else result
         for narrow, true in pairs:
             if inherited:
-                origins, is_harmful = earlier, not self._strict and _is_spoilt(narrow, true)
+                origins, is_harmful = earlier, not self._strict and _has_lost_values(narrow, true)
             elif has_values(narrow) and lost(narrow, true).any() and not _only_masks(op, inputs, narrow, true):
                 origins, is_harmful = (self._overflow(op, narrow, true),), self._strict
             else:

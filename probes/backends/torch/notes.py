@@ -52,7 +52,9 @@ class Notes:
 
     def keep(self, fault: Fault) -> bool:
         """Whether it is a new one."""
-        return self._faults.setdefault(self._key_of(fault), fault) is fault
+        is_new = (key := self._key_of(fault)) not in self._faults
+        self._faults.setdefault(key, fault)
+        return is_new
 
     def note(self, kind: FaultKind, op: str, message: str, works_as: str = "", values: Any = ()) -> None:
         self.keep(self.here(kind, op, message, works_as, values))

@@ -25,7 +25,7 @@ class Rescuer:
         self._notes, self._dtype, self._device = notes, dtype, device and torch.device(device)
         self.retrier, self.wide_values = retry.Retrier(), Float32Reference()
         #: The last error that no other dtype or device got round.
-        self.hopeless: tuple[BaseException, Fault] | None = None
+        self.last_failure: tuple[BaseException, Fault] | None = None
 
     def _one_device(self, given: list[torch.Tensor]) -> torch.device:
         on_meta = [tensor.device for tensor in given if tensor.is_meta]
@@ -94,12 +94,12 @@ class Rescuer:
         try:
             return op(*args, **kwargs)
         except (*REFUSALS, IndexError, ValueError) as error:
-            if self.hopeless and error is self.hopeless[0]:
+            if self.last_failure and error is self.last_failure[0]:
                 raise
             try:
                 return self._rescued(op, args, kwargs, error)
             except Exception as last:
-                self.hopeless = last, self._notes.here("run-failure", name_of(op), message_of(last))
+                self.last_failure = last, self._notes.here("run-failure", name_of(op), message_of(last))
                 raise
 
     #: For a function that Python calls. Its ops have had their own chance.

@@ -15,6 +15,7 @@ from probes import dtypes
 
 Convert = Callable[[Any], Any]
 #: What torch raises when it refuses an op.
+HALVES = (torch.float16, torch.bfloat16)
 REFUSALS = (RuntimeError, TypeError)
 #: Functions that compute nothing, so that a wider run would mean something else.
 NO_OPS = ("numpy", "__array__", "__dlpack__", "tolist", "item", "to", "type", "view", "__set__", "__get__")
@@ -45,7 +46,7 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [tensor for part in values for tensor in tensors_in(part)] if isinstance(values, (list, tuple)) else []
 
 
-def _dtypes_in(values: Any) -> list[torch.dtype]:
+def dtypes_in(values: Any) -> list[torch.dtype]:
     """Those that are asked for by name come first."""
     named = [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, torch.dtype)]
     return named + [tensor.dtype for tensor in tensors_in(values)]
@@ -108,7 +109,7 @@ def is_mixed_product(op: Any, values: Any) -> bool:
 
 def may_lack_kernel(error: Exception, values: Any) -> bool:
     """Each op refuses in words of its own. If one narrow float is all that it got, a retry will tell."""
-    found = set(_dtypes_in(values))
+    found = set(dtypes_in(values))
     narrow = {dtype for dtype in found if dtype.is_floating_point or dtype.is_complex}
     narrow |= found.intersection(leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, torch.dtype))
     alone = len(narrow) == 1 and wider(next(iter(narrow))) not in narrow
@@ -137,7 +138,7 @@ def _result_dtypes(op: Any, args: Any, kwargs: Any) -> list[torch.dtype]:
 
 
 def _fallbacks(values: Any) -> Iterator[Fallback]:
-    found = _dtypes_in(values)
+    found = dtypes_in(values)
     places = [tensor.device for tensor in tensors_in(values)]
     places += [leaf for leaf in tree_flatten(values)[0] if isinstance(leaf, torch.device)]
     device = next((place for place in places if place.type != "cpu"), torch.device("cpu"))

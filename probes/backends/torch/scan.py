@@ -35,9 +35,9 @@ class Scan(Watcher):
 
     def note_failure(self, error: BaseException, op: str = "forward") -> None:
         """For an error that ended the pass. One that the model catches itself is no fault."""
-        hopeless = self.rescuer.hopeless
-        if hopeless and str(hopeless[0]) in str(error):
-            self.notes.keep(hopeless[1])
+        last_failure = self.rescuer.last_failure
+        if last_failure and str(last_failure[0]) in str(error):
+            self.notes.keep(last_failure[1])
         else:
             place = self.notes.tracker.of_error(error)
             self.notes.keep(self.notes.at(place, "run-failure", op, message_of(error)))

@@ -11,7 +11,7 @@ from typing import Any, Callable
 import torch
 
 from probes import dtypes
-from probes.api.faults import Fault
+from probes.api.faults import Fault, FaultKind
 from probes.backends.torch import retry
 from probes.backends.torch.fallback_mode import fallback_mode
 from probes.backends.torch.float32_reference import has_values, is_finite
@@ -27,14 +27,14 @@ _SMALL_GRADIENTS = (0.0, 1e-4)
 
 def _survives_a_step(optimizer: Any, step: Step, group: dict[str, Any], dtype: torch.dtype) -> bool:
     """A twin of the optimizer steps a copy of the group's smallest weight. The real one is not touched."""
-    model = min(group["params"], key=lambda one: one.numel())
+    smallest = min(group["params"], key=lambda one: one.numel())
     twin = object.__new__(type(optimizer))
     for gradient in _SMALL_GRADIENTS:
-        weight = torch.ones_like(model, dtype=dtype, requires_grad=True)
+        weight = torch.ones_like(smallest, dtype=dtype, requires_grad=True)
         weight.grad = torch.full_like(weight, gradient)
         state = {
             name: value.to(dtype, copy=True) if name != "step" and torch.is_tensor(value) else copy.deepcopy(value)
-            for name, value in optimizer.state.get(model, {}).items()
+            for name, value in optimizer.state.get(smallest, {}).items()
         }
         vars(twin).update(vars(optimizer), state=defaultdict(dict, {weight: state}))
         twin.param_groups = [{**group, "params": [weight]}]
@@ -56,36 +56,34 @@ class Training:
         #: The first op of this backward pass whose whole result float16 rounded to zero.
         self._underflow: Fault | None = None
 
-    def check_epsilon(self, optimizer: Any, step: Step, groups: Sequence[dict[str, Any]]) -> bool:
-        """``groups`` are those with float16 weights. Gives whether a step would spoil them."""
-        if any(isinstance(member, torch.optim.Optimizer) for member in vars(optimizer).values()):
-            return False  # its twin would step the real one inside it, which is checked on its own
-        for group in (one for one in groups if "eps" in one and one["params"]):
-            with suppress(Exception):  # an optimizer that needs more than gradients is judged by its real step
-                narrow, wide = (_survives_a_step(optimizer, step, group, one) for one in (torch.float16, torch.float32))
-                if wide and not narrow:
-                    message = f"with eps={group['eps']}, one step on small gradients makes a float16 weight NaN"
-                    fault = self._notes.here("epsilon-vanishes", type(optimizer).__name__, message, "float32")
-                    self._notes.keep(fault._replace(dtype="float16"))
-                    return True
+    def epsilon_vanishes(self, optimizer: Any, step: Step, groups: Sequence[dict[str, Any]]) -> bool:
+        """``groups`` hold its float16 weights. Raises if the optimizer cannot be tried on gradients alone."""
+        groups = [group for group in groups if "eps" in group and group["params"]]
+        if groups and any(isinstance(member, torch.optim.Optimizer) for member in vars(optimizer).values()):
+            raise TypeError("it steps another optimizer, which is the one to check")
+        for group in groups:
+            narrow, wide = (_survives_a_step(optimizer, step, group, one) for one in (torch.float16, torch.float32))
+            if wide and not narrow:
+                message = f"with eps={group['eps']}, one step on small gradients makes a float16 weight NaN"
+                fault = self._notes.here("epsilon-vanishes", type(optimizer).__name__, message, "float32")
+                self._notes.keep(fault._replace(dtype="float16"))
+                return True
         return False
 
     def check_scaler(self, weights: Sequence[torch.Tensor]) -> None:
         """``weights`` are those whose gradients a scaler is to unscale."""
-        for dtype in {weight.dtype for weight in weights} & {torch.float16, torch.bfloat16}:
+        for dtype in {weight.dtype for weight in weights} & set(retry.HALVES):
             number = sum(weight.dtype == dtype for weight in weights)
             message = f"{number} of the {len(weights)} trained weights are {dtypes.canonical(dtype)}"
             fault = self._notes.here("scaler-with-float16", "GradScaler", message)
             fault = fault if dtype == torch.float16 else fault._replace(kind="scaler-with-bfloat16")
             self._notes.keep(fault._replace(dtype=dtypes.canonical(dtype)))
 
-    def check_autocast(self, function: Any, device: str) -> bool:
-        """For a call under autocast for that kind of device. Gives whether CUDA refuses it."""
-        if name_of(function) != "binary_cross_entropy":
-            return False
+    def note_refused_loss(self, device: str, ran_wider: bool) -> None:
+        """For ``binary_cross_entropy`` under autocast for that kind of device."""
         message = "CUDA's autocast refuses it, since its gradient can be too large for float16"
-        self._notes.note("autocast-refuses" if device == "cuda" else "autocast-refuses-elsewhere", "BCELoss", message)
-        return True
+        kind: FaultKind = "autocast-refuses" if device == "cuda" else "autocast-refuses-elsewhere"
+        self._notes.note(kind, "BCELoss", message, "float32" if ran_wider else "")
 
     def after_backward_op(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         zeros = [one.dtype == torch.float16 and _is_zero(one) for one in tensors_in(result)]

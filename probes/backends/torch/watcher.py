@@ -26,18 +26,18 @@ class Watcher:
 
     def __init__(self, notes: Notes, rescuer: Rescuer, strict: bool) -> None:
         self.notes, self.rescuer = notes, rescuer
-        self.numbers, self.training = NonFinite(notes, rescuer.wide_values, strict), Training(notes)
+        self.non_finite, self.training = NonFinite(notes, rescuer.wide_values, strict), Training(notes)
 
     def _autocast_device(self) -> str:
         """The kind of device that autocast is on for, if it is on."""
         return "cuda" if torch.is_autocast_enabled() else "cpu" if torch.is_autocast_cpu_enabled() else ""
 
     def _run(self, function: Any, args: Any, kwargs: Any) -> Any:
-        is_loss = self.notes.running.function.endswith("entropy")
-        device = self._autocast_device() if is_loss else ""
-        if device and self.training.check_autocast(function, device) and args[0].is_cuda:
-            with torch.autocast("cuda", enabled=False):
-                return function(args[0].float(), args[1].float(), *args[2:], **kwargs)
+        if getattr(function, "__name__", "") == "binary_cross_entropy" and (device := self._autocast_device()):
+            self.training.note_refused_loss(device, args[0].is_cuda)
+            if args[0].is_cuda:
+                with torch.autocast("cuda", enabled=False):
+                    return function(args[0].float(), args[1].float(), *args[2:], **kwargs)
         return self.rescuer.retrier.following(function, args, kwargs, self.rescuer.call(function, args, kwargs))
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
@@ -56,12 +56,12 @@ class Watcher:
     def _looked_at(self, op: Any, args: Any, kwargs: Any, result: Any, before: dict[int, torch.Tensor]) -> Any:
         if torch._C._current_autograd_node() is not None:
             self.training.after_backward_op(op, args, kwargs, result)
-        return self.numbers.after(op, args, kwargs, result, before)
+        return self.non_finite.after(op, args, kwargs, result, before)
 
     def op(self, op: Any, args: Any, kwargs: Any) -> Any:
         if torch._C._current_autograd_node() is None or torch.is_grad_enabled():
             self.notes.tracker.arrive()
         if not computes_values(op):
             return self.rescuer.run(op, args, kwargs)
-        before = self.numbers.before(op, args, kwargs)
+        before = self.non_finite.before(op, args, kwargs)
         return self._looked_at(op, args, kwargs, self.rescuer.run(op, args, kwargs), before)

@@ -39,7 +39,7 @@ def _file_of(program: Program, target: Any, result: Any) -> str:
 
 def export(program: Program, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result, where = program.unwatched(original, *args, **kwargs), program.lines()
-    if program.orders.fix:
+    if program.config.fix:
         return result
     with program.examining("The export was not checked"):
         given = inspect.signature(original).bind(*args, **kwargs).arguments

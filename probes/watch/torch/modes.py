@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Callable, NamedTuple
@@ -11,6 +12,9 @@ from torch import overrides
 from torch.utils import _python_dispatch
 
 from probes.backends.torch.modes import Functions, Handler, Ops
+
+#: They have a fused path, which they leave for any function mode.
+_WITH_FAST_PATHS = ("torch.nn.modules.activation", "torch.nn.modules.transformer")
 
 
 class _Stack(NamedTuple):
@@ -86,3 +90,16 @@ def pushed(*modes: ProgramFunctions | ProgramOps) -> Iterator[None]:
             stack.push(mode)
             undo.callback(stack.remove, mode)
         yield
+
+
+def keep_fast_paths() -> None:
+    original = torch.overrides.has_torch_function
+
+    def has_torch_function(operands: Any) -> bool:
+        if sys._getframe(1).f_globals.get("__name__") not in _WITH_FAST_PATHS:
+            return original(operands)
+        with lifted():
+            return original(operands)
+
+    torch.overrides.has_torch_function = has_torch_function
+    torch.jit._builtins._register_builtin(has_torch_function, "aten::has_torch_function")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_map
 
 from probes import dtypes
 from probes.api.errors import message_of
@@ -73,8 +73,7 @@ class ProgramRescuer(Rescuer):
 
     def _with_constants_that_fit(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
         """The lowest number of the dtype keeps a mask a mask, where minus infinity would make a full one NaN."""
-        named = [leaf for leaf in tree_flatten((args, kwargs))[0] if isinstance(leaf, torch.dtype)]
-        found = [*named, *(tensor.dtype for tensor in tensors_in((args, kwargs))), torch.get_default_dtype()]
+        found = [*retry.dtypes_in((args, kwargs)), torch.get_default_dtype()]
         dtype = next(one for one in found if one.is_floating_point)
         largest = torch.finfo(dtype).max
 

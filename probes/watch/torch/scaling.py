@@ -12,7 +12,7 @@ import torch
 
 from probes.api.faults import Fault, SourceLine
 from probes.watch.program import Program
-from probes.watch.torch.steps import Steps, weights_of
+from probes.watch.torch.steps import Steps, weights_with_gradients
 from probes.watch.torch.watcher import ProgramWatcher
 
 
@@ -34,7 +34,7 @@ class Scaling:
     def scale(self, scale: Callable[..., Any], scaler: Any, /, outputs: Any) -> Any:
         if not scaler.is_enabled():
             return scale(scaler, outputs)
-        self._scaler, self._watcher.numbers.is_scaled = scaler, True
+        self._scaler, self._watcher.non_finite.is_scaled = scaler, True
         self._steps.judge_loss(outputs)
         return self._program.unwatched(scale, scaler, outputs)
 
@@ -48,7 +48,7 @@ class Scaling:
         found_inf: Any,
         allow_fp16: bool,
     ) -> Any:
-        weights = weights_of(optimizer)
+        weights = weights_with_gradients(optimizer)
         self._unscaled.update(map(id, weights))
         for clipped, fault in self._clipped:
             if not clipped.isdisjoint(map(id, weights)):
@@ -56,6 +56,7 @@ class Scaling:
                 self._watcher.notes.keep(fault)
         if not allow_fp16:
             self._watcher.training.check_scaler(weights)
+        self._steps.scaled_optimizers.add(optimizer)
         self._steps.judge_gradients(optimizer)
         return unscale(scaler, optimizer, inv_scale, found_inf, True)
 

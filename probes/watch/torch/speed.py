@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,19 +14,10 @@ from probes.backends.torch import retry
 from probes.backends.torch.float32_reference import has_values
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import name_of, tensors_in
+from probes.runtime import timer
 
 _PRODUCTS = ("mm", "addmm", "bmm", "convolution")
-_SLOWER, _LEAST_SECONDS, _LEAST_VALUES, _MOST_TRIES = 4, 1e-3, 20_000, 3
-
-
-def _seconds(op: Any, args: Any, kwargs: Any) -> float:
-    """The least of three runs, or of fewer if they are long."""
-    times: list[float] = []
-    while len(times) < 3 and sum(times) < 0.5:
-        start = time.perf_counter()
-        op(*args, **kwargs)
-        times.append(time.perf_counter() - start)
-    return min(times)
+_SLOWER, _LEAST_MILLISECONDS, _LEAST_VALUES, _MOST_TRIES = 4, 1, 20_000, 3
 
 
 class SlowProducts:
@@ -36,7 +27,7 @@ class SlowProducts:
         self._slow: set[torch.dtype] = set()
 
     def after(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        if getattr(result, "dtype", None) not in (torch.float16, torch.bfloat16) or name_of(op) not in _PRODUCTS:
+        if getattr(result, "dtype", None) not in retry.HALVES or name_of(op) not in _PRODUCTS:
             return
         kind = result.dtype, name_of(op) == "convolution"
         is_known = result.dtype in self._slow or self._tries[kind] >= _MOST_TRIES
@@ -45,12 +36,13 @@ class SlowProducts:
             return
         self._tries[kind] += 1
         try:
-            narrow = _seconds(op, args, kwargs)
+            narrow = timer.turn(partial(op, *args, **kwargs))
         except retry.REFUSALS:  # it has no kernel, and ran wider
             return
-        wide = _seconds(op, *tree_map(retry.converter(retry.wider), (args, kwargs)))
-        if narrow >= max(_LEAST_SECONDS, _SLOWER * wide):
+        wide_args, wide_kwargs = tree_map(retry.converter(retry.wider), (args, kwargs))
+        wide = timer.turn(partial(op, *wide_args, **wide_kwargs))
+        if narrow >= max(_LEAST_MILLISECONDS, _SLOWER * wide):
             self._slow.add(result.dtype)
-            times = f"{narrow * 1e3:.3g} ms in {dtypes.canonical(result.dtype)} and {wide * 1e3:.3g} ms in float32"
+            times = f"{narrow:.3g} ms in {dtypes.canonical(result.dtype)} and {wide:.3g} ms in float32"
             message = f"it takes {times}: {narrow / wide:.0f} times as long"
             self._notes.note("slow-dtype", name_of(op), message, "float32", result)

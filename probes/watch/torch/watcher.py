@@ -10,7 +10,7 @@ import torch
 
 from probes.api.faults import Fault, SourceLine
 from probes.backends.torch.notes import Notes
-from probes.backends.torch.retry import name_of, tensors_in
+from probes.backends.torch.retry import HALVES, name_of, tensors_in
 from probes.backends.torch.watcher import Watcher
 from probes.watch import events
 from probes.watch.program import Program
@@ -22,7 +22,6 @@ _READS = {
     *("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__"),
     *("argmax", "argmin", "argsort", "topk", "multinomial"),
 }
-_NARROW = (torch.float16, torch.bfloat16)
 
 
 class ProgramNotes(Notes):
@@ -31,14 +30,14 @@ class ProgramNotes(Notes):
         self._program = program
 
     def _as_typed(self, lines: Sequence[SourceLine]) -> tuple[SourceLine, ...]:
-        return self._program.as_typed(lines)
+        return self._program.user_lines(lines)
 
     def _key_of(self, fault: Fault) -> tuple[object, ...]:
         return (*super()._key_of(fault), fault.where[:1])
 
     def keep(self, fault: Fault) -> bool:
         if is_new := super().keep(fault):
-            self._program.tell(events.Met(fault))
+            self._program.emit(events.FaultFound(fault))
         return is_new
 
 
@@ -69,9 +68,9 @@ class ProgramWatcher(Watcher):
         return "cuda" if self.thread.cuda_autocasts else super()._autocast_device()
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self.numbers and name_of(function) in _READS:
+        if self.non_finite.has_marks and name_of(function) in _READS:
             try:
-                self._program.unwatched(self.numbers.judge_read, tensors_in(args[:1]))
+                self._program.unwatched(self.non_finite.judge_read, tensors_in(args[:1]))
             except Exception as error:
                 self.note_own_failure(error)
         return super().call(function, args, kwargs)
@@ -90,7 +89,7 @@ class ProgramWatcher(Watcher):
     def call_to_fix(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Under ``--fix``, where no values are looked at."""
         result = self._run(function, args, kwargs)
-        if type(result) is torch.Tensor and (result.dtype in _NARROW or result.is_mps) and result.requires_grad:
+        if type(result) is torch.Tensor and (result.dtype in HALVES or result.is_mps) and result.requires_grad:
             self._narrow_calls.add((name_of(function), result.dtype))
         return result
 

@@ -42,7 +42,7 @@ def test_the_verdict_is_what_a_real_step_does(kind, options):
 
 def test_autocast_keeps_the_weights_wide():
     model = nn.Linear(8, 8)
-    assert "AdamW as it comes was assumed" in repr(doctor.preflight(model, X, "fp16", backward=True))
+    assert "default settings was assumed" in repr(doctor.preflight(model, X, "fp16", backward=True))
     result = doctor.preflight(model, X, backward=True, autocast=torch.float16)
     assert (result.ok, result.verdict) == (True, "Linear trains under float16 autocast on the CPU")
     assert ids(doctor.preflight(model, X * 1e6, autocast="fp16")) == ["float16-overflow"]
@@ -76,3 +76,22 @@ def test_a_loss_that_autocast_refuses_on_cuda(chain):
 def test_bad_arguments(options, words):
     with pytest.raises(UsageError, match=words):
         doctor.preflight(nn.Linear(8, 8), X, **options)
+
+
+def test_only_the_weights_of_the_optimizer_count():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4).half(), torch.nn.Linear(4, 1))
+    model[1].register_forward_pre_hook(lambda _, given: given[0].float())
+    x = torch.ones(2, 4).half()
+    for layer, ids in ((model[0], ["epsilon-vanishes"]), (model[1], [])):
+        result = doctor.preflight(model, x, backward=True, optimizer=torch.optim.AdamW(layer.parameters()))
+        assert [finding.id for finding in result.findings] == ids
+
+
+def test_an_optimizer_that_cannot_be_tried_is_not_passed():
+    class NeedsClosure(torch.optim.AdamW):
+        def step(self, closure):
+            return super().step(closure)
+
+    model = torch.nn.Linear(4, 1).half()
+    result = doctor.preflight(model, torch.ones(2, 4).half(), backward=True, optimizer=NeedsClosure(model.parameters()))
+    assert (result.ok, [finding.id for finding in result.findings]) == (False, ["not-examined"])

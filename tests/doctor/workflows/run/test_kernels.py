@@ -45,6 +45,7 @@ def test_a_kernel_that_only_the_backward_pass_lacks(script, options):
     """)
     result = program.run(*options) if options else program.assert_faults()
     assert "done torch.float16" in result.err
+    assert [one["where"][0]["line"] for one in result.json["repairs"]] == ([6] if options else [])
 
 
 def test_an_error_that_the_program_catches_reaches_it(script):
@@ -65,6 +66,11 @@ def test_an_error_that_the_program_catches_reaches_it(script):
             torch.cdist(x, x)  # fault: no-kernel
         except KeyError:
             pass
+        try:
+            later = lambda: torch.cdist(x, x)  # fault: no-kernel
+        except RuntimeError:
+            pass
+        later()
         try:
             torch.cdist(x, x)  # fault: no-kernel
         except RuntimeError as error:

@@ -88,6 +88,34 @@ def test_gradients_that_underflow_and_the_faults_around_a_scaler(script):
     """).assert_faults("--steps", 9)
 
 
+def test_fix_scales_a_threshold_that_comes_before_unscaling(script):
+    program = script("""
+        weight = nn.Parameter(torch.zeros(1))
+        optimizer, scaler = torch.optim.SGD([weight], 1.0), torch.amp.GradScaler("cpu", 1024.0)
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(5 * weight.sum()).backward()
+            nn.utils.clip_grad_norm_([weight], 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+        print(round(weight.item(), 2))
+    """)
+    assert (program.alone().stdout.split(), program.run("--fix").err.split()) == (["-0.0"], ["-2.0"])
+
+
+def test_a_scaler_excuses_only_its_own_optimizer(script):
+    result = script("""
+        first, second = nn.Parameter(torch.ones(1)), nn.Parameter(torch.ones(1).half())
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(first.sum()).backward()
+        scaler.step(torch.optim.SGD([first], 1.0))
+        ((second * 1e-3).float() * 1e6).sum().backward()  # fault: float16-overflow
+        torch.optim.SGD([second], 1.0).step()
+        print(second.item())
+    """).assert_faults()
+    assert result.err.split() == ["1.0"]
+
+
 HEALTHY = """
     from torch.utils.checkpoint import checkpoint
     from torch.utils.data import DataLoader
@@ -101,6 +129,10 @@ HEALTHY = """
     def scripted(x):
         with torch.autocast("cpu", enabled=False):
             return x.cumprod(0)
+    @torch.compile(backend="eager")
+    def doubled(x):
+        return 2 * x
+    print(doubled(torch.ones(1)).item(), 0)
     net = Net()
     compiled = torch.compile(net.head, backend="eager")
     optimizer, scaler = torch.optim.AdamW(net.parameters()), torch.amp.GradScaler("cpu", 2.0**20)
@@ -118,7 +150,7 @@ HEALTHY = """
         print(net.layer(x).tolist(), compiled(x).sum().item(), scripted(x).sum().item(), hasattr(compiled, "_orig_mod"))
     print(torch.jit.trace(net.head, x)(x).sum().item(), torch.jit.script(net.layer)(x).sum().item())
     print(torch.export.export(net.head, (x,)).module()(x).sum().item())
-    print(torch.func.vmap(torch.func.grad(torch.sum))(x).sum())
+    print(torch.func.vmap(torch.func.grad(torch.sum))(x).sum().item())
     torch.set_default_device("cpu")
     print(torch.rand(1).item())
     torch.set_default_device(None)
@@ -129,7 +161,7 @@ def test_a_healthy_program_is_left_as_it_is(script):
     program = script(HEALTHY)
     alone = program.alone()
     assert alone.returncode == 0, alone.stderr
-    assert any(row.split()[1] in ("inf", "nan") for row in alone.stdout.splitlines()[:3]), "no step was skipped"
+    assert any(row.split()[1] in ("inf", "nan") for row in alone.stdout.splitlines()[:4]), "no step was skipped"
     assert program.assert_faults("--steps", 99).json["ended"] == "finished"
     fixed = program.run("--fix")
     assert (fixed.code, fixed.json["repairs"]) == (0, [])

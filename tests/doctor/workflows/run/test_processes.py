@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,6 +11,8 @@ from xml.etree import ElementTree
 
 import psutil
 import pytest
+
+from doctor.workflows.run.process import copy_watcher
 
 WITH_CHILDREN = """
     import os, subprocess, time
@@ -141,3 +144,25 @@ def test_bad_usage(doctor, tmp_path, words, message):
     result = doctor("run", *words, cwd=tmp_path)
     assert (result.code, result.out) == (2, "")
     assert message in result.err.splitlines()[-1]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it needs a POSIX shell")
+def test_a_helper_or_a_thread_that_fails_hides_no_crash(script, tmp_path):
+    program = script(
+        """
+        subprocess.run([sys.executable, "-m", "absent"])
+        thread = threading.Thread(target=lambda: 1 / 0)  # fault: uncaught-error
+        thread.start(), thread.join()
+        os.abort()  # fault: program-failed
+        """,
+        head="import os, subprocess, threading",
+    )
+    (tmp_path / "train.sh").write_text(f"{sys.executable} train.py")
+    program.assert_faults(program=["--", "sh", "train.sh"])
+
+
+def test_the_watchers_copy_imports_nothing_by_its_usual_name(tmp_path):
+    copy_watcher(tmp_path)
+    uses = re.compile(r"(from|import) probes\b|import_module\(f?.probes\b")
+    assert (tmp_path / "sitecustomize.py").exists()
+    assert [path.name for path in tmp_path.rglob("*.py") if uses.search(path.read_text("utf-8"))] == []
