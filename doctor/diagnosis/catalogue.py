@@ -48,13 +48,13 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
     "frozen-branch": Entry(
         "A traced export forgets a branch",
         "",
-        "Write it without the condition, as with torch.where. Until then, use only a path that has a tick here.",
+        "Write it without the condition, as with torch.where. Until then, no trace of it is safe.",
     ),
     "frozen-value": Entry(
         "A traced export makes a constant of a value",
         "",
         "Keep it in a tensor: x.shape[0] for len(x), and no int(), float(), item(), tolist() or numpy(). "
-        "Until then, use only a path that has a tick here.",
+        "Until then, no trace of it is safe.",
     ),
     "unproven-sizes": Entry(
         "The export is proven only up to some size",
@@ -241,6 +241,12 @@ MODULE_FAULTS: dict[FaultKind, Entry] = {
         "",
         "Check the inputs, and what this op gets. In float16 an epsilon under 6e-8 is zero.",
     ),
+    "given-not-finite": Entry(
+        "NaN or infinity comes with the inputs or the weights",
+        "No op of torch's that was watched made it.",
+        "Look for it in the data, its preprocessing and the checkpoint.",
+        id="not-finite",
+    ),
     "epsilon-vanishes": Entry(
         "{ops} turns float16 weights into NaN",
         "Its epsilon and the squares of small gradients round to zero in float16, so it divides by zero.",
@@ -346,7 +352,9 @@ PROGRAM_FAULTS: dict[FaultKind, Entry] = {
     "device-mismatch": MODULE_FAULTS["device-mismatch"]._replace(
         fix="Move the operands to {works_as} (checked). Register tensors as buffers, or make them with device=x.device."
     ),
-    "dtype-mismatch": MODULE_FAULTS["dtype-mismatch"]._replace(fix="Convert the operands to {works_as} (checked)."),
+    "dtype-mismatch": MODULE_FAULTS["dtype-mismatch"]._replace(
+        fix="Convert each operand that is not {works_as} to that (checked)."
+    ),
     "no-kernel": MODULE_FAULTS["no-kernel"]._replace(
         fix="Each runs {fallbacks} (checked). Run the whole model so, or only these ops, with `doctor run --fix` or:"
     ),
@@ -363,7 +371,7 @@ PROGRAM_FAULTS: dict[FaultKind, Entry] = {
     "not-finite": Entry(
         "NaN or infinity starts at {ops}",
         "It reaches a loss, a gradient, a weight or a result.",
-        "Keep what it gets within its domain, as with a clamp or an epsilon. In float16 one under 6e-8 is zero.",
+        "Keep what it gets within its domain, as with a clamp, an epsilon, or a mask that leaves something.",
     ),
     "clipped-while-scaled": Entry(
         "Gradients are clipped before they are unscaled",

@@ -67,6 +67,8 @@ def _finding(faults: Sequence[Fault], environment: Environment) -> Finding:
     if first.kind == "not-examined":
         return not_examined(first.detail, first.where)
     finding = folding.of_modules(faults, PROGRAM_FAULTS[first.kind], _words(faults))
+    if first.kind == "not-finite" and first.dtype == "float16":
+        return finding._replace(fix=f"{finding.fix} In float16 an epsilon under 6e-8 is zero.")
     if first.kind == "provider-lost" and first.device == "cuda" and "onnxruntime-gpu" not in environment.stack.packages:
         command = "\n".join(pip(environment, one) for one in ("uninstall -y onnxruntime", "install onnxruntime-gpu"))
         fix = f"{LOADS_ON_CPU} For a GPU, install its build:"

@@ -44,6 +44,13 @@ def explained(errors: Sequence[Uncaught]) -> Iterator[Finding]:
             yield finding._replace(cause=cause or "Nothing catches it.", where=error.where)
 
 
+def of_helpers(errors: Sequence[Uncaught]) -> Iterator[Finding]:
+    """For processes that failed while the program went on. A line of ``python -c`` only tries something."""
+    for finding in explained([one for one in errors if any(line.file.endswith(".py") for line in one.where)]):
+        cause = f"{finding.cause}\nIt ended a child process, and its parent went on, which may be meant."
+        yield finding._replace(severity=Severity.WARNING, cause=cause)
+
+
 def failure(status: int, crash: str, our_folder: str) -> Finding:
     """For a program that failed with no exception. ``crash`` is what ``faulthandler`` wrote, if anything."""
     how = f"is ended by a signal ({signal.strsignal(-status)})" if status < 0 else f"exits with status {status}"

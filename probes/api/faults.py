@@ -27,6 +27,7 @@ FaultKind = Literal[
     "frozen-branch",
     "frozen-size",
     "frozen-value",
+    "given-not-finite",
     "gradients-underflow",
     "inaccurate",
     "invalid-graph",

@@ -122,14 +122,27 @@ def _gives_up(body: Sequence[ast.stmt], error: BaseException) -> bool | None:
     return None
 
 
-def _catches(guard: Any, frame: FrameType, error: BaseException) -> bool:
+def _raised_instead(handler: Any, frame: FrameType, error: BaseException) -> BaseException:
+    """A handler may end by raising an error of another kind."""
+    raised: Any = getattr(handler.body[-1], "exc", None)
+    with suppress(KeyError, AttributeError, TypeError):
+        kind = _value_of(getattr(raised, "func", raised), frame)
+        if issubclass(kind, BaseException):
+            return kind.__new__(kind, *error.args)
+    return error
+
+
+def _passed_on(guard: Any, frame: FrameType, error: BaseException) -> BaseException | None:
+    """The error that leaves a ``try`` or a ``with`` statement, if one does."""
     if isinstance(guard, ast.With):
         calls: list[Any] = [
             one.context_expr for one in guard.items if _name_called(one.context_expr) in _EXPECTS_AN_ERROR
         ]
-        return any(_matches(kind, frame, error) for call in calls for kind in call.args)
+        return None if any(_matches(kind, frame, error) for call in calls for kind in call.args) else error
     handler = next((one for one in guard.handlers if _matches(one.type, frame, error)), None)
-    return handler is not None and not _gives_up(handler.body, error)
+    if handler is None:
+        return error
+    return _raised_instead(handler, frame, error) if _gives_up(handler.body, error) else None
 
 
 def is_caught(error: BaseException) -> bool:
@@ -140,6 +153,8 @@ def is_caught(error: BaseException) -> bool:
             return False
         if module.startswith(f"{ROOT}.") or frame.f_code.co_name == "<lambda>":  # it may run far from its line
             continue
-        if any(_catches(guard, frame, error) for guard in _guards_of(frame.f_code.co_filename, line)):
-            return True
+        for guard in _guards_of(frame.f_code.co_filename, line):
+            if (passed_on := _passed_on(guard, frame, error)) is None:
+                return True
+            error = passed_on
     return False

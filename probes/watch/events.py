@@ -42,6 +42,12 @@ class FaultFound(NamedTuple):
     fault: Fault
 
 
+class NonFiniteSent(NamedTuple):
+    """A worker has made NaN or infinity in a batch. It is a fault if that does harm where it arrives."""
+
+    fault: Fault
+
+
 class Repaired(NamedTuple):
     """What was done to get past a finding that is no ``Fault``."""
 

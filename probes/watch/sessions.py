@@ -17,6 +17,11 @@ from probes.watch.program import Program
 from probes.watch.uncaught import TOLD
 
 
+def _names_of(providers: Any) -> list[str]:
+    named = [one if isinstance(one, str) else one[0] for one in providers or () if isinstance(one, (str, tuple))]
+    return [name for name in named if name != NOT_A_DEVICE]
+
+
 def _note_lost(program: Program, session: Any, asked: list[str]) -> None:
     """A list of providers is a list of wishes, so it is a fault only if none of them comes true."""
     wished = asked[: asked.index(CPU)] if CPU in asked else asked
@@ -39,8 +44,7 @@ def _open(
     *args: Any,
     **kwargs: Any,
 ) -> None:
-    named = [one if isinstance(one, str) else one[0] for one in providers or () if isinstance(one, (str, tuple))]
-    asked = [name for name in named if name != NOT_A_DEVICE]
+    asked = _names_of(providers)
     try:
         original(session, path_or_bytes, sess_options, providers, *args, **kwargs)
     except Exception as error:
@@ -61,5 +65,13 @@ def _open(
     _note_lost(program, session, asked)
 
 
+def _set_providers(
+    program: Program, original: Callable[..., None], session: Any, /, providers: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    original(session, providers, *args, **kwargs)
+    _note_lost(program, session, _names_of(providers))
+
+
 def install(program: Program, hooks: ImportHooks) -> None:
     program.wrap(onnxruntime.InferenceSession, "__init__", partial(_open, program))
+    program.wrap(onnxruntime.InferenceSession.__base__, "set_providers", partial(_set_providers, program))

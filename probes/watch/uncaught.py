@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack
 from types import TracebackType
@@ -53,7 +55,15 @@ def report(program: Program, error: BaseException | None, is_main: bool) -> None
 
 
 def hide_our_frames() -> None:
-    show = sys.excepthook
+    """In tracebacks, and in the warnings that torch gives for the line that called it."""
+    show, format_warning = sys.excepthook, warnings.formatwarning
+
+    def at_the_caller(message: Any, category: Any, filename: str, lineno: int, line: str | None = None) -> str:
+        if f"{os.sep}{ROOT}{os.sep}" in filename:
+            filename, lineno = next(iter(user_code.lines_in(user_code.stack_from(sys._getframe()))), (filename, lineno))
+        return format_warning(message, category, filename, lineno, line)
+
+    warnings.formatwarning = at_the_caller
     sys.excepthook = lambda kind, error, _: show(kind, error, _without_our_frames(error))
 
 

@@ -20,7 +20,9 @@ class Observations:
         self._folder, self._cleanup = folder, cleanup
         self._sessions: dict[str, Session] = {}
         self._findings: list[Finding] = []
-        self._faults: list[Fault] = []
+        #: Each with its process.
+        self._faults: list[tuple[int, Fault]] = []
+        self._sent_by_workers: list[Fault] = []
         self._uncaught: list[events.Uncaught] = []
         self._asked_for_gpu: list[events.AskedForGpu] = []
         #: By process: its interpreter, and its optimizer steps.
@@ -74,7 +76,9 @@ class Observations:
             case events.Watching(library):
                 self.libraries.setdefault(library, message.pid)
             case events.FaultFound(fault):
-                self._faults.append(fault)
+                self._faults.append((message.pid, fault))
+            case events.NonFiniteSent(fault):
+                self._sent_by_workers.append(fault)
             case events.Repaired(summary, where):
                 self._repairs.append(programs.AppliedFix(summary, where))
             case events.Stepped(steps):
@@ -109,16 +113,27 @@ class Observations:
             severity = Severity.ERROR if is_meant else finding.severity
             yield finding._replace(severity=severity, where=asked[0].where if asked else ())
 
+    def _first_causes(self) -> Iterator[Fault]:
+        """A NaN that one process was given is told where another one made it."""
+        makers = {pid for pid, fault in self._faults if fault.kind in ("not-finite", "float16-overflow")}
+        for pid, fault in self._faults:
+            if fault.kind == "given-not-finite" and self._sent_by_workers:
+                yield from self._sent_by_workers
+            elif not (fault.kind == "given-not-finite" and fault.backward and makers - {pid}):
+                yield fault
+
     def missing_program(self) -> str:
         """What Python was to run and did not find, unless the program got further than that."""
         has_run = self._faults or self._findings or self._uncaught or self.steps
         return self._not_found[0] if self._not_found and not has_run else ""
 
     def findings(self, status: int | None) -> list[Finding]:
-        """``status`` is the program's, if it ended by itself. A helper's failure counts only if the program failed."""
-        found = [*self._of_the_gpu(), *programs.fold(self._faults, self.environment), *self._findings]
+        """``status`` is the program's, if it ended by itself."""
+        found = [*self._of_the_gpu(), *programs.fold(self._first_causes(), self.environment), *self._findings]
         errors = [error for error in self._uncaught if status or not error.is_main]
         found += uncaught.explained([error for error in errors if not error.is_told])
+        if not status:
+            found += uncaught.of_helpers([error for error in self._uncaught if error.is_main and not error.is_told])
         crashes = filter(None, (path.read_text(errors="replace") for path in Path(self._folder).glob("*.crash")))
         crash = next(crashes, "")
         if status and (status < 0 or crash or not errors):
@@ -126,4 +141,4 @@ class Observations:
         return programs.distinct(found)
 
     def repairs(self) -> list[programs.AppliedFix]:
-        return list(dict.fromkeys([*programs.repairs_for(self._faults), *self._repairs]))
+        return list(dict.fromkeys([*programs.repairs_for(self._first_causes()), *self._repairs]))

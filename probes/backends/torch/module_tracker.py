@@ -5,8 +5,9 @@ No hook is put on a module, since hooks change which path some modules take, and
 
 from __future__ import annotations
 
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from traceback import walk_tb
 from types import FrameType
 from typing import Any, Callable, NamedTuple
@@ -37,6 +38,12 @@ def _module_of(frame: FrameType) -> torch.nn.Module | None:
     return owner if issubclass(type(owner), torch.nn.Module) and "_modules" in vars(owner) else None
 
 
+def forward_name(node: Any) -> str:
+    """``log_softmax`` for ``LogSoftmaxBackward0``. Empty for a node that is no op of torch's."""
+    match = re.fullmatch(r"(\w+)Backward\d+", node.name())
+    return re.sub("(?<!^)(?=[A-Z])", "_", match[1]).lower() if match else ""
+
+
 def nodes_behind(values: Any, stops_at: Callable[[Any], bool] = lambda _: False) -> list[Any]:
     """Autograd's nodes that lead to these tensors."""
     waiting = [tensor.grad_fn for tensor in tensors_in(values)]
@@ -58,6 +65,10 @@ class ModuleTracker:
         self._differentiated: Place | None = None
         for path, module in model.named_modules() if model is not None else ():
             self._paths[module] = path or WHOLE_MODEL
+
+    def weights(self) -> Iterator[torch.Tensor]:
+        """Of the modules that have run."""
+        return (weight for module in list(self._paths) for weight in module.parameters(recurse=False))
 
     def _path_in(self, stack: Sequence[tuple[FrameType, int]]) -> str:
         called = (frame.f_locals["self"] for frame, _ in stack if frame.f_code is _CALLS_A_MODULE)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_flatten, tree_map
 from probes.api.faults import Fault
 from probes.backends.torch import retry
 from probes.backends.torch.float32_reference import Float32Reference, has_values, is_finite, lost
+from probes.backends.torch.module_tracker import forward_name
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import REFUSALS, name_of, tensors_in
 
@@ -26,15 +27,19 @@ _LARGEST = torch.finfo(torch.float16).max
 _LOGARITHMS = ("log", "log2", "log10")
 #: With these a program deals with an overflow itself.
 _GUARDS = ("clamp", "clamp_min", "clamp_max", "nan_to_num", "hardtanh", "minimum", "maximum", "where", "masked_fill")
+_BATCH_NORMS = ("native_batch_norm", "_native_batch_norm_legit", "cudnn_batch_norm")
 _MOST_ORIGINS = 8
 
 
 class Origin(NamedTuple):
     fault: Fault
-    #: The op was given the NaN, and did not make it.
-    is_given: bool = False
     #: In a wider dtype the op's result is finite.
     is_out_of_range: bool = False
+
+    @property
+    def is_given(self) -> bool:
+        """The op was given the NaN, and did not make it."""
+        return self.fault.kind == "given-not-finite"
 
     @property
     def is_for_a_scaler(self) -> bool:
@@ -117,6 +122,9 @@ class NonFinite:
         """Data may hold NaN, and gradients are judged when they are used."""
         self._blame(one for one in origins if not (one.is_given or one.fault.backward))
 
+    def note_read(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._unread.difference_update([_key(one) for one in tensors if self._mark_of(one)])
+
     def judge_unread(self, only_freed: bool = False) -> None:
         for key, mark in list(self._marks.items()):
             is_freed = mark.storage.expired()
@@ -125,6 +133,14 @@ class NonFinite:
                 self._blame_forward(mark.origins)
             if is_freed:
                 self._marks.pop(key, None)
+
+    def judge_all_nan(self) -> None:
+        for mark in list(self._marks.values()):
+            if mark.has_nan and not mark.storage.expired():
+                self._blame_forward(mark.origins)
+
+    def causes_of(self, tensors: Iterable[torch.Tensor]) -> list[Fault]:
+        return [origin.fault for origin in self._origins_of(tensors) if not origin.is_given]
 
     def _harmed(self, tensors: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, Iterable[Origin]]]:
         """Minus infinity may be meant, unless it is the logarithm of what float16 rounded to zero."""
@@ -152,8 +168,8 @@ class NonFinite:
         origins = [origin for _, own in harmed for origin in own]
         if harmed and not origins:
             message = f"the {what} hold NaN or infinity, which came with the inputs or the weights"
-            fault = self._notes.here("not-finite", "forward", message, values=harmed[0][0])
-            origins = [Origin(fault._replace(backward=what == "gradients"), is_given=True)]
+            fault = self._notes.here("given-not-finite", "forward", message, values=harmed[0][0])
+            origins = [Origin(fault._replace(backward=what == "gradients"))]
         return self._blame(origins)
 
     def _mark(self, tensor: torch.Tensor, origins: tuple[Origin, ...], is_first: bool = False) -> None:
@@ -162,6 +178,21 @@ class NonFinite:
         self._marks[_key(tensor)] = mark
         if is_first and origins and (mark.has_nan or bool(tensor.isposinf().any())):
             self._unread.add(_key(tensor))
+
+    def _judge_weights(self, written: list[torch.Tensor]) -> None:
+        """A hand-written optimizer changes them in place."""
+        for tensor in (one for one in written if self._origins_of([one])):
+            weights = (weight for weight in self._notes.tracker.weights() if has_values(weight))
+            if isinstance(tensor, torch.nn.Parameter) or _key(tensor) in map(_key, weights):
+                self.judge_read([tensor])
+
+    def _judge_statistics(self, op: Any, args: Any) -> None:
+        """A batch norm writes its running variance, and its schema does not say so."""
+        inputs, variance = args[0], args[4]
+        is_half = isinstance(variance, torch.Tensor) and variance.dtype == torch.float16
+        if is_half and not is_finite(variance) and is_finite(inputs) and args[5] is True:
+            message = "its running variance becomes infinite in float16, so the layer gives zeros in evaluation"
+            self._notes.note("float16-overflow", name_of(op), message, "float32", variance)
 
     def _overflow(self, op: Any, narrow: torch.Tensor, true: torch.Tensor) -> Origin:
         largest = float(true[true.isfinite()].abs().max())
@@ -215,11 +246,13 @@ class NonFinite:
         given = (mark.has_nan if (mark := self._mark_of(one)) else _has_nan(one) for one in odd)
         if has_nan and (any(given) or any(map(math.isnan, numbers))):
             message = "it gets NaN, which came with the inputs or the weights"
-            return (Origin(self._notes.here("not-finite", name, message, values=result), is_given=True),)
+            return (Origin(self._notes.here("given-not-finite", name, message, values=result)),)
         message = f"it gives {'NaN' if has_nan else 'infinity' if result.isposinf().any() else 'minus infinity'}"
         if name in _LOGARITHMS and result.dtype == torch.float16 and not has_nan:
             message = f"{message}: its argument is zero in float16"
         fault = self._notes.here("not-finite", name, message, values=result)
+        if fault.backward and not fault.function:
+            fault = fault._replace(function=forward_name(torch._C._current_autograd_node()))
         is_out_of_range = fault.backward and not odd and self._is_finite_wider(op, args, kwargs, result)
         if is_out_of_range and result.dtype == torch.float16:
             fault = fault._replace(kind="float16-overflow", works_as="float32")
@@ -244,12 +277,16 @@ class NonFinite:
         return self._wide_values.of(tensor) is not None
 
     def after(self, op: Any, args: Any, kwargs: Any, result: Any, before: dict[int, torch.Tensor]) -> Any:
+        if name_of(op) in _BATCH_NORMS and len(args) > 5:
+            self._judge_statistics(op, args)
         written = written_by(op, args, kwargs) if result is None else []
         odd = [tensor for tensor in written or tensors_in(result) if not is_finite(tensor)]
         if not (odd or self._marks or self._wide_values):
             return result
         inputs = tensors_in((args, kwargs))
-        self._unread.difference_update([_key(one) for one in inputs if self._mark_of(one)])
+        self.note_read(inputs)
+        if name_of(op) == "_to_copy" and not (result.is_floating_point() or result.is_complex()):
+            self.judge_read(inputs)  # an integer has no NaN, so a black picture comes of it
         inherited = any(map(self._overflowed, inputs))
         if not self._may_heal(op):
             for tensor in written_by(op, args, kwargs):
@@ -266,4 +303,5 @@ class NonFinite:
                     self._mark(tensor, self._origins_for(op, args, kwargs, tensor), is_first=position == 0)
             elif self._mark_of(tensor) and tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes():
                 self._marks.pop(_key(tensor), None)
+        self._judge_weights(written_by(op, args, kwargs) if odd else [])
         return result

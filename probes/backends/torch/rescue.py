@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +13,12 @@ from probes import dtypes
 from probes.api.errors import lacks_resources, message_of
 from probes.api.faults import Fault, FaultKind
 from probes.backends.torch import retry
-from probes.backends.torch.float32_reference import Float32Reference
+from probes.backends.torch.float32_reference import Float32Reference, has_values, lost
 from probes.backends.torch.modes import Handler
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import REFUSALS, name_of, tensors_in
+
+_INTEGER_OVERFLOW = re.compile(r"to type (u?int\w*|(un)?signed \w+|char|short|long) without overflow")
 
 
 class Rescuer:
@@ -33,12 +36,18 @@ class Rescuer:
         others = sorted((tensor.device for tensor in given), key=lambda device: device.type == "cpu")
         return next(filter(None, (*on_meta, self._device, *of_weights, *others)))
 
-    def _one_dtype(self, given: list[torch.Tensor]) -> torch.dtype:
+    def _one_dtype(self, op: Any, given: list[torch.Tensor]) -> torch.dtype:
         floats = [tensor for tensor in given if tensor.is_floating_point()]
         if self._dtype is not None and any(tensor.dtype == self._dtype for tensor in floats):
             return self._dtype
-        weights = [tensor for tensor in floats if isinstance(tensor, torch.nn.Parameter)]
-        return (weights[0] if weights else max(floats, key=lambda tensor: tensor.element_size())).dtype
+        name = name_of(op)
+        if floats[0] is given[0] and (name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))):
+            return given[0].dtype  # it is written to
+        widest = max(floats, key=lambda tensor: tensor.element_size()).dtype
+        dtype = next((tensor.dtype for tensor in floats if isinstance(tensor, torch.nn.Parameter)), widest)
+        narrowed = [tensor.detach() for tensor in floats if tensor.dtype != dtype and has_values(tensor)]
+        overflows = dtype == torch.float16 and any(lost(tensor.half(), tensor).any() for tensor in narrowed)
+        return widest if overflows else dtype
 
     def unified(self, op: Any, args: Any, kwargs: Any, run: Handler, kind: FaultKind, message: str) -> Any:
         """Give the op tensors of one device, or of one dtype. Raises if that is not what it lacked."""
@@ -47,7 +56,7 @@ class Rescuer:
             device = self._one_device(given)
             convert, works_as = retry.converter(lambda dtype: dtype, device), str(device)
         else:
-            one, floats = self._one_dtype(given), {tensor.dtype for tensor in given if tensor.is_floating_point()}
+            one, floats = self._one_dtype(op, given), {tensor.dtype for tensor in given if tensor.is_floating_point()}
             mixed = floats if len(floats) > 1 else {tensor.dtype for tensor in given} - {torch.bool}
             convert, works_as = retry.converter(lambda dtype: one if dtype in mixed else dtype), dtypes.canonical(one)
 
@@ -74,6 +83,8 @@ class Rescuer:
 
     def _rescued(self, op: Any, args: Any, kwargs: Any, error: Exception) -> Any:
         if not isinstance(error, REFUSALS) or name_of(op) in retry.NO_OPS or lacks_resources(str(error)):
+            raise error
+        if _INTEGER_OVERFLOW.search(str(error)):  # a wider integer would be another program
             raise error
         given, message = tensors_in((args, kwargs)), message_of(error)
         if len({tensor.device for tensor in given}) > 1 and not retry.lacks_kernel(error):

@@ -7,16 +7,18 @@ import sys
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from types import ModuleType
-from typing import Callable
+from typing import Any, Callable
 
 import torch
 
+from probes.api.faults import Fault
+from probes.backends.torch.retry import tensors_in
 from probes.runtime import user_code
 from probes.watch import events
 from probes.watch.imports import ImportHooks
 from probes.watch.program import Program
 from probes.watch.torch import modes
-from probes.watch.torch.autocast import follow_cuda_autocast
+from probes.watch.torch.absent_gpu import follow_cuda_autocast, stand_in_for_cuda
 from probes.watch.torch.compiling import compile_unwatched
 from probes.watch.torch.export import export
 from probes.watch.torch.scaling import Scaling
@@ -27,6 +29,7 @@ from probes.watch.torch.watcher import ProgramWatcher
 def _watch_training(program: Program, watcher: ProgramWatcher, steps: Steps) -> None:
     hooked = torch.optim.Optimizer.profile_hook_step
     torch.optim.Optimizer.profile_hook_step = staticmethod(lambda step: hooked(program.wrapped(step, steps.step)))
+    program.wrap(torch.optim.Optimizer, "__init__", steps.add_optimizer)
     scaling, scaler = Scaling(program, watcher, steps), getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
     program.wrap(scaler, "scale", scaling.scale)
     program.wrap(scaler, "_unscale_grads_", scaling.unscale)
@@ -49,6 +52,22 @@ def _notice_asking_for_the_gpu(program: Program) -> None:
     program.wrap(torch.cuda, "is_available", is_available)
 
 
+def _follow_batches(program: Program, watcher: ProgramWatcher) -> None:
+    """What is known of a NaN does not travel with it from a DataLoader's worker."""
+    sent: set[Fault] = set()
+
+    def fetch(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        batch = original(*args, **kwargs)
+        if watcher.non_finite.has_marks and torch.utils.data.get_worker_info():
+            for fault in set(watcher.non_finite.causes_of(tensors_in(batch))) - sent:
+                sent.add(fault)
+                program.emit(events.NonFiniteSent(fault))
+        return batch
+
+    for kind in torch.utils.data._utils.fetch._BaseDatasetFetcher.__subclasses__():
+        program.wrap(kind, "fetch", fetch)
+
+
 def install(program: Program, hooks: ImportHooks) -> None:
     watcher = ProgramWatcher(program)
     steps = Steps(program, watcher)
@@ -64,8 +83,10 @@ def install(program: Program, hooks: ImportHooks) -> None:
 
     _watch_training(program, watcher, steps)
     modes.keep_fast_paths()
+    stand_in_for_cuda(program, watcher)
     if not program.config.fix:
         follow_cuda_autocast(watcher)
+        _follow_batches(program, watcher)
     if program.config.has_gpu:
         _notice_asking_for_the_gpu(program)
     program.wrap(torch, "compile", partial(compile_unwatched, program))
@@ -74,7 +95,7 @@ def install(program: Program, hooks: ImportHooks) -> None:
     hooks.after("torch.onnx", lambda module: program.wrap(module, "export", partial(export, program)))
     program.on_pause.append(modes.lifted)
     program.in_threads.append(watching)
-    program.at_end += [watcher.non_finite.judge_unread, steps.emit_progress]
+    program.at_end += [watcher.judge_at_end, steps.emit_progress]
     undo = ExitStack()
     undo.enter_context(watching())
     atexit.register(undo.close)

@@ -11,6 +11,7 @@ from weakref import WeakSet
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from probes.api.faults import Fault
 from probes.backends.torch.float32_reference import has_values, is_finite
 from probes.backends.torch.retry import tensors_in
 from probes.backends.torch.training import Step
@@ -35,6 +36,7 @@ class Steps:
         #: By optimizer: its steps, and its master weights or else None.
         self._taken, self._masters = WeakIdKeyDictionary(), WeakIdKeyDictionary()
         self.scaled_optimizers: WeakSet[Any] = WeakSet()
+        self._unstepped: WeakSet[Any] = WeakSet()
         self._stepping: list[Any] = []
         #: The most steps that one optimizer has taken, and when that was last told.
         self._most, self._emitted_at = 0, 0.0
@@ -76,14 +78,21 @@ class Steps:
         with self.guarded():
             odd = [weight for weight in weights_with_gradients(optimizer) if not is_finite(weight.detach())]
             if faulty := [weight for weight in odd if (weight.isnan() | weight.isposinf()).any()]:
-                message = f"its step leaves NaN or infinity in {len(faulty)} of its weights"
+                message = f"its step leaves NaN or infinity in {len(faulty)} of its weight tensors"
                 if not self._loss_is_faulty:
                     self._watcher.notes.note("not-finite", type(optimizer).__name__, message, values=faulty)
                 self._weights_are_faulty = True
 
     def _stop_if(self, steps: int) -> None:
         if self._program.config.steps and steps >= self._program.config.steps:
+            for optimizer in self._unstepped:
+                why = f"It has one more {type(optimizer).__name__}, which had taken no step. More --steps may reach it."
+                self._program.emit(events.FaultFound(Fault("not-examined", why)))
             self._program.stop()
+
+    def add_optimizer(self, initialize: Callable[..., None], optimizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialize(optimizer, *args, **kwargs)
+        self._unstepped.add(optimizer)
 
     def emit_progress(self) -> None:
         if self._most:
@@ -155,6 +164,7 @@ class Steps:
     def step(self, step: Step, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         if any(optimizer is one for one in self._stepping):  # a subclass calls its base's step
             return step(optimizer, *args, **kwargs)
+        self._unstepped.discard(optimizer)
         self._stop_if(self._taken.get(optimizer, 0))
         self._stepping.append(optimizer)
         try:

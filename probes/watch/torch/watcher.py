@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 
 from probes.api.faults import Fault, SourceLine
+from probes.backends.torch.float32_reference import has_values
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import HALVES, name_of, tensors_in
 from probes.backends.torch.watcher import Watcher
+from probes.runtime import user_code
 from probes.watch import events
 from probes.watch.program import Program
 from probes.watch.torch.rescue import ProgramRescuer
@@ -22,6 +25,23 @@ _READS = {
     *("item", "tolist", "numpy", "__array__", "__float__", "__int__", "__format__", "__repr__"),
     *("argmax", "argmin", "argsort", "topk", "multinomial"),
 }
+_CHECKS = ("isnan", "isinf", "isfinite")
+_COMPARISONS = ("gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__")
+
+
+def _expects_nan() -> bool:
+    """The program's code that is running uses ``nanmean``, ``nan_to_num`` or their kin."""
+    frames = (frame for frame, _ in user_code.stack_from(sys._getframe()) if user_code.is_own(frame))
+    return any(name.startswith("nan") and name != "nan" for frame in frames for name in frame.f_code.co_names)
+
+
+def _is_harmful_read(name: str, tensor: torch.Tensor) -> bool:
+    """A test for NaN is how a program deals with it, unless it tests a loss."""
+    if name in _CHECKS:
+        return tensor.requires_grad and tensor.numel() == 1
+    if name in _COMPARISONS or (name in ("numpy", "__array__", "tolist") and _expects_nan()):
+        return has_values(tensor) and bool(tensor.isnan().all())
+    return name in _READS
 
 
 class ProgramNotes(Notes):
@@ -44,8 +64,8 @@ class ProgramNotes(Notes):
 class ThreadState(threading.local):
     #: An optimizer is stepping, and its result is judged as a whole.
     in_step = False
-    #: How many autocasts for CUDA are open that torch has switched off for lack of a GPU.
-    cuda_autocasts = 0
+    #: The program is under an autocast for CUDA, which torch has switched off for lack of a GPU.
+    in_cuda_autocast = False
 
 
 class ProgramWatcher(Watcher):
@@ -64,13 +84,22 @@ class ProgramWatcher(Watcher):
             self._has_failed = True
             self._program.note_unexamined("Some values were not checked", error)
 
+    def judge_at_end(self) -> None:
+        """An error that ends the program may be its own alarm for a NaN."""
+        self.non_finite.judge_unread()
+        if isinstance(getattr(sys, "last_value", None), Exception):
+            self.non_finite.judge_all_nan()
+
     def _autocast_device(self) -> str:
-        return "cuda" if self.thread.cuda_autocasts else super()._autocast_device()
+        return "cuda" if self.thread.in_cuda_autocast else super()._autocast_device()
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
-        if self.non_finite.has_marks and name_of(function) in _READS:
+        if self.non_finite.has_marks and (name := name_of(function)) in (*_READS, *_CHECKS, *_COMPARISONS):
             try:
-                self._program.unwatched(self.non_finite.judge_read, tensors_in(args[:1]))
+                with self._program.paused():
+                    given = tensors_in(args[:1])
+                    self.non_finite.judge_read([one for one in given if _is_harmful_read(name, one)])
+                    self.non_finite.note_read(given if name in _READS and _expects_nan() else ())
             except Exception as error:
                 self.note_own_failure(error)
         return super().call(function, args, kwargs)

@@ -72,6 +72,13 @@ def test_an_error_that_the_program_catches_reaches_it(script):
             pass
         later()
         try:
+            try:
+                far()
+            except RuntimeError as error:
+                raise KeyError("no kernel") from error
+        except KeyError:
+            print("caught")
+        try:
             torch.cdist(x, x)  # fault: no-kernel
         except RuntimeError as error:
             if "out of memory" not in str(error):
@@ -83,7 +90,7 @@ def test_an_error_that_the_program_catches_reaches_it(script):
         finally:
             print("done")
     """)
-    assert program.assert_faults().err.split() == ["caught", "done"]
+    assert program.assert_faults().err.split() == ["caught", "caught", "done"]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it needs a machine with no GPU")
@@ -95,8 +102,11 @@ def test_a_device_that_is_not_there(script):
             F.binary_cross_entropy(torch.rand(2), torch.ones(2))  # fault: autocast-refuses
             with torch.autocast("cuda", enabled=False):
                 F.binary_cross_entropy(torch.rand(2), torch.ones(2))
-        F.binary_cross_entropy(torch.rand(2), torch.ones(2))
+        with torch.cuda.amp.autocast(enabled=False):
+            F.binary_cross_entropy(torch.rand(2), torch.ones(2))
+        torch.cuda.set_device(0), torch.cuda.synchronize()
     """).assert_faults()
+    assert "optdoctor_probes" not in result.err
     assert "torch.Size([2])" in result.err
 
 
@@ -140,3 +150,13 @@ def test_a_half_vae_on_the_2023_stack(script, stack):
     assert "AutoencoderKL.encoder.conv_in" in finding["nodes"]
     fixed = program.run("--fix", "--python", stack("2023"))
     assert (fixed.code, fixed.json["steps"]) == (0, 5)
+
+
+def test_a_repair_keeps_the_values(script):
+    result = script("""
+        print(nn.Linear(2, 1).half()(torch.full((2,), 1e6)).isfinite().item())  # fault: dtype-mismatch
+        torch.zeros(2).half().index_add_(0, torch.tensor([0]), torch.ones(1))  # fault: dtype-mismatch
+        torch.full((2,), 300, dtype=torch.uint8)  # fault: uncaught-error
+    """).assert_faults()
+    assert result.err.startswith("True")
+    assert ["float16" in one["fix"] for one in result.json["findings"][:2]] == [False, True]

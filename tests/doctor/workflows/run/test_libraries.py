@@ -73,7 +73,8 @@ def test_sessions(script):
             onnx.save(onnx.parser.parse_model(f"{head} {{ {body} }}"), name)
             return name
         good = saved("good.onnx", "y = Relu(x)")
-        ort.InferenceSession(good, providers=["CPUExecutionProvider"])
+        session = ort.InferenceSession(good, providers=["CPUExecutionProvider"])
+        session.set_providers(["CUDAExecutionProvider"])  # fault: provider-lost
         ort.InferenceSession(good, None, [("CUDAExecutionProvider", {})])  # fault: provider-lost
         bad = saved("bad.onnx", "d = Cast<to=11>(x) e = Erf(d) f = Atan(e) y = Cast<to=1>(f)")
         try:

@@ -26,7 +26,7 @@ def test_the_first_op_is_blamed(script):
         print(shown + 1)
         result = torch.tensor([90.0]).exp()  # fault: not-finite
     """).assert_faults("--steps", 9)
-    assert any("(backward)" in one["title"] for one in result.json["findings"])
+    assert any("sqrt (backward)" in one["title"] for one in result.json["findings"])
 
 
 def test_what_is_meant_or_dealt_with_is_no_fault(script):
@@ -45,6 +45,10 @@ def test_what_is_meant_or_dealt_with_is_no_fault(script):
         h = torch.full((2, 2), 300.0).half()
         print((h * h).clamp(max=60000), torch.nan_to_num(h * h), labels, scores.log_softmax(-1).tolist())
         print((h + torch.tensor([0.0, 1]).half() * -1e9).softmax(-1, dtype=torch.float32))
+        def mean_iou():
+            import numpy
+            return numpy.nanmean((torch.tensor([0.0, 1]) / torch.tensor([0.0, 1])).numpy())
+        print(mean_iou(), torch.func.hessian(lambda x: x.sin().sum())(torch.ones(2)))
         for _ in range(20):
             nn.init.normal_(torch.empty(999).half()).sum().item()
     """).assert_faults()
@@ -166,3 +170,44 @@ def test_a_healthy_program_is_left_as_it_is(script):
     fixed = program.run("--fix")
     assert (fixed.code, fixed.json["repairs"]) == (0, [])
     assert [row for row in fixed.err.splitlines() if row[:1] in "-[0123456789"] == alone.stdout.splitlines()
+
+
+def test_nan_that_does_harm_without_being_printed(script):
+    result = script("""
+        net = nn.Linear(2, 2)
+        net(torch.ones(2))
+        net.weight.data -= torch.zeros(2) / 0  # fault: not-finite
+        print(net.weight.isnan().sum())
+        nn.BatchNorm1d(2).half()(torch.randn(8, 2).half() * 3000)  # fault: float16-overflow
+        picture = (-torch.ones(4)).sqrt()  # fault: not-finite
+        print(picture.clamp(0, 1).to(torch.uint8))
+        scores = (-torch.ones(4)).log()  # fault: not-finite
+        print((scores > 0.5).sum())
+        loss = (torch.zeros(1, requires_grad=True) - 1).log().sum()  # fault: not-finite
+        print("skipped" if not loss.isfinite() else "")
+        hidden = torch.tensor([0.0, 1]) / 0  # fault: not-finite
+        assert not hidden.isnan().any()  # fault: uncaught-error
+    """).assert_faults()
+    assert result.json["steps"] == 0
+
+
+def test_nan_is_told_where_a_worker_made_it(script):
+    script("""
+        class Data(torch.utils.data.Dataset):
+            __len__ = lambda _: 2
+            def __getitem__(self, _):
+                return torch.zeros(2) / torch.zeros(2)  # fault: not-finite
+        if __name__ == "__main__":
+            for x in torch.utils.data.DataLoader(Data(), num_workers=1):
+                nn.Linear(2, 1)(x).sum().backward()
+    """).assert_faults()
+
+
+def test_an_optimizer_that_was_not_reached_is_named(script):
+    result = script("""
+        critic, generator = torch.optim.SGD([torch.ones(1)], 1), torch.optim.Adam([torch.ones(1)])
+        for _ in range(5):
+            critic.step()
+        generator.step()
+    """).run()
+    assert "one more Adam" in result.findings["not-examined"]["cause"]

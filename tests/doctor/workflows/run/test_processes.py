@@ -166,3 +166,16 @@ def test_the_watchers_copy_imports_nothing_by_its_usual_name(tmp_path):
     uses = re.compile(r"(from|import) probes\b|import_module\(f?.probes\b")
     assert (tmp_path / "sitecustomize.py").exists()
     assert [path.name for path in tmp_path.rglob("*.py") if uses.search(path.read_text("utf-8"))] == []
+
+
+def test_a_child_whose_failure_is_ignored_is_a_warning(script):
+    result = script(
+        """
+        if sys.argv[1:]:
+            raise KeyError("child")  # fault: uncaught-error
+        subprocess.run([sys.executable, __file__, "child"])
+        subprocess.run([sys.executable, "-c", "import absent"])
+        """,
+        head="import subprocess",
+    ).assert_faults()
+    assert result.code == 0
