@@ -35,11 +35,11 @@ def explained(errors: Sequence[Uncaught]) -> Iterator[Finding]:
         if is_echo:
             continue
         title = f"The program raises {gist(error.message, 160)}"
-        unknown = Finding(
-            "uncaught-error", Severity.ERROR, title, "", "Fix that line: what follows it was not watched."
-        )
+        lacks_module = error.message.startswith("ModuleNotFoundError")
+        fix = "Install the package that has it" if lacks_module else "Fix that line"
+        unknown = Finding("uncaught-error", Severity.ERROR, title, "", f"{fix}: what follows was not watched.")
         for finding in _recognised(error.traceback) or [unknown]:
-            raised = "" if finding is unknown and len(error.message) <= 160 else gist(error.message, 400)
+            raised = "" if finding is unknown and len(error.message) <= 160 else gist(error.message, 1200)
             cause = "\n".join(filter(None, (finding.cause, raised, error.seen)))
             yield finding._replace(cause=cause or "Nothing catches it.", where=error.where)
 

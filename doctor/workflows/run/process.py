@@ -60,6 +60,9 @@ class WatchedProcess:
         """None while it runs, and below zero if a signal ended it."""
         return self._process.poll()
 
+    def terminate(self) -> None:
+        self._process.terminate()
+
     def _family(self) -> list[psutil.Process]:
         """An orphan is no longer a descendant, and is known by its environment."""
         found: list[psutil.Process] = []

@@ -17,7 +17,8 @@ from matrix.session import MODEL_SECONDS
 from matrix.tempdir import TempDir
 from probes.watch import events, mailbox
 
-Ending = Literal["finished", "steps", "seconds", "interrupted"]
+Ending = Literal["finished", "steps", "seconds", "interrupted", "terminated"]
+_SIGNALS = {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}
 #: How long the other processes that train get to finish their step, and an interrupted program to save its work.
 _SECONDS_FOR_OTHERS, _SECONDS_TO_SAVE = 2.0, 5.0
 _NOTHING_WATCHED = "It imported none of torch, ONNX Runtime and NNCF, so only its errors were watched."
@@ -72,9 +73,12 @@ class _Supervisor:
         try:
             try:
                 ending = self._follow()
+            except SystemExit:  # SIGTERM, as at a CI job's time limit, reaches only this process
+                ending = "terminated"
+                self.process.terminate()
             finally:
                 if not (self._request.fix and ending == "finished"):
-                    self.process.end(_SECONDS_TO_SAVE if self._request.fix and ending == "interrupted" else 0)
+                    self.process.end(_SECONDS_TO_SAVE if self._request.fix and ending in _SIGNALS else 0)
         except KeyboardInterrupt:
             ending = "interrupted"
         self._read(answering=False)
@@ -85,7 +89,10 @@ def _progress(ending: Ending, steps: int, seconds: float, status: int | None) ->
     taken = f"{count(steps, 'optimizer step')} in {seconds:.1f} s" if steps else f"{seconds:.1f} s"
     if ending == "finished":
         return f"It {f'failed with status {status} after' if status else 'ran to its end:'} {taken}."
-    why = {"steps": "stopped (--steps)", "seconds": "stopped (--seconds)", "interrupted": "interrupted"}[ending]
+    why = {
+        "steps": "stopped (--steps)",
+        "seconds": "stopped (--seconds)",
+    }.get(ending, ending)
     return f"It was {why} after {taken}{'' if steps else ', before any optimizer step'}. The rest was not watched."
 
 
@@ -100,8 +107,8 @@ def _verdict(request: Request, errors: int, ending: Ending, status: int | None, 
 
 
 def _exit_status(request: Request, ending: Ending, status: int | None, ok: bool) -> int:
-    if ending == "interrupted":
-        return 128 + signal.SIGINT
+    if ending in _SIGNALS:
+        return 128 + _SIGNALS[ending]
     if request.fix:
         return 128 - status if status and status < 0 else status or 0
     return int(not ok)

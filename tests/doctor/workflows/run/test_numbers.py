@@ -133,12 +133,12 @@ HEALTHY = """
     def scripted(x):
         with torch.autocast("cpu", enabled=False):
             return x.cumprod(0)
-    @torch.compile(backend="eager")
+    @torch.compile(backend="eager")  # fault: not-examined
     def doubled(x):
         return 2 * x
     print(doubled(torch.ones(1)).item(), 0)
     net = Net()
-    compiled = torch.compile(net.head, backend="eager")
+    compiled = torch.compile(net.head, backend="eager")  # fault: not-examined
     optimizer, scaler = torch.optim.AdamW(net.parameters()), torch.amp.GradScaler("cpu", 2.0**20)
     for x, y in DataLoader([(torch.randn(5, 8), number % 3) for number in range(40)], 4, shuffle=True):
         with torch.autocast("cpu", torch.float16):

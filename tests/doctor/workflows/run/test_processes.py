@@ -107,7 +107,8 @@ def test_the_time_limit_ends_every_process(script, tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
-def test_ctrl_c_ends_every_process_and_reports(script, tmp_path):
+@pytest.mark.parametrize(("number", "ended"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "terminated")])
+def test_a_signal_ends_every_process_and_reports(script, tmp_path, number, ended):
     script("torch.cdist(*torch.ones(2, 2, 2).half())\n" + WITH_CHILDREN.replace("\n    ", "\n"))
     with subprocess.Popen(
         [sys.executable, "-m", "doctor", "run", "--json", "train.py"],
@@ -117,9 +118,9 @@ def test_ctrl_c_ends_every_process_and_reports(script, tmp_path):
     ) as command:
         while not (tmp_path / "pids").exists() and command.poll() is None:
             time.sleep(0.1)
-        command.send_signal(signal.SIGINT)
+        command.send_signal(number)
         document = json.loads(command.communicate(timeout=60)[0])
-    assert (command.returncode, document["ended"], survivors(tmp_path)) == (130, "interrupted", [])
+    assert (command.returncode, document["ended"], survivors(tmp_path)) == (128 + number, ended, [])
     assert [one["id"] for one in document["findings"]] == ["no-kernel"]
 
 
