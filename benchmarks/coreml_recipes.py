@@ -20,8 +20,9 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import open_model
-from doctor.models.readers import Inputs
+from doctor.models.readers import Amount
 from doctor.models.spec import resolve
 from doctor.strategies import axes
 from doctor.strategies.goal import Goal, Problem
@@ -73,7 +74,7 @@ def evaluator_for(session: Session, case, unseen: bool = False) -> Evaluator:
     """With the original's outputs."""
     name, source = case(Path(session.workspace()), unseen)
     model = open_model(session, name, resolve(name))
-    dataset = load_dataset(session, model, Inputs(str(source)), most=128, batch=4)
+    dataset = load_dataset(session, model, Inputs(str(source)), Amount(128, batch=4))
     evaluator = Evaluator.of(session, model, dataset if unseen else dataset.split(model), Criteria())
     assert evaluator.reference.method
     return evaluator

@@ -20,8 +20,8 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Candidate
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import open_onnx
-from doctor.models.readers import Inputs
 from matrix.errors import UsageError
 from matrix.session import Session
 from probes.onnx_graph.types import NUMPY, code_of

@@ -5,17 +5,24 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NamedTuple, TextIO
 
 from matrix.errors import UsageError
 
+_START_BYTES = 4 << 20
 
-def decode(data: bytes) -> str:
+
+def _encoding_of(data: bytes) -> str:
     """UTF-8, UTF-16 or UTF-32, with or without a mark, or else Windows' Western code page."""
     from bs4.dammit import UnicodeDammit
 
     if not data.strip(codecs.BOM_UTF8 + codecs.BOM_UTF16):  # for empty text, it would log that decoding failed
-        return ""
-    return UnicodeDammit(data, [json.detect_encoding(data), "cp1252", "latin-1"]).unicode_markup or ""
+        return json.detect_encoding(data)
+    return UnicodeDammit(data, [json.detect_encoding(data), "cp1252", "latin-1"]).original_encoding or "utf-8"
+
+
+def decode(data: bytes) -> str:
+    return data.decode(_encoding_of(data), "replace")
 
 
 def unreadable(path: str, error: OSError) -> UsageError:
@@ -32,6 +39,30 @@ def read_bytes(path: str, limit: int = -1) -> bytes:
 
 def read_text(path: str) -> str:
     return decode(read_bytes(path))
+
+
+@contextmanager
+def open_text(path: str) -> Iterator[TextIO]:
+    """For a file that may not fit into memory. Its start decides on the encoding."""
+    start = read_bytes(path, _START_BYTES)
+    is_whole = len(start) < _START_BYTES or b"\0" in start
+    encoding = _encoding_of(start if is_whole else start.rstrip(bytes(range(128, 256))))  # not inside a character
+    try:
+        with open(path, encoding=encoding) as file:
+            yield file
+    except UnicodeError:
+        raise UsageError(
+            f"cannot read {path}: it begins in {encoding}, and goes on otherwise. Save it as UTF-8."
+        ) from None
+
+
+class Utf8Stream(NamedTuple):
+    """A text file, for a reader that takes bytes."""
+
+    file: TextIO
+
+    def read(self, size: int) -> bytes:
+        return self.file.read(size // 4).encode()
 
 
 def same_file(one: str, other: str) -> bool:

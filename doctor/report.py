@@ -71,6 +71,8 @@ class Path(NamedTuple):
     variant: str = ""
     #: Further fields of its JSON form: what ``optimize`` measured.
     measured: Mapping[str, Any] | None = None
+    #: The task's metrics by name, each with its ``result``, and with labels the ``original``'s too.
+    metrics: Mapping[str, Mapping[str, float]] = {}
 
     @property
     def id(self) -> str:

@@ -72,3 +72,9 @@ def pip(environment: Environment, arguments: str) -> str:
     if "pip" in environment.stack.packages:
         return f"{python} -m pip {arguments}"
     return f"uv pip {arguments.replace('uninstall -y', 'uninstall')} --python {python}"
+
+
+def title_of_metric(name: str) -> str:
+    return {"ndcg": "NDCG@10", "auc": "AUC", "entity_f1": "entity F1", "spearman": "Spearman"}.get(
+        name, name.replace("_", " ")
+    )

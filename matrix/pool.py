@@ -45,8 +45,8 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, python: str, folder: str, jobs: int, timeout: float) -> None:
-        self._start = partial(Process, python, folder)
+    def __init__(self, python: str, folder: str, jobs: int, timeout: float, say: Callable[[str], None]) -> None:
+        self._start = partial(Process, python, folder, say)
         self._timeout = timeout
         self._changed = threading.Condition()
         self._waiting: dict[str, deque[_Task]] = {name: deque() for name in BACKENDS}

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -21,7 +21,7 @@ from probes.api import wire
 from probes.api.errors import BackendError, plain
 from probes.api.jobs import Reply
 from probes.api.outcome import Status
-from probes.protocol import MARK
+from probes.protocol import MARK, PROGRESS
 
 _LOG_TAIL = 4096
 
@@ -34,9 +34,10 @@ def _how_it_ended(code: int) -> str:
 
 
 class Process:
-    """``folder`` becomes its temporary folder."""
+    """``folder`` becomes its temporary folder. ``say`` gets what a job tells of its progress."""
 
-    def __init__(self, python: str, folder: str) -> None:
+    def __init__(self, python: str, folder: str, say: Callable[[str], None] = lambda line: None) -> None:
+        self._say = say
         self._log = tempfile.TemporaryFile("a+b", dir=folder)  # noqa: SIM115
         environment = {**os.environ, "PYTHONIOENCODING": "utf-8", **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)}
         self._child = subprocess.Popen(
@@ -58,8 +59,8 @@ class Process:
         assert self._child.stdout
         with self._child.stdout as lines:
             for line in lines:
-                if line.startswith(MARK):
-                    self._answers.put(line[len(MARK) :])
+                if line.startswith((MARK, PROGRESS)):
+                    self._answers.put(line)
         self._answers.put(None)
 
     def run(self, calls: Sequence[Call[Any]], timeout: float) -> Iterator[Reply[Any]]:
@@ -78,11 +79,13 @@ class Process:
 
     def _next_reply(self, timeout: float) -> Reply[Any]:
         try:
-            answer = self._answers.get(timeout=min(timeout, threading.TIMEOUT_MAX))
+            while (line := self._answers.get(timeout=min(timeout, threading.TIMEOUT_MAX)) or b"").startswith(PROGRESS):
+                with suppress(ValueError):  # it died in the middle of the line
+                    self._say(json.loads(line[len(PROGRESS) :]))
         except queue.Empty:
             self.stop()
             return Reply(error=BackendError(Status.TIMEOUT, None, f"no answer in {timeout:g} s", transient=True))
-        return wire.decode(json.loads(answer)) if answer and answer.endswith(b"\n") else self._crash_report()
+        return wire.decode(json.loads(line[len(MARK) :])) if line.endswith(b"\n") else self._crash_report()
 
     def _crash_report(self) -> Reply[Any]:
         with suppress(subprocess.TimeoutExpired):

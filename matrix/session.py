@@ -42,6 +42,8 @@ class Settings(NamedTuple):
     use_cache: bool = True
     jobs: int | None = None
     timeout: float = 60.0
+    #: Shows a line on a job that is long for a good reason, such as a download.
+    say: Callable[[str], None] = lambda line: None
 
 
 #: The usual time-out for a job on a whole model.
@@ -129,7 +131,10 @@ class Session:
         from matrix.pool import Pool
 
         with self._lock:
-            self._pool = self._pool or Pool(self.stack.command, self.workspace(), self.jobs, self.settings.timeout)
+            settings = self.settings
+            self._pool = self._pool or Pool(
+                self.stack.command, self.workspace(), self.jobs, settings.timeout, settings.say
+            )
             return self._pool
 
     def submit(self, jobs: Sequence[Job[_T]], label: str = "") -> list[Reply[_T]]:

@@ -13,8 +13,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import IO
 
-from probes.api.jobs import reply_to
-from probes.protocol import MARK
+from probes.api.jobs import progress_listeners, reply_to
+from probes.protocol import MARK, PROGRESS
 from probes.runtime import loading
 
 
@@ -63,7 +63,12 @@ def main() -> None:
     os.environ["TQDM_DISABLE"] = "1"  # nobody sees the bars, and coremltools draws three for every cell
     batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, batches), daemon=True).start()
+
+    def send(mark: bytes, text: str) -> None:
+        answers.write(b"\n" + mark + text.encode() + b"\n")
+        answers.flush()
+
+    progress_listeners.append(lambda line: send(PROGRESS, json.dumps(line)))
     while True:
         for call in json.loads(batches.get()):
-            answers.write(b"\n" + MARK + reply_to(call).encode() + b"\n")
-            answers.flush()
+            send(MARK, reply_to(call))

@@ -21,14 +21,19 @@ def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
     return convert
 
 
-def _fidelity(text: str) -> str:
-    from doctor.evaluation.criteria import gate_of
+def _criterion(reader: str) -> Callable[[str], str]:
+    """It is checked by that function of ``criteria``, which is slow to import."""
 
-    try:
-        gate_of(text)
-    except UsageError as error:
-        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-    return text
+    def check(text: str) -> str:
+        from doctor.evaluation import criteria
+
+        try:
+            getattr(criteria, reader)(text)
+        except UsageError as error:
+            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+        return text
+
+    return check
 
 
 def _value(metavar: str, text: str, **options: Any) -> dict[str, Any]:
@@ -55,7 +60,13 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--no-run": _switch("run none of the cells that the log names"),
     "--output": _value("PATH", "where the result goes", required=True),
     "--goal": _value("GOAL", "speed (default) or size", choices=("speed", "size"), default="speed"),
-    "--fidelity": _value("LEVEL", "strict (30 dB), default (20), loose (15), or a number of dB", type=_fidelity),
+    "--fidelity": _value(
+        "LEVEL", "strict (30 dB), default (20), loose (15), or a number of dB", type=_criterion("gate_of")
+    ),
+    "--max-drop": _value(
+        "X", "gate on the task's metric, of which 0.01 or 1%% may be lost", type=_criterion("drop_of")
+    ),
+    "--metric": _value("FILE.py:FUNCTION", "your own score, from the predictions and the labels"),
     "--bits": _value("N", "Core ML: the average bits for a weight", type=_above_zero(float)),
     "--target": _value("OS", "Core ML: the oldest system to run on, such as iOS17 or macOS14"),
     "--dry-run": _switch("show which paths would be built, and build none"),
@@ -65,10 +76,15 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--op": _many("NAME", "conv2d, 'conv*', ...; `doctor list` shows them"),
     "--require": _many("GLOB", "exit 1 unless the cells with these ids work"),
     "--native": _switch("an emulated dtype does not count as working"),
-    "--inputs": _value("SOURCE", "an .npz or a folder of them, a text file, a folder of images, or file.py:function"),
+    "--inputs": _value(
+        "SOURCE", "a table, a text file, a folder of pictures or sound, .npz or .npy, or file.py:function"
+    ),
+    "--columns": _many("ROLE=COLUMN", "a table's text, pair, file or label, as in text=query,pair=passage"),
+    "--samples": _value("N", "how many of the inputs to take", type=_above_zero(int)),
+    "--preprocess": _value("STEPS", "for a model with no processor: as in 'size=224 mean=0.5 std=0.5', or a hub id"),
     "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
     "--against": _value("ORIGINAL", "the model that another tool converted or quantized into this one"),
-    "--task": _value("TASK", "a hub model's task, such as feature-extraction"),
+    "--task": _value("TASK", "the model's task, such as feature-extraction"),
     "--component": _value("NAME", "one part of the model, such as encoder or unet"),
     "--logits": _many("NAME", "an output that holds logits"),
     "--trust": _switch("load pickles (.pt2) and a hub model's own code"),
@@ -85,7 +101,8 @@ _SHORT = {"--output": ["-o"], "--verbose": ["-v"]}
 _TAKES = {"run": (".py",), "check": (".onnx", ".xml", ".pt2"), "explain": (".log", ".txt")}
 _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
-_MODEL = ("--inputs", "--shape", "--task", "--component", "--logits", "--trust")
+_INPUTS = ("--inputs", "--columns", "--samples", "--preprocess", "--shape")
+_MODEL = (*_INPUTS, "--task", "--component", "--logits", "--max-drop", "--metric", "--trust")
 _GOAL = ("--goal", "--fidelity", "--bits", "--target", "--dry-run")
 _RUN_USAGE = "\n       ".join(f"doctor run [options] {way} [ARGS]" for way in ("SCRIPT", "-m MODULE", "-- COMMAND"))
 _CELLS = (*_TARGET, "--op", "--require", *_RUN)
@@ -110,7 +127,7 @@ COMMANDS = {
     "repair": Command(
         "doctor repair MODEL -o FILE",
         "rewrite an ONNX model so that it loads and is right on the target",
-        ("model", "--output", *_TARGET, "--inputs", "--shape", "--logits", "--trust", *_RUN),
+        ("model", "--output", *_TARGET, *_INPUTS, "--logits", "--trust", *_RUN),
     ),
     "optimize": Command(
         "doctor optimize MODEL -o DIR",

@@ -8,9 +8,10 @@ import numpy as np
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.reference import Reference, observed
-from doctor.models.dataset import Dataset, load_dataset
+from doctor.models.dataset import MOST_INPUTS, Dataset, load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model
-from doctor.models.readers import Inputs
+from doctor.models.readers import Amount
 from doctor.wording import gist
 from matrix.errors import UsageError
 from matrix.session import Session
@@ -75,7 +76,13 @@ def evaluator_against(session: Session, model: Model, original: Model, inputs: I
         raise UsageError(f"{model.name} takes '{extra[0]}', and {original.name} has no input for it.")
     taken = {names[spec.name]: spec for spec in needed}
     original = _fitted_original(original, taken)
-    dataset = load_dataset(session, original, inputs, most=16)
+    dataset = load_dataset(
+        session,
+        original,
+        inputs,
+        Amount(max(16, criteria.inputs_needed), most_labelled=MOST_INPUTS),
+        criteria.is_scored,
+    )
     original = observed(session, original, dataset)
     reference = Reference(session, original, dataset.with_stress_cases(original))
     if not reference.method or not reference.dataset.has_outputs():

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from doctor.models.dataset import MOST_INPUTS
+from doctor.models.spec import function_named
+from doctor.wording import title_of_metric
 from matrix.errors import UsageError
 from probes.api.behaviour import TRACE_DB
 from probes.api.trials import PERFECT, Corner, Fidelity, Sample, Trial, Weakest
@@ -33,6 +37,9 @@ _ARITHMETIC_DB = 3.0
 _REPLAY_DB, _REPLAY_CAP_DB = 1.0, 60.0
 #: With no gate, a result under this gets a warning.
 NOISE_DB = 10.0
+#: A drop of exactly the limit passes, whatever floats make of it.
+_ROUNDING = 1e-9
+_STRIKES, _MOST_INPUTS_FOR_DROP = 4, 2000
 
 
 class Miss(NamedTuple):
@@ -100,6 +107,22 @@ def gate_of(fidelity: str | float | None) -> Gate:
     return LEVELS["loose" if snr_db < DEFAULT.snr_db else "default"]._replace(snr_db=snr_db)
 
 
+def drop_of(max_drop: str | float) -> float:
+    text = str(max_drop).strip()
+    try:
+        drop = float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        drop = math.nan
+    if not 0 <= drop < math.inf:
+        raise UsageError(f"'{max_drop}' is not a drop in the metric, such as 0.01 or 1%.")
+    return drop
+
+
+def inputs_for_drop(max_drop: float) -> int:
+    """So many that a fault of that rate strikes a few of them."""
+    return math.ceil(_STRIKES / max_drop)
+
+
 def is_exact(original: Model, target: Target) -> bool:
     full = target.dtype in ("float32", "float64") and not target.quantization
     return full and not (original.graph and original.graph.has_16_bit_values)
@@ -120,13 +143,50 @@ class Criteria:
     same_at_every_size: bool = False
     #: The ``expected`` of each call on which a trace is wrong, however slightly. An export must not share that error.
     frozen_calls: tuple[str, ...] = ()
+    #: How much of the task's metric a result may lose.
+    max_drop: float | None = None
+    #: The user's own metric: a file or module, and a function in it.
+    metric: tuple[str, str] | None = None
+    #: The metric stands in for the gate, on a path that gives up precision.
+    drop_replaces_gate: bool = False
+
+    @property
+    def is_scored(self) -> bool:
+        """The user asked for a metric."""
+        return self.max_drop is not None or self.metric is not None
+
+    @property
+    def inputs_needed(self) -> int:
+        """How many inputs a command takes at least, if the user has them."""
+        if self.max_drop is None:
+            return MOST_INPUTS if self.metric else 0
+        return max(inputs_for_drop(max(self.max_drop, _STRIKES / _MOST_INPUTS_FOR_DROP)), MOST_INPUTS)
 
     @property
     def early_stop_db(self) -> float:
-        return -PERFECT if self.promised_db is not None else self.gate.snr_db - _EARLY_STOP_DB
+        spares_none = self.promised_db is not None or self.drop_replaces_gate
+        return -PERFECT if spares_none else self.gate.snr_db - _EARLY_STOP_DB
 
-    def _gate_for(self, target_is_exact: bool, replayed: bool) -> Gate:
-        if self.promised_db is not None and replayed:
+    def _miss_on_metric(self, trial: Trial) -> str:
+        """A drop within its own error of the limit would miss on other inputs."""
+        if self.max_drop is None or trial.scores is None:
+            return ""
+        if not trial.scores or trial.scores[0].is_chance:
+            return f"no metric can be measured: {trial.why_unscored or 'it finds nothing to compare'}"
+        score = trial.scores[0]
+        if score.drop + score.drop_error <= self.max_drop + _ROUNDING:
+            return ""
+        how = "over" if score.drop > self.max_drop + _ROUNDING else f"within its error (±{score.drop_error:.3f}) of"
+        return f"{title_of_metric(score.name)} is worse by {score.drop:.3f}, {how} {self.max_drop:g}"
+
+    def _goes_by_metric(self, target_is_exact: bool, trial: Trial) -> bool:
+        return self.drop_replaces_gate and not target_is_exact and trial.scores is not None
+
+    def _gate_for(self, target_is_exact: bool, trial: Trial) -> Gate:
+        if self._goes_by_metric(target_is_exact, trial):
+            # Edge cases have no metric, so they are held to what the samples reach.
+            return Gate(min(self.gate.snr_db, trial.fidelity.judged_db if trial.fidelity else PERFECT), 0.0)
+        if self.promised_db is not None and trial.placement.replayed:
             return Gate(min(self.promised_db, _REPLAY_CAP_DB) - _REPLAY_DB, 0.0)
         if self.promised_db is not None:
             return Gate(min(self.gate.snr_db, self.promised_db - _ARITHMETIC_DB), 0.0)
@@ -161,8 +221,10 @@ class Criteria:
         if (found := trial.fidelity) is None:
             return None
         exact = is_exact(original, target)
-        gate = self._gate_for(exact, trial.placement.replayed)
-        if reason := self._miss_on_samples(exact, gate, found):
+        gate = self._gate_for(exact, trial)
+        broken = found.describe() if found.mismatch else ""
+        in_db = broken if self._goes_by_metric(exact, trial) else self._miss_on_samples(exact, gate, found)
+        if reason := in_db or self._miss_on_metric(trial):
             return Miss(reason, trial.compared[found.weakest_call.call], _to_blame(found, gate.snr_db), gate.snr_db)
         return next((miss for miss in self._edge_misses(original, target, trial) if not miss.sample.corner), None)
 
@@ -171,7 +233,7 @@ class Criteria:
 
     def _edge_misses(self, original: Model, target: Target, trial: Trial) -> Iterator[Miss]:
         exact = is_exact(original, target)
-        gate = self._gate_for(exact, trial.placement.replayed)
+        gate = self._gate_for(exact, trial)
         for sample, edge in trial.edge_cases:
             least = self._least_on_edge_case(target, exact, gate, trial.fidelity or edge, sample)
             which = sample.stress or ("at another size" if sample.resized else "with padding on the left")
@@ -183,7 +245,7 @@ class Criteria:
 
     def unproven(self, original: Model, target: Target, trial: Trial) -> str:
         """Why a trial with no miss is still no pass, or nothing."""
-        if (found := trial.fidelity) is None:
+        if (found := trial.fidelity) is None or (self.drop_replaces_gate and trial.scores):
             return ""
         edges = [edge for _, edge in trial.edge_cases]
         empty = [name for name in found.empty if all(name in edge.empty for edge in edges)]
@@ -194,3 +256,17 @@ class Criteria:
         if is_narrowed and original.is_random and found.equal is None and found.snr_db < self.gate.snr_db:
             return f"the model's own randomness hides whether it keeps {self.gate.snr_db:g} dB"
         return ""
+
+
+def criteria_for(
+    fidelity: str | float | None, logits: Sequence[str], native: bool, max_drop: str | float | None, metric: str | None
+) -> Criteria:
+    """From the flags. With both ``fidelity`` and ``max_drop``, a result is held to both."""
+    function = function_named(os.path.expanduser(metric)) if metric else None
+    if metric and not function:
+        raise UsageError(f"--metric takes FILE.py:FUNCTION, and got '{metric}'. The task's own metrics need no flag.")
+    drop = None if max_drop is None else drop_of(max_drop)
+    replaces = drop is not None and fidelity is None
+    return Criteria(
+        gate_of(fidelity), tuple(logits), native, max_drop=drop, metric=function, drop_replaces_gate=replaces
+    )

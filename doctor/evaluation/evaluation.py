@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from doctor.diagnosis.faults import summarize
+from doctor.evaluation import scores
 from doctor.evaluation.benchmark import Timing
 from doctor.evaluation.criteria import Miss
 from doctor.evaluation.trials import Run
@@ -21,6 +22,7 @@ from probes.api.faults import Fault
 from probes.api.models import Quantization, Target, TensorSpec
 from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
 from probes.api.recipes import Recipe
+from probes.api.tasks import Score
 from probes.api.trials import PERFECT, Corner, Fidelity
 from probes.backends import BACKENDS
 
@@ -78,6 +80,8 @@ class Evaluation:
     #: Why it was rejected or not measured, where its faults do not say it best.
     remark: str = ""
     fidelity: Fidelity | None = None
+    #: The task's metrics, the one to gate on first.
+    scores: Sequence[Score] = ()
     miss: Miss | None = None
     #: It failed in a way that fewer dynamic axes may cure.
     may_need_fixed_axes: bool = False
@@ -133,6 +137,7 @@ class Evaluation:
             runs_as=self.runs_as,
             milliseconds=float(f"{self.timing.milliseconds:.4g}") if self.timing else None,
             snr_db=round(self.fidelity.snr_db, 1) if self.fidelity and self.fidelity.calls else None,
+            metrics=scores.to_json(self.scores),
         )
 
     def checked_path(self, session: Session, example: Mapping[str, Sequence[int]]) -> Path:
@@ -151,7 +156,9 @@ class Evaluation:
                 f"; replayed: {closeness}" if closeness else ""
             )
             return path._replace(reason=reason, measured={"workarounds": list(model.changes)})
-        path = path._replace(reason=", ".join(filter(None, (*self.steps(), path.reason, closeness))))
+        path = path._replace(
+            reason=", ".join(filter(None, (scores.headline(self.scores), *self.steps(), path.reason, closeness)))
+        )
         making = [recipe.code(model.inputs, model.outputs, example) for recipe in self.candidate.recipes]
         if self.simulated or not all(making) or (making and not model.behaviour.is_plain):
             return path

@@ -14,6 +14,7 @@ from doctor.evaluation.criteria import Criteria, Miss
 from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
 from doctor.evaluation.hazards import Hazards
 from doctor.evaluation.reference import Reference, observed, own_target
+from doctor.evaluation.scorecard import Scorecard
 from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials, compare
 from doctor.models.dataset import Dataset
@@ -65,7 +66,7 @@ class Evaluator:
             self.reference.sweeps if self.dataset is self.reference.dataset else Sweeps(self.session, self.dataset)
         )
         self.hazards = Hazards(self.session, self.dataset, self.sweeps, self.criteria, self.caveats)
-        self.builder = Builder(self)
+        self.builder, self.scorecard = Builder(self), Scorecard(self.reference, self.criteria)
         self._narrowed = {self.model.inputs: self}
 
     @property
@@ -88,7 +89,8 @@ class Evaluator:
     def on_sample(self, sample: Sample) -> Evaluator:
         samples = self.dataset.redirected([sample])
         dataset = replace(self.dataset, samples=samples, calibration=(), edge_cases=(), stress_cases=())
-        return Evaluator(self.session, self.model, dataset, self.criteria, Reference(self.session, self.model, dataset))
+        criteria = Criteria(self.criteria.gate, self.criteria.logits, self.criteria.native)
+        return Evaluator(self.session, self.model, dataset, criteria, Reference(self.session, self.model, dataset))
 
     def _forgotten(self, candidate: Candidate) -> list[Fault]:
         """What the candidate's recipes would lose of the model's Python code, whatever this dataset shows."""
@@ -111,7 +113,9 @@ class Evaluator:
             return evaluation
         evaluation, criteria = Evaluation(candidate), criteria or self.criteria
         if not self.is_by_another_tool and candidate == Candidate(self.own_target) and self.reference.run:
-            evaluation.model, evaluation.run = self.model, self.reference.run
+            run = self.reference.run
+            scored = run.trial._replace(scores=self.scorecard.original or None)
+            evaluation.model, evaluation.run = self.model, run._replace(trial=scored)
             return self._judged(evaluation, criteria)
         _ = self.reference.method  # it also shows which edge cases the original takes, and so the converters may get
         if forgotten := self._forgotten(candidate):
@@ -136,7 +140,9 @@ class Evaluator:
         config = self.trials.config(model, target, candidate.for_usual_size, candidate.disabled_passes)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
             return self._simulate_float16(evaluation, config, criteria)
-        request = self.trials.request(config, model, target, criteria)
+        request = self.scorecard.scored(self.trials.request(config, model, target, criteria))
+        if criteria.max_drop is not None:  # a few samples could not show so small a drop
+            time_to_beat = math.inf
         evaluation.run = run = self.trials.run_once(request, model, time_to_beat)
         corners = {sample.corner for sample in request.edge_cases if sample.corner}
         if corners and run.error and run.error.status is Status.CRASHED:
@@ -147,7 +153,7 @@ class Evaluator:
 
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
         """A model that is written already, in a fresh process."""
-        request = self.trials.request(config, model, candidate.target, criteria)
+        request = self.scorecard.scored(self.trials.request(config, model, candidate.target, criteria))
         run = self.trials.submit(request, Isolation.FRESH_WORKER)
         evaluation = self._judged(Evaluation(candidate, model=model, run=run), criteria)
         if evaluation.is_right and run.trial.nan_outputs:
@@ -203,6 +209,9 @@ class Evaluator:
             return evaluation.fail(run.error.status, faults or [culprits.of_whole_model(model, target, run)])
         if model.parent and model.graph and (self.model.dtype, model.dtype) == ("float32", "float16"):
             trial = self.hazards.no_better_than_true_float16(model, trial)
+        if trial.scores:
+            evaluation.scores = self.scorecard.in_order(trial.scores)
+            trial = trial._replace(scores=evaluation.scores)
         evaluation.fidelity, evaluation.runs_as = trial.fidelity, trial.placement.runs_as
         if trial.milliseconds and not replayed:
             evaluation.timing = Timing(trial.milliseconds, trial.milliseconds)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from doctor import files
 from matrix.errors import UsageError
 from probes.api.models import Format, ModelFile, RunnerConfig, Target, TensorSpec
+from probes.api.tasks import Processing
 from probes.backends import BACKENDS
 
 NAME = "manifest.json"
@@ -30,6 +31,10 @@ class StoredModel(NamedTuple):
     samples_db: float | None
     #: By dynamic axis: the largest size that it takes.
     limits: dict[str, int]
+    #: None for a folder that takes no items.
+    processing: Processing | None
+    #: How much of its task's own metric it was allowed to lose.
+    max_drop: float | None
 
 
 class Manifest(NamedTuple):
@@ -56,6 +61,14 @@ def _stays_inside(name: object) -> bool:
     return isinstance(name, str) and not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
 
 
+def _processing(folder: str, fields: dict[str, Any]) -> Processing:
+    stored = fields["processing"]
+    settings = dict(stored["encoding"]), dict(stored["decoding"])
+    if stored["encoding"]["input"] not in [spec["name"] for spec in fields["inputs"]]:
+        raise KeyError("input")
+    return Processing(stored["task"], stored["reads"], *settings, folder, (), fields.get("cannot_predict", ""))
+
+
 def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
     file, path = ModelFile(os.path.join(folder, fields["model"]), _STORED), fields["path"]
     inputs = [TensorSpec(**spec) for spec in fields["inputs"]]
@@ -69,6 +82,8 @@ def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
         fields.get("goal", {}).get("snr_db"),
         fields.get("measurements", {}).get("samples_snr_db"),
         dict(fields.get("limits", {})),
+        _processing(folder, fields) if "processing" in fields else None,
+        None if fields.get("goal", {}).get("metric") else fields.get("goal", {}).get("max_drop"),
     )
 
 

@@ -2,30 +2,34 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.resources import files as resources
 from typing import Any
 
 from doctor import __version__, files
-from doctor.evaluation import manifest
-from doctor.evaluation.criteria import Criteria, is_exact
+from doctor.evaluation import manifest, snippet
+from doctor.evaluation.criteria import Criteria, inputs_for_drop, is_exact
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
-from doctor.models.dataset import Dataset, Origin, shapes_of
+from doctor.models.dataset import TEXTS_IN_A_CALL, Dataset, Origin, shapes_of
 from doctor.privacy import scrubbed
 from doctor.report import Finding, Path, Severity
 from doctor.wording import count
+from probes import prediction
 from probes.api.backend import path_of
-from probes.api.models import ModelFile, Target, TensorSpec
+from probes.api.models import BATCH, ModelFile, Target, TensorSpec
+from probes.api.tasks import TEXT, Processing
+from probes.tasks import task_named
 
 SCRIPT = "run.py"
 #: The fewest inputs to verify on without a warning.
 _ENOUGH = 16
 _ENTRY_POINTS = """
 
-def load() -> Callable[..., dict[str, np.ndarray]]:
-    return open_folder(os.path.dirname(os.path.abspath(__file__)), Runner)
+def load() -> LoadedModel:
+    return LoadedModel(os.path.dirname(os.path.abspath(__file__)), Runner)
 
 
 if __name__ == "__main__":
@@ -35,11 +39,29 @@ _NUMPY_NAMES = {"string": "object", "bfloat16": "float32"}
 
 
 def script(runtime: str) -> str:
-    """Two whole files, one after the other: the very code that was verified, and that ``doctor.load`` runs."""
-    common = resources("probes.runtime").joinpath("standalone.py").read_text("utf-8")
-    runner = resources(f"probes.backends.{runtime}").joinpath("runner.py").read_text("utf-8")
+    """Whole files, one after the other: the very code that was verified, and that ``doctor.load`` runs."""
+
+    def source(package: str, name: str) -> str:
+        text = resources(f"probes.{package}").joinpath(f"{name}.py").read_text("utf-8")
+        return re.sub(r"^from probes\..*\n", "", text, flags=re.MULTILINE)
+
+    others = [*(source("prediction", name) for name in prediction.FILES), source(f"backends.{runtime}", "runner")]
     only_at_the_top = "from __future__ import annotations\n"
-    return f"{common}\n\n{runner.replace(only_at_the_top, '')}{_ENTRY_POINTS}"
+    return (
+        "\n\n".join([source("runtime", "standalone"), *(one.replace(only_at_the_top, "") for one in others)])
+        + _ENTRY_POINTS
+    )
+
+
+def _stored(processing: Processing) -> dict[str, Any]:
+    """The manifest's fields for ``predict``."""
+    if not processing.reads:
+        why = "it has no tokenizer or processor, and was not optimized on pictures or sound"
+        return {"cannot_predict": scrubbed(processing.problem) or why}
+    fields = {name: getattr(processing, name) for name in ("task", "reads", "encoding", "decoding")}
+    fields["decoder"] = "" if processing.problem else task_named(processing.task).decoder
+    fields["batch"] = TEXTS_IN_A_CALL if processing.reads == TEXT else 1
+    return {"processing": fields, **({"cannot_predict": processing.problem} if processing.problem else {})}
 
 
 def verified_on(dataset: Dataset, target: Target) -> str:
@@ -79,9 +101,15 @@ class OutputFolder:
         # A conversion may have made a constant of an optional input that no sample gave.
         taken = [spec for spec in model.inputs if not spec.optional or spec.name in fed]
         inputs = [_described(spec) for spec in taken]
-        measured = {"milliseconds": path.milliseconds, "snr_db": path.snr_db, **(path.measured or {})}
+        measured = {
+            "milliseconds": path.milliseconds,
+            "snr_db": path.snr_db,
+            "metrics": path.metrics,
+            **(path.measured or {}),
+        }
         told = {
             "source": model.name,
+            **({"commit": model.commit} if model.commit else {}),
             "path": {name: getattr(path, name) for name in ("id", "backend", "device", "dtype", "status")},
             "goal": dict(self._goal),
             "measurements": {**measured, "inputs": verified_on(evaluator.dataset, evaluation.target)},
@@ -97,8 +125,17 @@ class OutputFolder:
             "refuses": [corner._asdict() for corner in evaluation.refuses],
             "outputs": model.outputs,
             "logits": evaluator.criteria.logits,
+            **_stored(self._evaluator.scorecard.processing),
         }
         write_manifest(self.path, {**scrubbed(told), **needed})
+
+    def _too_few_for_drop(self, evaluation: Evaluation) -> Iterator[Finding]:
+        drop, items = self._evaluator.criteria.max_drop, evaluation.scores[0].items if evaluation.scores else 0
+        if drop and 0 < items < 1 / drop and not is_exact(self._evaluator.model, evaluation.target):
+            title = f"{count(items, 'item')} cannot show a drop as small as {drop:g}"
+            cause = "A fault that strikes so rarely may well have struck none of them."
+            fix = f"Give {inputs_for_drop(drop):,} or more with --inputs, and name that number with --samples."
+            yield Finding("few-inputs", Severity.WARNING, title, cause, fix)
 
     def coverage(self, evaluation: Evaluation) -> tuple[list[str], list[Finding]]:
         """What the result was verified on, and a warning if that is too little."""
@@ -106,7 +143,7 @@ class OutputFolder:
         dataset = self._evaluator.narrowed(evaluation.model.inputs).dataset
         notes, number = [verified_on(dataset, evaluation.target)], dataset.count(dataset.held_out(evaluation.target))
         if dataset.origin is Origin.USER and number >= _ENOUGH:
-            return notes, []
+            return notes, list(self._too_few_for_drop(evaluation))
         what = {Origin.USER: f"only {count(number, 'input')}", Origin.EXAMPLE: "its example alone"}
         title = f"The result was verified on {what.get(dataset.origin, 'made-up inputs')}"
         cause = f"With under {_ENOUGH} real inputs to verify on, the dB on yours may be far from the figure here."
@@ -114,12 +151,21 @@ class OutputFolder:
         is_safe = is_exact(self._evaluator.model, evaluation.target)  # it gives up nothing, and met the stress cases
         return notes, [Finding("few-inputs", Severity.INFO if is_safe else Severity.WARNING, title, cause, fix)]
 
+    def usage(self, evaluation: Evaluation) -> tuple[str, str]:
+        assert evaluation.model
+        dataset = self._evaluator.narrowed(evaluation.model.inputs).dataset
+        return snippet.usage(dataset, self._evaluator.scorecard.processing, set(evaluation.fixed_axes) <= {BATCH})
+
     def publish(self, evaluation: Evaluation, criteria: Criteria) -> bool:
         """Write it in place of any earlier try, and judge it again from there. The evaluation gets that verdict."""
         model, run = evaluation.model, evaluation.run
         assert model and run
         shutil.rmtree(self.path)
         shutil.copytree(model.folder, self.path, copy_function=shutil.copyfile)
+        if (processing := self._evaluator.scorecard.processing).reads:
+            for name in os.listdir(processing.folder):
+                copy_one = shutil.copytree if os.path.isdir(os.path.join(processing.folder, name)) else shutil.copyfile
+                copy_one(os.path.join(processing.folder, name), os.path.join(self.path, name))
         shutil.copymode(os.path.dirname(self.path), self.path)
         files.write_text(os.path.join(self.path, SCRIPT), script(run.config.runtime))
         self.describe(evaluation, evaluation.measured_path())
@@ -128,6 +174,7 @@ class OutputFolder:
         config = run.config._replace(model=copy, script=run_script)
         again = self._evaluator.narrowed(model.inputs).verify(evaluation.candidate, model, config, criteria)
         evaluation.fidelity = again.fidelity or evaluation.fidelity
+        evaluation.scores = again.scores or evaluation.scores
         if not again.is_right:
             evaluation.fail(again.status, again.faults, f"from its folder: {again.path().reason}")
         return again.is_right

@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from doctor.diagnosis import diagnose
+from doctor.evaluation import scores
 from doctor.models.model import Model
 from doctor.report import Finding, Path, Report, Severity
 from matrix.session import Session
 from probes.api.models import HubModel
 from probes.api.outcome import Outcome
+from probes.api.tasks import Score
 
 
 class ModelResult(NamedTuple):
@@ -30,6 +32,16 @@ class ModelResult(NamedTuple):
     #: For a hub model: what it was loaded for, and which part of it.
     task: str = ""
     component: str = ""
+    #: Of the chosen path, or of the only one.
+    scores: Sequence[Score] = ()
+    #: For a result that was written: the imports and the lines of Python that use it, once it is loaded as ``model``.
+    usage: tuple[str, str] = ("", "")
+
+    def with_scores(self, found: Sequence[Score], unit: str) -> ModelResult:
+        """They come first."""
+        return self._replace(
+            scores=found, notes=[*scores.in_full(found, "row" if unit == "call" else unit), *self.notes]
+        )
 
     def about(self, model: Model) -> ModelResult:
         """A hub model's name alone does not say what was verified."""
@@ -37,7 +49,8 @@ class ModelResult(NamedTuple):
         if not (architecture and isinstance(model.spec, HubModel)):
             return self
         part = model.spec.component
-        note = f"Loaded {f'its {part} ' if part else ''}as {architecture}{f', for {task}' if task else ''}."
+        commit = f" Its commit is {model.commit[:10]}." if model.commit else ""
+        note = f"Loaded {f'its {part} ' if part else ''}as {architecture}{f', for {task}' if task else ''}.{commit}"
         return self._replace(notes=[*self.notes, note], task=task, component=part)
 
 

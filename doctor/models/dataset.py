@@ -7,27 +7,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from hashlib import blake2b
-from typing import Literal
 
 import numpy as np
 
 from doctor.models import edge_cases, stress, synthetic
+from doctor.models.calls import Call, spread
 from doctor.models.edge_cases import Feeds
 from doctor.models.fitting import fitted
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model
-from doctor.models.readers import CallReader, Inputs, read_call, spread
+from doctor.models.readers import Amount, CallReader
 from doctor.wording import count
 from matrix.errors import UsageError
 from matrix.session import Session
 from probes.api.models import Target, TensorSpec, axis_sizes
+from probes.api.tasks import Processing
 from probes.api.trials import Corner, Sample
 from probes.runtime import npz
 from probes.runtime.standalone import is_corner
+from probes.tasks.scoring import save_annotations
 
-MOST_INPUTS = 128
+MOST_INPUTS, TEXTS_IN_A_CALL = 128, 4
 _FEWEST_TO_SPLIT, _MOST_FOR_CALIBRATION, _SYNTHETIC_SAMPLES = 8, 32, 8
 #: Running a graph node by node is slow, so a larger dataset than this gives only half as many samples for it.
 _FEW = 16
+_FEW_INPUTS = Amount()
 
 
 class Origin(Enum):
@@ -44,8 +48,8 @@ class Dataset:
     origin: Origin
     #: Where they came from, for the report.
     source: str
-    #: What counts as one input.
-    unit: Literal["call", "text", "prompt"] = "call"
+    #: What counts as one input: a call, a prompt, or a kind of item.
+    unit: str = "call"
     #: The first is the typical one, which is timed and exported with.
     samples: Sequence[Sample] = ()
     #: Further samples, which a calibrated result is fitted to and not verified on.
@@ -55,11 +59,19 @@ class Dataset:
     stress_cases: Sequence[Sample] = ()
     #: The shapes that the user pinned.
     pinned: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    processing: Processing = field(default_factory=Processing)
+    #: What was read, for the report.
+    notes: Sequence[str] = ()
 
     def new_sample(self, call: Feeds, name: str = "") -> Sample:
         stem = os.path.join(self.folder, os.urandom(6).hex())
         npz.save(f"{stem}.inputs.npz", call)
         return Sample(f"{stem}.inputs.npz", f"{stem}.outputs.npz", name, group=stem)
+
+    def annotated_sample(self, call: Call, model: Model) -> Sample:
+        sample = self.new_sample(fitted(call.arrays, model.inputs, call.name), call.name)
+        save_annotations(path := f"{sample.group}.json", call.annotations)
+        return sample._replace(group=call.group or sample.group, annotations=path, items=len(call.annotations))
 
     def redirected(self, samples: Sequence[Sample]) -> list[Sample]:
         """The same inputs, with files of their own for outputs that are not the original's."""
@@ -123,9 +135,9 @@ class Dataset:
 
     def count(self, samples: Sequence[Sample]) -> int:
         """In its own unit."""
-        if self.unit == "text":
-            return sum(len(npz.load(sample.inputs)["input_ids"]) for sample in samples)
-        return len({sample.group for sample in samples})
+        if self.unit in ("call", "prompt"):
+            return len({sample.group for sample in samples})
+        return sum(sample.items for sample in samples)
 
     def describe(self) -> str:
         calls = count(len(self.everything), "call")
@@ -218,28 +230,42 @@ def _refuse_all_nan(samples: Sequence[Sample]) -> None:
                 raise UsageError(f"cannot use {sample.name}: '{name}' is NaN throughout, so it would prove nothing.")
 
 
-def load_dataset(session: Session, model: Model, inputs: Inputs, most: int = 4, batch: int = 2) -> Dataset:
-    """Of at most ``most`` inputs, with ``batch`` texts to a call. A small model gets up to ``MOST_INPUTS``."""
-    most = MOST_INPUTS if model.is_small else most
+def load_dataset(
+    session: Session, model: Model, inputs: Inputs, amount: Amount = _FEW_INPUTS, needs_processing: bool = False
+) -> Dataset:
+    """A small model gets up to ``MOST_INPUTS``. For ``needs_processing``, see ``CallReader``."""
+    reader = CallReader(
+        session,
+        model,
+        inputs,
+        amount._replace(most=max(amount.most, MOST_INPUTS)) if model.is_small else amount,
+        needs_processing,
+    )
     pinned = synthetic.parse_shapes(inputs.shapes, model.inputs)
     if inputs.name and pinned:
         raise UsageError("--shape sizes made-up inputs, so it cannot go with --inputs.")
+    if inputs.columns and not inputs.name:
+        raise UsageError("--columns names the columns of a table, so it needs --inputs.")
     if others := [spec for spec in model.inputs if spec.dtype.endswith("_type") and not spec.optional]:
         kind = others[0].dtype.removesuffix("_type")
         raise UsageError(f"{model.name} takes '{others[0].name}' as a {kind}, and optdoctor feeds only tensors.")
     flags: Feeds = {}
     if inputs.name:
-        dataset = Dataset(session.workspace(), Origin.USER, inputs.name, "text" if inputs.are_texts else "call")
-        files = CallReader(session, model, inputs, most, batch).files()
-        samples = [
-            dataset.new_sample(fitted(read_call(path), model.inputs, name), name) for name, path in files.items()
-        ]
+        read = reader.read()
+        dataset = Dataset(
+            session.workspace(), Origin.USER, inputs.name, read.unit, processing=read.processing, notes=read.notes
+        )
+        samples = [dataset.annotated_sample(call, model) for call in read.calls]
         _refuse_all_nan(samples)
     elif model.example and not pinned:
-        dataset = Dataset(session.workspace(), Origin.EXAMPLE, "the model's example inputs")
+        dataset = Dataset(
+            session.workspace(), Origin.EXAMPLE, "the model's example inputs", processing=reader.processing()
+        )
         samples = [dataset.new_sample(npz.load(model.example))]
     else:
-        dataset = Dataset(session.workspace(), Origin.SYNTHETIC, "made-up inputs", pinned=pinned)
+        dataset = Dataset(
+            session.workspace(), Origin.SYNTHETIC, "made-up inputs", pinned=pinned, processing=reader.processing()
+        )
         call = synthetic.make(model.inputs, pinned)
         # Flags are tried both ways, so that both branches of an If are taken.
         flags = {name: ~value for name, value in call.items() if value.dtype == bool and value.size == 1}

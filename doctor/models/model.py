@@ -16,6 +16,7 @@ from probes.api.backend import path_of
 from probes.api.behaviour import Behaviour
 from probes.api.errors import BackendError
 from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelFunction, ModelSpec, TensorSpec
+from probes.api.tasks import Processing
 from probes.backends import BACKENDS, reference_backend
 from probes.backends.torch import BACKEND as TORCH
 
@@ -31,6 +32,10 @@ _OPTIONAL_PACKAGES = {
     "huggingface_hub": "transformers",
     "PIL": "pillow",
     "timm": "timm",
+    "torchvision": "timm",
+    "tokenizers": "tokenizers",
+    "soundfile": "soundfile",
+    "soxr": "soxr",
 }
 
 
@@ -53,6 +58,11 @@ class Model:
     #: By dynamic axis: the largest size for which it is known to be right.
     limits: Mapping[str, int] = field(default_factory=dict)
     behaviour: Behaviour = field(default_factory=Behaviour)
+    #: For a hub model: what it was loaded for, and the commit that it came from.
+    task: str = ""
+    commit: str = ""
+    #: For a result of ``optimize``: the one that its folder holds.
+    processing: Processing | None = None
 
     @property
     def lineage(self) -> list[Model]:
@@ -137,7 +147,7 @@ def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = 
     example = os.path.join(session.workspace(), "example.npz")
     with reader(session, f"cannot load {name}", spec) as executor:
         signature = executor.run(reference_backend(spec.format).signature, spec, example, every_axis)
-    return Model(name, spec, *signature, example=example if os.path.exists(example) else "")
+    return Model(name, spec, **signature._asdict(), example=example if os.path.exists(example) else "")
 
 
 def open_original(session: Session, name: str, spec: ModelSpec) -> Model:

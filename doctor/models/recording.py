@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from doctor.models.dataset import Dataset, Origin
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model, open_model, reader
-from doctor.models.readers import Inputs, spread
 from matrix.session import Session
 from probes.api.models import HubModel
 from probes.backends.torch import BACKEND as TORCH
@@ -19,7 +19,7 @@ def record(
     session: Session, name: str, pipeline: HubModel, parts: Sequence[str], prompts: Inputs, say: Callable[[str], None]
 ) -> dict[str, tuple[Model, Dataset]]:
     """By part, of those that the pipeline used. The calls of one prompt form a group."""
-    texts, runs = spread(prompts.texts(), _MOST_PROMPTS) if prompts.name else [_STAND_IN], []
+    texts, runs = prompts.prompts(prompts.most or _MOST_PROMPTS) if prompts.name else [_STAND_IN], []
     with reader(session, f"cannot run {name}", pipeline) as executor:
         for seed, text in enumerate(texts):
             say(f"running the pipeline on prompt {seed + 1} of {len(texts)}")

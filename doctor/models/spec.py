@@ -4,6 +4,7 @@ import os
 import re
 import sys
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 from doctor import files
@@ -109,15 +110,18 @@ def _locate(model: str, trust: bool) -> ModelSpec:
         return _folder(path)
     if os.path.exists(path):
         return _file(path, trust)
-    if _HUB_ID.fullmatch(model) and not model.lower().endswith(_FILE_NAMES):
-        return HubModel(model)
+    name, _, revision = model.partition("@")
+    if _HUB_ID.fullmatch(name) and not model.lower().endswith(_FILE_NAMES) and not model.endswith("@"):
+        if revision and os.path.isdir(name):
+            raise UsageError(f"{name} is a folder, and only a model on the hub has revisions.")
+        return HubModel(name, revision=revision)
     raise missing(path)
 
 
 def resolve(model: str, trust: bool = False, task: str | None = None, component: str | None = None) -> ModelSpec:
     spec = _locate(model, trust)
     if isinstance(spec, HubModel):
-        return HubModel(spec.name, task or "", component or "", trust)
-    if task or component:
-        raise UsageError(f"{'--task' if task else '--component'} is for Hugging Face models, and {model} is not one.")
+        return replace(spec, task=task or "", component=component or "", trust=trust)
+    if component:
+        raise UsageError(f"--component is for Hugging Face models, and {model} is not one.")
     return spec

@@ -5,7 +5,7 @@ from typing import Any
 
 from doctor.reports import Document, summary
 from doctor.reports.text import Line, paragraph
-from doctor.wording import size
+from doctor.wording import size, title_of_metric
 from probes.api.trials import PERFECT
 
 
@@ -13,12 +13,35 @@ def chosen_ids(document: Document) -> set[str]:
     return {path["id"] for path in (document["chosen"], *document.get("components", {}).values()) if path}
 
 
-def _figures(path: dict[str, Any]) -> list[str]:
+def _metric(document: Document) -> str:
+    """The one that the table has a column for: the first of the first path that has any."""
+    return next((name for path in document["paths"] for name in path.get("metrics", ())), "")
+
+
+def _heads(metric: str) -> list[str]:
+    return [*([title_of_metric(metric)] if metric else []), "speed-up", "size", "dB"]
+
+
+def _score(figures: dict[str, float]) -> str:
+    """Paths are verified on different inputs, so each has the original's figure on its own."""
+    return " → ".join(f"{figures[key]:.3f}" for key in ("original", "result") if key in figures)
+
+
+def _figures(path: dict[str, Any], metric: str) -> list[str]:
     speedup, spread, snr_db = path.get("speedup"), path.get("spread"), path["snr_db"]
+    score = _score(path.get("metrics", {}).get(metric, {}))
+    beyond_db = "-" if score else "broken"
     return [
+        *([score] if metric else []),
         f"{speedup:.2f}x" + (f" ±{spread:.0%}" if spread else "") if speedup else "",
         size(path["size_bytes"]) if path.get("size_bytes") else "",
-        "" if snr_db is None else "exact" if snr_db >= PERFECT else "broken" if snr_db <= -PERFECT else f"{snr_db:.1f}",
+        ""
+        if snr_db is None
+        else "exact"
+        if snr_db >= PERFECT
+        else beyond_db
+        if snr_db <= -PERFECT
+        else f"{snr_db:.1f}",
     ]
 
 
@@ -29,17 +52,19 @@ def _reason(path: dict[str, Any], chosen: set[str]) -> str:
 def table(document: Document) -> tuple[list[str], list[list[str]]]:
     """The head and the rows."""
     chosen, measured, rows = chosen_ids(document), document["command"] == "optimize", []
+    metric = _metric(document)
     for path in document["paths"]:
-        time, figures = summary.duration(path["milliseconds"]), _figures(path) if measured else []
+        time, figures = summary.duration(path["milliseconds"]), _figures(path, metric) if measured else []
         rows.append([path["id"], path["status"], time, *figures, _reason(path, chosen)])
-    return ["path", "status", "time", *(("speed-up", "size", "dB") if measured else ()), "reason"], rows
+    return ["path", "status", "time", *(_heads(metric) if measured else ()), "reason"], rows
 
 
 def lines(document: Document, columns: int) -> Iterator[Line]:
     """A line for each path. Where the terminal is narrow, a long reason goes below it."""
     chosen, paths = chosen_ids(document), document["paths"]
-    rows = [[path["id"], *_figures(path)] for path in paths]
-    head = ["path", "speed-up", "size", "dB"]
+    metric = _metric(document)
+    rows = [[path["id"], *_figures(path, metric)] for path in paths]
+    head = ["path", *_heads(metric)]
     widths = [max(map(len, column)) for column in zip(head, *rows, strict=True)]
 
     def padded(row: list[str]) -> str:

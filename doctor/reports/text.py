@@ -6,17 +6,26 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
+from doctor.pipes import unread
+
 #: Pieces of text, each with a Rich style.
 Line = list[tuple[str, str]]
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
-_ASCII = str.maketrans({"✓": "+", "✗": "x", "•": "*", "·": ".", "±": "~"})
+_ASCII = str.maketrans({"✓": "+", "✗": "x", "•": "*", "·": ".", "±": "~", "→": "->"})
 _WIDEST = 120
 
 
 def printable(text: str) -> str:
     """Show control characters as escapes, so that a node's name cannot steer the terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def tell(stream: TextIO | None, line: str) -> None:
+    """A line of progress, if anyone wants those."""
+    if stream:
+        with unread(stream):
+            print(printable(line.replace("→", "->")), file=stream, flush=True)
 
 
 def width() -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from doctor.evaluation.criteria import Gate, gate_of
+from doctor.evaluation.criteria import Criteria, Gate, gate_of
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.output import OutputFolder
 from matrix.selection import Filters
@@ -27,9 +27,10 @@ class Goal(NamedTuple):
     def needs_palettes(self) -> bool:
         return bool(self.bits) or self.fidelity is not None
 
-    def to_json(self) -> dict[str, Any]:
-        gate = self.gate._asdict() if self.gate else dict.fromkeys(Gate._fields)
-        return {"aim": self.aim, "bits": self.bits, **gate}
+    def to_json(self, criteria: Criteria) -> dict[str, Any]:
+        gate = self.gate._asdict() if self.gate and not criteria.drop_replaces_gate else dict.fromkeys(Gate._fields)
+        metric = criteria.metric and ":".join(criteria.metric)
+        return {"aim": self.aim, "bits": self.bits, **gate, "max_drop": criteria.max_drop, "metric": metric}
 
 
 class Problem(NamedTuple):
@@ -45,4 +46,4 @@ class Problem(NamedTuple):
 
     @property
     def output(self) -> OutputFolder:
-        return OutputFolder(self.folder, self.evaluator, self.goal.to_json())
+        return OutputFolder(self.folder, self.evaluator, self.goal.to_json(self.evaluator.criteria))

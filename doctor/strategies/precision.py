@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.util import find_spec
 
-from doctor.evaluation import explaining
+from doctor.evaluation import explaining, scores
 from doctor.evaluation.building import saved
 from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.planning import Plan, Planner
@@ -62,6 +62,7 @@ class PrecisionSearch(RouteSearch):
         figures = ""
         if timing and evaluation.fidelity:
             figures = f"{timing.speedup:.2f}x, {size(evaluation.size)}, {path.snr_db} dB"
+            figures = ", ".join(filter(None, (scores.headline(evaluation.scores), figures)))
         self._problem.say(f"{path.id}: {'; '.join(filter(None, (figures, path.reason)))}")
         return evaluation
 

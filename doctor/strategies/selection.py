@@ -4,8 +4,9 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 
-from doctor.evaluation import explaining, ranking
+from doctor.evaluation import explaining, ranking, scores
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
+from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
@@ -28,6 +29,7 @@ _FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
 _TIE = 0.02
 _NOISY = 0.15
 _HOPELESSLY_SLOWER = 5
+_SMALL_DROP = 0.1
 
 
 class _Planner(Planner):
@@ -225,6 +227,17 @@ def _sizes_refused(winner: Evaluation) -> list[str]:
     return [f"{kept}: no export was right at other sizes. It takes {takes}, and refuses the rest."]
 
 
+def _within_reach(found: Sequence[Evaluation], winner: Evaluation | None, criteria: Criteria) -> list[str]:
+    """A faster path that only the dB keep out may be good enough by the task's own metric."""
+    to_beat = (1 + _NOISY) * _timing(winner).speedup if winner else 0
+    close = [one for one in found if one.miss and one.scores and one.scores[0].drop < _SMALL_DROP]
+    if criteria.max_drop is not None or not (faster := [one for one in close if _timing(one).speedup > to_beat]):
+        return []
+    best = max(faster, key=lambda one: _timing(one).speedup)
+    figures = f"runs {_timing(best).speedup:.2f}x as fast with {scores.headline(best.scores)}"
+    return [f"{best.path().id} misses the gate in dB, and {figures}. --max-drop gates on that metric instead."]
+
+
 def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> ModelResult:
     evaluator, search = problem.evaluator, PrecisionSearch(problem, planner)
     search.run_all([one for one in plans if not one.reason])
@@ -235,11 +248,13 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
         findings = explaining.findings(
             evaluator, [(explaining.explain(evaluator, one), one.path()) for one in search.found]
         )
-        return ModelResult("has no path that works and passes", paths, None, findings, cells)
+        notes = _within_reach(search.found, None, evaluator.criteria)
+        return ModelResult("has no path that works and passes", paths, None, findings, cells, notes)
     findings = [*selection.caveats(winner), *explaining.findings(evaluator, [(winner, paths[0])])]
     shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.samples[0]).values())
     timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)
     verdict, changes = selection.verdict(winner, paths[0]), winner.model.changes
-    notes += [timed, *_sizes_refused(winner)]
-    return ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, notes, changes)
+    notes += [timed, *_sizes_refused(winner), *_within_reach(search.found, winner, evaluator.criteria)]
+    result = ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, notes, changes)
+    return result._replace(scores=winner.scores, usage=problem.output.usage(winner))

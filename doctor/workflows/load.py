@@ -1,8 +1,6 @@
 """``doctor.load``."""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 from doctor.evaluation import manifest
 from doctor.wording import gist
@@ -10,13 +8,14 @@ from matrix.errors import UsageError
 from probes.api.errors import message_of
 from probes.backends import BACKENDS
 from probes.runtime import in_process, loading
-from probes.runtime.standalone import open_folder
+from probes.runtime.standalone import LoadedModel
 
 
-def load(folder: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
+def load(folder: str | os.PathLike[str]) -> LoadedModel:
     """Open a result of ``optimize`` in this process, with the settings that it was measured with.
 
     Call the result with numpy arrays by input name. It gives arrays by output name, in the model's order.
+    Its ``predict`` takes texts, pairs, pictures or recordings, and gives an answer for each.
     A result in torch's format can run code as it loads, so load only folders that you trust.
     """
     path = os.path.expanduser(os.fspath(folder))
@@ -27,6 +26,6 @@ def load(folder: str | os.PathLike[str]) -> Callable[..., dict[str, Any]]:
     except ModuleNotFoundError as error:
         raise UsageError(f"{path} runs on {backend.title}: {error}. Install {backend.distributions[0]}.") from error
     try:
-        return open_folder(path, runner_class)
+        return LoadedModel(path, runner_class)
     except Exception as error:  # each runtime has kinds of its own
         raise UsageError(f"{path} does not load on {backend.title}: {gist(message_of(error), 400)}") from error

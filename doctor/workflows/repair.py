@@ -12,8 +12,9 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for, usage_code
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model, open_onnx
-from doctor.models.readers import Inputs
+from doctor.models.readers import Amount
 from doctor.report import Report
 from doctor.strategies.repair import Repair
 from doctor.wording import count, place
@@ -109,7 +110,7 @@ def repair(session: Session, file: str, inputs: Inputs, output: str, filters: Fi
     suffix = f".{os.urandom(4).hex()}.data" if os.path.lexists(f"{output}.data") else ".data"
     data_name = os.path.basename(output) + suffix
     with files.writing(output), Draft(output) as draft:
-        dataset = load_dataset(session, model, inputs, _MOST_INPUTS)
+        dataset = load_dataset(session, model, inputs, Amount(_MOST_INPUTS))
         evaluator = Evaluator.of(session, model, dataset, criteria, restore_scales=True)
         evaluation = evaluator.evaluate(Candidate(target, (Repair(target, data_name, draft),)))
         if not (evaluation.is_right and evaluation.model and (evaluation.fidelity or model.is_random)):

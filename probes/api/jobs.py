@@ -11,6 +11,14 @@ from probes.api.errors import BackendError
 from probes.api.outcome import Status
 
 T = TypeVar("T")
+#: A worker puts its way to the pool here.
+progress_listeners: list[Callable[[str], None]] = []
+
+
+def report_progress(line: str) -> None:
+    """For a person to read. It also shows that the job is not hung, so its time-out starts anew."""
+    for listener in progress_listeners:
+        listener(line)
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,8 @@ class HubModel:
     trust: bool = False
     #: A file with the arguments that its pipeline gave the component, if a run was recorded.
     recorded_arguments: str = ""
+    #: A branch, tag or commit on the hub. Empty for the main branch.
+    revision: str = ""
     format: Format = MODULE
 
 
@@ -103,6 +105,9 @@ class Signature(NamedTuple):
     outputs: tuple[str, ...] = ()
     dtype: str = "float32"
     weight_bytes: int = 0
+    #: For a hub model: what it was loaded for, and the commit that it came from.
+    task: str = ""
+    commit: str = ""
 
 
 class Quantization(Enum):

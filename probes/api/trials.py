@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from probes.api.models import RunnerConfig, Target
+from probes.api.tasks import Score, Scoring
 
 #: In dB, it stands for no difference at all, which JSON could not hold as infinity. Its negative is for NaN.
 PERFECT = 300.0
@@ -40,6 +41,9 @@ class Sample(NamedTuple):
     #: Its values lie far outside the real ones, so only a path that gives up no precision is held to it.
     extreme: bool = False
     corner: Corner | None = None
+    #: For a call that the user gave: the file with what is known of each of its items, and how many they are.
+    annotations: str = ""
+    items: int = 0
 
     @property
     def noise_floor_file(self) -> str:
@@ -126,6 +130,9 @@ class TrialRequest(NamedTuple):
     timed: Sample | None = None
     turns: int = 1
     time_to_beat: float = math.inf
+    scoring: Scoring | None = None
+    #: An output of another length than the original's, such as one box fewer, is left for the metric to judge.
+    lengths_may_differ: bool = False
 
 
 class Trial(NamedTuple):
@@ -145,3 +152,6 @@ class Trial(NamedTuple):
     milliseconds: float | None = None
     #: For an original that may be random: the dB between its own runs on the first call.
     noise_floor_db: float = PERFECT
+    #: The task's metrics on the samples. None if it was not scored, and empty with a reason if that failed.
+    scores: Sequence[Score] | None = None
+    why_unscored: str = ""

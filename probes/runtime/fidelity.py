@@ -113,8 +113,8 @@ class _Call(NamedTuple):
 class _Tally:
     """One output, over the calls."""
 
-    def __init__(self, output: str, is_logits: bool) -> None:
-        self._output, self._is_logits = output, is_logits
+    def __init__(self, output: str, is_logits: bool, length_may_differ: bool) -> None:
+        self._output, self._is_logits, self._length_may_differ = output, is_logits, length_may_differ
         self._floats: list[_Call] = []
         self._integers: list[_Call] = []
         self._common: Counter[object] = Counter()
@@ -166,6 +166,8 @@ class _Tally:
         true, other = call.true[self._output], call.other.get(self._output)
         floor = np.broadcast_to(call.noise_floor.get(self._output, 0.0), true.shape)
         if self._output in call.noise_floor and np.isinf(floor).any():  # the original itself gives other shapes
+            return
+        if self._length_may_differ and other is not None and other.shape != true.shape:
             return
         if other is None or (other.shape != true.shape and not other.size == true.size == 1):
             problem = "is missing" if other is None else f"has shape {other.shape}, not {true.shape}"
@@ -251,14 +253,17 @@ def _worst(results: Sequence[Fidelity]) -> Fidelity:
 class Meter:
     """Adds up the comparisons of a model's calls. ``logits`` names the outputs that hold such, beside "logits"."""
 
-    def __init__(self, logits: Sequence[str] = ()) -> None:
-        self._logits = ("logits", *logits)
+    def __init__(self, logits: Sequence[str] = (), lengths_may_differ: bool = False) -> None:
+        self._logits, self._lengths_may_differ = ("logits", *logits), lengths_may_differ
         self._tallies: dict[str, _Tally] = {}
         self.calls = 0
 
+    def _tally(self, name: str) -> _Tally:
+        return _Tally(name, name in self._logits, self._lengths_may_differ)
+
     def add(self, call: Comparison) -> None:
         for name in call.true:
-            self._tallies.setdefault(name, _Tally(name, name in self._logits)).add(self.calls, call)
+            self._tallies.setdefault(name, self._tally(name)).add(self.calls, call)
         self.calls += 1
 
     def result(self) -> Fidelity:
@@ -272,7 +277,7 @@ class Meter:
         """Of an edge case by itself. The calls so far only say how large its outputs usually are."""
         results = []
         for name in call.true:
-            tally = _Tally(name, name in self._logits)
+            tally = self._tally(name)
             tally.add(0, call)
             results.append(tally.result(self._tallies[name].power if name in self._tallies else 0.0))
         return _worst(results)

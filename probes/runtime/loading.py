@@ -20,7 +20,8 @@ _loaded: set[str] = set()
 
 
 def switch_off_telemetry() -> None:
-    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    """For a model with no safetensors, transformers would also start a bot on the hub that converts it."""
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DISABLE_SAFETENSORS_CONVERSION="1")
     for backend in BACKENDS.values():
         os.environ.update(backend.environment)
 

@@ -1,23 +1,36 @@
-"""Turn the user's texts, images or Python iterable into calls."""
+"""Turn the user's items, or a Python iterable of theirs, into a file for each call."""
 
 from __future__ import annotations
 
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from probes.api.errors import BackendError, message_of, stage
-from probes.api.models import HubModel
-from probes.api.outcome import Status
+from probes.api.errors import stage
+from probes.api.models import TensorSpec
+from probes.api.tasks import TEXT, Processing
 from probes.calibration.reading import is_tensor, to_array
+from probes.prediction.encoder import Context, UnreadableItem
+from probes.prediction.predictor import ENCODERS
 from probes.runtime import npz, user_code
 
-_MOST_TOKENS = 512
+
+class EncodingRequest(NamedTuple):
+    processing: Processing
+    inputs: Sequence[TensorSpec]
+    folder: str
+    #: Once the calls are this large together, the other batches are left out.
+    most_bytes: int | None
+
+
+class EncodedBatch(NamedTuple):
+    path: str = ""
+    contexts: Sequence[Context] = ()
+    #: Why there is no call: its file is no picture, or no recording.
+    problem: str = ""
 
 
 def _write(items: Iterable[Mapping[str, Any]], folder: str) -> list[str]:
@@ -41,80 +54,33 @@ def _named(items: Iterable[Any], names: Sequence[str]) -> Iterator[dict[str, np.
         yield {name: _array(value) for name, value in item.items() if value is not None}
 
 
-def from_items(items: Iterable[Any], names: Sequence[str], folder: str) -> list[str]:
+def from_calls(items: Iterable[Any], names: Sequence[str], folder: str) -> list[str]:
     """An item is a mapping by input name, a tuple in the inputs' order, or one tensor."""
     return _write(_named(items, names), folder)
 
 
 def from_function(place: str, function: str, names: Sequence[str], most: int, folder: str) -> list[str]:
+    return user_code.call(place, function, lambda items: from_calls(itertools.islice(items, most), names, folder))[0]
+
+
+def from_batches(request: EncodingRequest, batches: Sequence[Sequence[Any]]) -> list[EncodedBatch]:
+    """With the very code that a result's ``predict`` runs."""
+    processing, found, size = request.processing, [], 0
+    # A half-precision model is fed float32, like any other.
+    inputs = [{**spec._asdict(), "dtype": spec.dtype.replace("bfloat16", "float32")} for spec in request.inputs]
     with stage("build"):
-        return from_items(itertools.islice(user_code.call(place, function)[0], most), names, folder)
-
-
-def _preprocessor(kind: str, model: HubModel, subfolder: str = "") -> Any:
-    try:
-        return getattr(import_module("transformers"), kind).from_pretrained(
-            model.name, trust_remote_code=model.trust, subfolder=subfolder
-        )
-    except Exception as error:
-        raise BackendError(
-            Status.UNSUPPORTED, "build", f"the model's {kind[4:]} does not load: {message_of(error)}"
-        ) from error
-
-
-def _positions(model: HubModel) -> int:
-    """Some tokenizers do not know their model's limit. RoBERTa keeps two positions for itself."""
-    with suppress(BackendError, AttributeError, TypeError):
-        return int(_preprocessor("AutoConfig", model).max_position_embeddings) - 2
-    return _MOST_TOKENS
-
-
-def from_texts(
-    texts: Sequence[str], model: HubModel, names: Sequence[str], length: int | None, batch: int, folder: str
-) -> list[str]:
-    """``length`` is the number of tokens, if the model takes only one."""
-    is_text_encoder = model.component.startswith("text_encoder")
-    subfolder = model.component.replace("text_encoder", "tokenizer") if is_text_encoder else ""
-    tokenizer = _preprocessor("AutoTokenizer", model, subfolder)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    limit = length or min(tokenizer.model_max_length, _MOST_TOKENS, _positions(model))
-
-    def call(group: Sequence[str]) -> dict[str, np.ndarray]:
-        padding = "max_length" if length else True
-        encoded = tokenizer(list(group), padding=padding, truncation=True, max_length=limit, return_tensors="np")
-        ids = encoded["input_ids"]
-        others = {
-            "token_type_ids": np.zeros_like(ids),
-            "position_ids": np.indices(ids.shape)[1],
-            "attention_mask": np.ones_like(ids),
-        }
-        # A decoder is fed the same text, one step behind.
-        others["decoder_input_ids"] = np.concatenate(
-            [np.full_like(ids[:, :1], tokenizer.pad_token_id), ids[:, :-1]], axis=1
-        )
-        return {name: values for name, values in {**others, **dict(encoded)}.items() if name in names}
-
-    return _write((call(texts[start : start + batch]) for start in range(0, len(texts), batch)), folder)
-
-
-def _pictures(paths: Sequence[str]) -> Iterator[Any]:
-    """Files that are no images are passed over."""
-    image, operations = import_module("PIL.Image"), import_module("PIL.ImageOps")
-    for path in paths:
-        try:
-            with image.open(path) as picture:
-                yield operations.exif_transpose(picture).convert("RGB")
-        except image.UnidentifiedImageError:
-            continue
-        except OSError as error:
-            raise BackendError(Status.UNSUPPORTED, "build", f"{os.path.basename(path)} is damaged: {error}") from error
-
-
-def from_images(paths: Sequence[str], model: HubModel, names: Sequence[str], most: int, folder: str) -> list[str]:
-    processor = _preprocessor("AutoImageProcessor", model)
-    step = max(len(paths) // most, 1)  # from all over the folder, which may be sorted by class
-    pictures = _pictures([path for start in range(step) for path in paths[start::step]])
-    encoded = (processor(images=picture, return_tensors="np") for picture in itertools.islice(pictures, most))
-    return _write(
-        ({name: _array(values) for name, values in item.items() if name in names} for item in encoded), folder
-    )
+        encoder = ENCODERS[processing.reads](processing.folder, processing.encoding, inputs)
+        for number, batch in enumerate(batches):
+            try:
+                arrays, contexts = encoder(batch)
+            except UnreadableItem as error:
+                if processing.reads == TEXT:
+                    raise
+                found.append(EncodedBatch(problem=str(error)))
+                continue
+            found.append(EncodedBatch(os.path.join(request.folder, f"call {number}.npz"), contexts))
+            npz.save(found[-1].path, arrays)
+            size += sum(values.nbytes for values in arrays.values())
+            if request.most_bytes and size > request.most_bytes:
+                break
+    return found

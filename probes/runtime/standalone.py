@@ -1,8 +1,9 @@
 """Runs the model in this folder, with the settings in manifest.json that it was measured with.
 
     python run.py INPUTS.npz [OUTPUTS.npz]
+    python run.py --predict ITEM ...        texts (a tab parts a pair), or files of pictures or sound
 
-In Python, ``load()`` gives a function from arrays by name to arrays by name.
+In Python, ``load()`` gives a function from arrays by name to arrays by name, and ``load().predict(items)`` answers.
 """
 
 from __future__ import annotations
@@ -10,9 +11,12 @@ from __future__ import annotations
 import json
 import os
 import sys
+from collections.abc import Iterable
 from typing import Any, Callable
 
 import numpy as np
+
+from probes.prediction.predictor import Predictor
 
 
 def _as_taken(inputs: dict[str, Any], specs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -63,20 +67,50 @@ def _without_corners(arrays: dict[str, np.ndarray], manifest: dict[str, Any]) ->
     return arrays
 
 
-def open_folder(folder: str, runner_class: Callable[..., Any]) -> Callable[..., dict[str, np.ndarray]]:
-    with open(os.path.join(folder, "manifest.json"), "rb") as file:
-        manifest = json.load(file)
-    runner = runner_class(os.path.join(folder, manifest["model"]), manifest["settings"], manifest["outputs"])
+class LoadedModel:
+    """A result folder, ready to run. ``labels`` names the columns of a classifier's scores."""
 
-    def model(**inputs: Any) -> dict[str, np.ndarray]:
-        return runner(_without_corners(_within_sizes(_as_taken(inputs, manifest["inputs"]), manifest), manifest))
+    def __init__(self, folder: str, runner_class: Callable[..., Any]) -> None:
+        with open(os.path.join(folder, "manifest.json"), "rb") as file:
+            self._manifest = manifest = json.load(file)
+        self._folder = os.path.abspath(folder)
+        self._runner = runner_class(os.path.join(folder, manifest["model"]), manifest["settings"], manifest["outputs"])
+        self._predictor: Predictor | None = None
+        self.labels: list[str] = manifest.get("processing", {}).get("decoding", {}).get("labels", [])
 
-    return model
+    def __call__(self, /, **inputs: Any) -> dict[str, np.ndarray]:
+        arrays = _within_sizes(_as_taken(inputs, self._manifest["inputs"]), self._manifest)
+        return self._runner(_without_corners(arrays, self._manifest))
+
+    def predict(self, items: Iterable[Any], batch_size: int | None = None, threshold: float | None = None) -> Any:
+        """An answer for each text, pair, picture or recording. Embeddings and scores come as an array.
+
+        ``batch_size`` is the number of texts in a call, and ``threshold`` the least score of a box.
+        """
+        if not self._manifest.get("processing", {}).get("decoder"):
+            why = self._manifest.get("cannot_predict", "it was written without its preprocessing")
+            raise ValueError(f"this result cannot predict: {why}. Call it with arrays by input name.")
+        self._predictor = self._predictor or Predictor(self._folder, self._manifest, self)
+        return self._predictor(items, batch_size, threshold)
 
 
-def main(model: Callable[..., dict[str, np.ndarray]]) -> None:
-    if len(sys.argv) not in (2, 3):
-        sys.exit(f"usage: python {sys.argv[0]} INPUTS.npz [OUTPUTS.npz]")
+def _print_answers(model: LoadedModel, words: list[str]) -> None:
+    try:
+        answers = model.predict([word.split("\t", 1) if "\t" in word else word for word in words])
+    except (ValueError, OSError, ImportError) as error:
+        sys.exit(f"error: {error}")
+    for answer in answers:
+        is_named = isinstance(answer, np.ndarray) and answer.shape == (len(model.labels),)
+        best = {"label": model.labels[answer.argmax()], "score": answer.max()} if is_named else answer
+        print(json.dumps(best, default=lambda values: values.tolist()))
+
+
+def main(model: LoadedModel) -> None:
+    if sys.argv[1:2] == ["--predict"] and sys.argv[2:]:
+        _print_answers(model, sys.argv[2:])
+        return
+    if len(sys.argv) not in (2, 3) or sys.argv[1].startswith("-"):
+        sys.exit(f"usage: python {sys.argv[0]} INPUTS.npz [OUTPUTS.npz], or --predict ITEM ...")
     with np.load(sys.argv[1]) as inputs:
         outputs: dict[str, Any] = model(**inputs)
     for name, values in outputs.items():

@@ -21,6 +21,7 @@ from probes.api.trials import PERFECT, Placement, Sample, Trial, TrialRequest
 from probes.backends import BACKENDS
 from probes.runtime import noise_floor, npz, timer
 from probes.runtime.fidelity import Comparison, Meter, measure
+from probes.tasks.scoring import Scorer
 
 #: A model that is too slow to win is verified only for this long.
 _LOSERS_MILLISECONDS = 3000
@@ -127,10 +128,13 @@ class _TrialRunner:
                 early = self._milliseconds(1)
         if early and early > request.time_to_beat:
             samples = samples[: max(int(_LOSERS_MILLISECONDS / early), 1)]
-        meter, compared = Meter(request.logits), []
+        meter, compared = Meter(request.logits, request.lengths_may_differ), []
+        scorer = request.scoring and Scorer(request.scoring)
         for sample, comparison in self._comparisons(samples, are_edge_cases=False):
             meter.add(comparison)
             compared.append(sample)
+            if scorer:
+                scorer.add(sample, comparison.true, comparison.other)
             if meter.is_hopeless(request.early_stop_db):
                 break
         edge_cases = [(one, meter.apart(found)) for one, found in self._comparisons(request.edge_cases, True)]
@@ -149,6 +153,7 @@ class _TrialRunner:
             placement or Placement(),
             min(filter(None, (early, late)), default=None),
             self._noise_floor_db,
+            *(scorer.result() if scorer else ()),
         )
 
 

@@ -5,11 +5,14 @@ from __future__ import annotations
 import dis
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
-from types import FrameType
+from pathlib import Path
+from types import FrameType, ModuleType
 from typing import Any, Callable
 
 from probes.api.errors import BackendError, stage
@@ -22,10 +25,34 @@ _FRAMEWORKS = ("torch", "torchvision", "numpy", "transformers", "diffusers", "ti
 _CALLS_THE_MODEL = f"{ROOT}.backends.torch.adapter"
 
 
-def _from_file(path: str) -> Any:
-    """Its folder goes on the path, as for a script, so that it can import its neighbours."""
-    sys.path.append(os.path.dirname(os.path.abspath(path)))
-    name = f"optdoctor_user_{os.path.splitext(os.path.basename(path))[0]}"
+def _module_name(path: Path) -> tuple[Path, str]:
+    """The folder from which the file is imported, and its name there. In a package, that lies above the package."""
+    root, parts = path.parent, [path.stem]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    if len(parts) == 1 and re.search(rb"^\s*from \.", path.read_bytes(), re.MULTILINE):  # a package with no __init__.py
+        root, parts = root.parent, [root.name, *parts]
+    return root, ".".join(parts)
+
+
+def _put_first(folder: Path) -> None:
+    sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
+
+
+def _from_file(place: str) -> Any:
+    """As Python runs a script, but under a name by which a spawned process can import it, so not as ``__main__``."""
+    path = Path(place).resolve()
+    root, name = _module_name(path)
+    _put_first(root)
+    _put_first(path.parent)
+    taken = sys.modules.get(name)
+    if "." in path.stem or (taken and getattr(taken, "__file__", None) != str(path)):
+        name = f"optdoctor_user_{path.stem.replace('.', '_')}"
+    if package := name.rpartition(".")[0]:
+        _put_first(root)  # a file that is named as its package would stand in for it
+        import_module(package)
+        if package.partition(".")[0] not in {neighbour.stem for neighbour in path.parent.glob("*.py")}:
+            _put_first(path.parent)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
@@ -33,23 +60,39 @@ def _from_file(path: str) -> Any:
     return module
 
 
-def _function(place: str, name: str) -> Callable[[], Any]:
-    if place not in sys.modules:
+@contextmanager
+def _as_script(place: str) -> Iterator[None]:
+    """It sees no arguments, as it may parse them on import. A spawned process finds no main module of ours to run."""
+    before = sys.argv, sys.modules["__main__"]
+    sys.argv, sys.modules["__main__"] = [place], ModuleType("__main__")
+    try:
+        with stage("build"):
+            yield
+    except SystemExit as error:
+        hint = ". If it parses arguments, it got none, so they need defaults" if error.code == 2 else ""
+        raise BackendError(Status.UNSUPPORTED, "build", f"it called sys.exit({error.code!r}){hint}") from None
+    finally:
+        sys.argv, sys.modules["__main__"] = before
+
+
+def function_in(place: str, name: str) -> Callable[..., Any]:
+    """``place`` is a ``.py`` file or a module's name."""
+    if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
-    module = _from_file(place) if place.lower().endswith(".py") else import_module(place)
+    with _as_script(place):
+        module = _from_file(place) if place.lower().endswith(".py") else import_module(place)
     if not callable(getattr(module, name, None)):
         raise BackendError(Status.UNSUPPORTED, "build", f"{place} has no function '{name}'")
     return getattr(module, name)
 
 
-def call(place: str, name: str) -> tuple[Any, tuple[SourceLine, ...]]:
-    """What the function returns, and its last line."""
-    try:
-        with stage("build"):
-            function = _function(place, name)
-            result, code = function(), getattr(function, "__code__", None)
-    except SystemExit as error:
-        raise BackendError(Status.UNSUPPORTED, "build", f"it called sys.exit({error.code!r})") from None
+def call(
+    place: str, name: str, use: Callable[[Any], Any] = lambda result: result
+) -> tuple[Any, tuple[SourceLine, ...]]:
+    """What ``use`` makes of the function's result, and the function's last line."""
+    function = function_in(place, name)
+    with _as_script(place):
+        result, code = use(function()), getattr(function, "__code__", None)
     if code is None:
         return result, ()
     return result, (source_line(code.co_filename, max(line or 0 for _, line in dis.findlinestarts(code))),)

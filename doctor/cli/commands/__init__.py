@@ -6,9 +6,11 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from doctor.cli.progress import Bars
+from doctor.reports.text import tell
 from matrix.selection import Filters, Selection
 from matrix.session import Session, Settings
 from probes.api.models import HubModel, ModelSpec
@@ -16,11 +18,14 @@ from probes.backends import BACKENDS
 
 if TYPE_CHECKING:
     from doctor.evaluation.criteria import Criteria
+    from doctor.models.inputs import Inputs
 
 
 @contextmanager
 def open_session(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Session]:
-    settings = Settings(options.python, not options.no_cache, options.jobs, options.timeout or timeout)
+    settings = Settings(
+        options.python, not options.no_cache, options.jobs, options.timeout or timeout, partial(tell, sys.stderr)
+    )
     with closing(Bars()) as bars, Session(settings, bars if sys.stderr.isatty() else None) as session:
         yield session
 
@@ -41,9 +46,17 @@ def filters_of(options: Namespace) -> Filters:
 
 
 def criteria_of(options: Namespace) -> Criteria:
-    from doctor.evaluation.criteria import Criteria, gate_of
+    from doctor.evaluation.criteria import criteria_for
 
-    return Criteria(gate_of(getattr(options, "fidelity", None)), tuple(options.logits), options.native)
+    fidelity, max_drop, metric = (getattr(options, name, None) for name in ("fidelity", "max_drop", "metric"))
+    return criteria_for(fidelity, options.logits, options.native, max_drop, metric)
+
+
+def inputs_of(options: Namespace) -> Inputs:
+    from doctor.models.inputs import Inputs
+
+    task = getattr(options, "task", None) or ""
+    return Inputs(options.inputs, options.shape, (), options.columns, options.preprocess or "", task, options.samples)
 
 
 def warm(session: Session, spec: ModelSpec, filters: Filters, quantizes: bool = False) -> None:

@@ -3,10 +3,11 @@
 import os
 from argparse import Namespace
 
-from doctor.cli.commands import criteria_of, filters_of, open_session, warm
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, warm
 from doctor.diagnosis import gates
 from doctor.evaluation import manifest, ranking
 from doctor.evaluation.results import ModelResult, report_on
+from doctor.evaluation.scores import opening
 from doctor.models.spec import HUB_FILES, resolve
 from doctor.report import Path, Report
 from doctor.wording import count, listed, typed
@@ -45,8 +46,13 @@ def _verdict(name: str, results: dict[str, ModelResult]) -> str:
         nodes = {node for component in blocked for finding in results[component].findings for node in finding.nodes}
         where = f"with {ranking.describe(tried[0])}" if len(tried) == 1 else "on any path that was tried"
         blame = f": {count(len(nodes), 'node')} to blame" if nodes else ""
-        return f"{listed(component or name for component in blocked)} does not work {where}{blame}"
-    return "; ".join(f"{component or name} {_advice(one.chosen)}" for component, one in results.items() if one.chosen)
+        metric = opening(results[blocked[0]].scores) if len(tried) == 1 else ""
+        return f"{listed(component or name for component in blocked)} {metric}does not work {where}{blame}"
+    return "; ".join(
+        f"{component or name} {opening(one.scores)}{_advice(one.chosen)}"
+        for component, one in results.items()
+        if one.chosen
+    )
 
 
 def run(options: Namespace) -> Report:
@@ -61,10 +67,9 @@ def run(options: Namespace) -> Report:
         required, unmet = gates.required(session, options.require, options.native)
         if spec:
             warm(session, spec, filters)
-        from doctor.models.readers import Inputs
         from doctor.workflows.check import model, stored
 
-        inputs, repair = Inputs(options.inputs, options.shape), _repair_command(options, spec)
+        inputs, repair = inputs_of(options), _repair_command(options, spec)
         against = (options.against, original) if original else None
         request = model.CheckRequest(options.model, inputs, filters, criteria_of(options), repair, against)
         if spec:

@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import Namespace
 
-from doctor.cli.commands import criteria_of, filters_of, open_session, warm
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, warm
 from doctor.models.spec import resolve
 from doctor.report import Report
 from matrix.errors import UsageError
@@ -24,11 +24,10 @@ def run(options: Namespace) -> Report:
     with open_session(options, MODEL_SECONDS) as session:
         filters = filters_of(options).checked(session.catalog)
         warm(session, spec, filters, quantizes=True)
-        from doctor.models.readers import Inputs
         from doctor.strategies.goal import Goal
         from doctor.workflows.optimize.workflow import OptimizeRequest, run
 
         goal = Goal(options.goal, options.fidelity, options.bits, options.target, options.dry_run)
-        inputs, criteria = Inputs(options.inputs, options.shape), criteria_of(options)
+        inputs, criteria = inputs_of(options), criteria_of(options)
         request = OptimizeRequest(options.model, spec, inputs, options.output, goal, criteria, filters, options.require)
         return run(session, request, sys.stderr)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from importlib.util import find_spec
 
 from doctor import files
-from doctor.cli.commands import criteria_of, filters_of, open_session, warm
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, warm
 from doctor.models.spec import resolve
 from doctor.report import Report
 from doctor.wording import typed
@@ -37,8 +37,6 @@ def run(options: Namespace) -> Report:
     with open_session(options, MODEL_SECONDS) as session:
         filters = _one_target(filters_of(options).checked(session.catalog))
         warm(session, spec, filters)
-        from doctor.models.readers import Inputs
         from doctor.workflows.repair import repair
 
-        inputs = Inputs(options.inputs, options.shape)
-        return repair(session, spec.path, inputs, options.output, filters, criteria_of(options))
+        return repair(session, spec.path, inputs_of(options), options.output, filters, criteria_of(options))

@@ -100,7 +100,8 @@ class Palettizer:
         verdict += f", at {path.snr_db} dB" if path.snr_db not in (None, PERFECT) else ""
         verdict += f" and {result.timing.speedup:.2f}x the speed" if result.timing else ", unverified"
         notes, findings = self._problem.output.coverage(result)
-        return self._result(verdict, [path], findings, [*notes, *self._notes(result, point)])._replace(chosen=path)
+        told = self._result(verdict, [path], findings, [*notes, *self._notes(result, point)])
+        return told._replace(chosen=path, scores=result.scores, usage=self._problem.output.usage(result))
 
     def _unmeasured(self, why: str) -> ModelResult:
         """It cannot be replayed. It is written unverified, unless bits or a fidelity were asked for."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from doctor.evaluation.criteria import Gate
 from doctor.evaluation.evaluation import Evaluation
-from doctor.models.readers import spread
+from doctor.models.calls import spread
 from doctor.strategies.goal import Problem
 from doctor.strategies.palettes.allocation import Allocation, Allocator
 from doctor.wording import count

@@ -13,8 +13,9 @@ from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import load_dataset, shapes_of
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model, UnreadableModel, networks, open_model, open_original
-from doctor.models.readers import Inputs
+from doctor.models.readers import Amount
 from doctor.report import Path, Severity
 from doctor.strategies.routes import RouteSearch
 from doctor.wording import gist
@@ -79,9 +80,9 @@ def _evaluator(session: Session, model: Model, inputs: Inputs, request: CheckReq
     if request.against:
         return evaluator_against(session, model, open_original(session, *request.against), inputs, request.criteria)
     several = sum(map(request.filters.admit, BACKENDS)) > 1
-    return Evaluator.of(
-        session, model, load_dataset(session, model, inputs), request.criteria, turns=1 if several else 0
-    )
+    amount = Amount(max(Amount().most, request.criteria.inputs_needed))
+    dataset = load_dataset(session, model, inputs, amount, request.criteria.is_scored)
+    return Evaluator.of(session, model, dataset, request.criteria, turns=1 if several else 0)
 
 
 def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> ModelResult:
@@ -95,7 +96,7 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     findings = explaining.findings(
         evaluator, met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command
     )
-    notes = [dataset.describe()]
+    notes = [*evaluator.scorecard.notes(), dataset.describe()]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
     if any(one.target.quantization and one.fidelity for one, _ in met):
@@ -106,7 +107,9 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
         flags = f"--backend {chosen.backend} --device {chosen.device} --dtype {chosen.dtype}"
         notes.append(f"To get that result, run `doctor optimize` with {flags}.")
     cells = sorted(planner.cells.values(), key=lambda one: one.cell[:3])
-    return ModelResult("", paths, chosen, findings, cells, notes).about(original)
+    scored = [one for one, path in met if one.scores and (not chosen or path.id == chosen.id)]
+    result = ModelResult("", paths, chosen, findings, cells, notes).about(original)
+    return result.with_scores(scored[0].scores, dataset.unit) if scored else result
 
 
 def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, component: str) -> ModelResult:
@@ -121,7 +124,7 @@ def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, co
     inputs, names = request.inputs, [spec.name for spec in model.inputs]
     if component:  # in a pipeline the user's texts suit only the text encoders, and a shape only its own input
         shapes = [text for text in inputs.shapes if text.rpartition("=")[0] in names]
-        inputs = Inputs(inputs.source if "input_ids" in names else None, shapes)
+        inputs = inputs._replace(shapes=shapes) if "input_ids" in names else Inputs(None, shapes)
     return _check(_evaluator(session, model, inputs, request), request, component)
 
 

@@ -13,8 +13,8 @@ from doctor.evaluation.manifest import StoredModel
 from doctor.evaluation.reference import Reference
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import Dataset, Origin, load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model, open_original
-from doctor.models.readers import Inputs
 from doctor.report import Severity
 from doctor.wording import count, gist
 from doctor.workflows.check.model import CheckRequest
@@ -28,25 +28,37 @@ def _without_original(
     session: Session, model: Model, stored: StoredModel, inputs: Inputs, criteria: Criteria
 ) -> tuple[Evaluator, list[str]]:
     """On its own samples if it has any, and on the user's or made-up ones, for which there is no original."""
-    own, notes = stored_samples.read(model.name), []
+    own = stored_samples.read(model.name)
+    notes: list[str] = []
     dataset = Dataset(session.workspace(), Origin.EXAMPLE, "stored calls")
     if inputs.name or inputs.shapes or not own:
         dataset = load_dataset(session, model, inputs)
+        notes += dataset.notes
         notes.append(f"{dataset.describe()} Without the original, only their being finite was judged.")
     if own:
         notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
-    dataset = replace(dataset, samples=[*own, *dataset.samples])
+    dataset = replace(dataset, samples=[*own, *(sample._replace(annotations="") for sample in dataset.samples)])
     criteria = replace(criteria, promised_db=stored.samples_db)
     return Evaluator(session, model, dataset, criteria, Reference(session, model, dataset)), notes
 
 
 def _run(session: Session, folder: str, stored: StoredModel, request: CheckRequest) -> ModelResult:
     model = Model(folder, stored.config.model, stored.inputs, stored.config.outputs, stored.target.dtype)
-    criteria = Criteria(DEFAULT._replace(snr_db=stored.gate_db or DEFAULT.snr_db), stored.logits)
+    model = replace(model, processing=stored.processing)
+    criteria = replace(
+        request.criteria,
+        gate=DEFAULT._replace(snr_db=stored.gate_db or DEFAULT.snr_db),
+        logits=stored.logits,
+        native=False,
+    )
+    if request.against and criteria.max_drop is None and stored.max_drop is not None and request.inputs.name:
+        criteria = replace(criteria, max_drop=stored.max_drop, drop_replaces_gate=stored.gate_db is None)
+    if criteria.is_scored and not request.against:
+        raise UsageError("a metric is held against the original's. Name that with --against.")
     if request.against:
         original = open_original(session, *request.against)
         evaluator = evaluator_against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
-        notes = [evaluator.dataset.describe(), f"Compared with {original.name}."]
+        notes = [*evaluator.scorecard.notes(), evaluator.dataset.describe(), f"Compared with {original.name}."]
     else:
         evaluator, notes = _without_original(session, model, stored, request.inputs, criteria)
     config = stored.config._replace(outputs=evaluator.model.outputs)
@@ -59,7 +71,10 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
     elif evaluation.is_right:
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
     if request.against:
-        return ModelResult("", [path], None, explaining.findings(evaluator, [(evaluation, path)]), notes=notes)
+        findings = explaining.findings(evaluator, [(evaluation, path)])
+        return ModelResult("", [path], None, findings, notes=notes).with_scores(
+            evaluation.scores, evaluator.dataset.unit
+        )
     findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
     fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
     findings = [one if one.id == "frozen-size" else one._replace(fix=fix) for one in findings]
@@ -68,6 +83,9 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
 
 def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:
     stored = manifest.whole_model(folder)
+    has_code = stored.processing and stored.processing.encoding.get("trust") and request.inputs.name
+    if has_code and not trust:
+        raise UsageError(f"{folder} may hold a processor's own code. Add --trust if you trust its source.")
     if BACKENDS[stored.config.runtime].loads_pickles and not trust:
         raise UsageError(f"{folder} holds pickles, which can run any code. Add --trust if you trust its source.")
     if not request.filters.admit(*stored.target[:3]):

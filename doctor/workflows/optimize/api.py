@@ -5,13 +5,15 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
-from doctor.evaluation.criteria import Criteria, gate_of
+from doctor.evaluation.criteria import criteria_for
 from doctor.models.dataset import MOST_INPUTS
-from doctor.models.readers import Inputs
+from doctor.models.inputs import Inputs
 from doctor.models.spec import is_module, resolve
 from doctor.reports.result import Result
+from doctor.reports.text import tell
 from doctor.strategies.goal import Goal
 from doctor.workflows.optimize.workflow import OptimizeRequest, run
 from matrix.errors import UsageError
@@ -26,12 +28,12 @@ def _is_one_call(inputs: Any) -> bool:
     return isinstance(inputs, Mapping | tuple) or hasattr(inputs, "shape")
 
 
-def _items(inputs: Any) -> list[Any]:
+def _items(inputs: Any, most: int) -> list[Any]:
     if _is_one_call(inputs):
         return [inputs]
     if not isinstance(inputs, Iterable):
         raise UsageError(f"inputs must be a path, one call or an iterable of calls, not a {type(inputs).__name__}.")
-    if not (items := list(itertools.islice(inputs, MOST_INPUTS))):
+    if not (items := list(itertools.islice(inputs, most))):
         raise UsageError("inputs is empty.")
     return items
 
@@ -89,6 +91,11 @@ def optimize(
     *,
     goal: str = "speed",
     fidelity: str | float | None = None,
+    max_drop: str | float | None = None,
+    metric: str | None = None,
+    columns: Mapping[str, str] | None = None,
+    samples: int | None = None,
+    preprocess: str = "",
     backend: Any = None,
     device: Any = None,
     dtype: Any = None,
@@ -106,18 +113,25 @@ def optimize(
     """Build, verify and time the paths for a model, and write the best to the folder ``output``.
 
     ``model`` is a torch module, an ONNX or OpenVINO model, or what ``doctor optimize`` takes. It is not changed.
-    ``inputs`` is what ``--inputs`` takes, one call (a tensor, a tuple or a mapping), or an iterable of calls or texts.
+    ``inputs`` is what ``--inputs`` takes, one call (a tensor, a tuple or a mapping), or an iterable of calls,
+    texts, pairs, files or rows.
     The other arguments are the command's flags. Bad input raises ``UsageError``.
     If no path passes, nothing is written, and the report's ``ok`` is false.
     """
-    criteria = Criteria(gate_of(fidelity), tuple(_several(logits)), native)
+    criteria = criteria_for(fidelity, _several(logits), native, max_drop, metric)
+    if samples is not None and not (isinstance(samples, int) and samples > 0):
+        raise UsageError(f"samples is a whole number above zero, not {samples!r}.")
     if goal not in ("speed", "size"):
         raise UsageError(f"the goal is 'speed' or 'size', not {goal!r}.")
     if output is None and not dry_run:
         raise UsageError("name the folder for the result: output=DIR.")
     by_path, named = isinstance(inputs, str | os.PathLike), isinstance(model, str | os.PathLike)
-    items = [] if by_path or inputs is None else _items(inputs)
-    with Session(Settings(timeout=timeout)) as session, ExitStack() as cleanup:
+    items = [] if by_path or inputs is None else _items(inputs, samples or max(MOST_INPUTS, criteria.inputs_needed))
+    named_columns, stream = (
+        [f"{role}={name}" for role, name in (columns or {}).items()],
+        sys.stderr if progress else None,
+    )
+    with Session(Settings(timeout=timeout, say=partial(tell, stream))) as session, ExitStack() as cleanup:
         if is_module(model):
             spec: ModelSpec = _registered(model, items, cleanup)
             items = [] if _is_one_call(inputs) else _tensors_only(items)  # one call is its example
@@ -126,10 +140,10 @@ def optimize(
         request = OptimizeRequest(
             os.fspath(model) if named else type(model).__name__,
             spec,
-            Inputs(os.fspath(inputs) if by_path else None, items=items),
+            Inputs(os.fspath(inputs) if by_path else None, (), items, named_columns, preprocess, task or "", samples),
             os.fspath(output or os.path.join(session.workspace(), "unused")),
             Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run),
             criteria,
             Filters(*map(_several, (backend, device, dtype))).checked(session.catalog),
         )
-        return Result(**vars(run(session, request, sys.stderr if progress else None)))
+        return Result(**vars(run(session, request, stream)))

@@ -68,6 +68,7 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
     if unknown := [name for name in evaluator.criteria.logits if name not in names]:
         hint = suggestion(unknown[0], names, f"It has: {', '.join(names)}.")
         raise UsageError(f"--logits: the model has no output '{unknown[0]}'. {hint}")
+    _ = evaluator.scorecard.original  # it raises if a metric was asked for and cannot be had
     return None
 
 

@@ -12,15 +12,16 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.destination import Destination
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.results import ModelResult, report_on
+from doctor.evaluation.scores import opening
 from doctor.models import recording
-from doctor.models.dataset import MOST_INPUTS, Dataset, load_dataset
+from doctor.models.dataset import MOST_INPUTS, TEXTS_IN_A_CALL, Dataset, load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model, UnreadableModel, networks, open_model
-from doctor.models.readers import Inputs
+from doctor.models.readers import Amount
 from doctor.models.spec import function_named, place_of
-from doctor.pipes import unread
 from doctor.privacy import scrubbed
 from doctor.report import Path, Report
-from doctor.reports.text import printable
+from doctor.reports.text import tell
 from doctor.strategies import selection
 from doctor.strategies.goal import Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
@@ -35,7 +36,6 @@ from probes.backends import BACKENDS
 from probes.backends.coreml import BACKEND as COREML
 
 Say = Callable[[str], None]
-_TEXTS_IN_A_CALL = 4
 #: How often each candidate is timed before the final.
 _TURNS = 3
 
@@ -58,17 +58,18 @@ class OptimizeRequest(NamedTuple):
         return set(self.filters.backends) == {COREML.name}
 
 
-def _with_dataset(session: Session, name: str, spec: ModelSpec, inputs: Inputs) -> tuple[Model, Dataset]:
-    model = open_model(session, name, spec, every_axis=True)
-    return model, load_dataset(session, model, inputs, MOST_INPUTS, _TEXTS_IN_A_CALL)
+def _with_dataset(session: Session, request: OptimizeRequest, spec: ModelSpec) -> tuple[Model, Dataset]:
+    model = open_model(session, request.name, spec, every_axis=True)
+    amount = Amount(max(MOST_INPUTS, request.criteria.inputs_needed), TEXTS_IN_A_CALL)
+    return model, load_dataset(session, model, request.inputs, amount, needs_processing=True)
 
 
 def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tuple[Model, Dataset]]:
     """A pipeline's networks by name. Any other model, or the one component that was asked for, has no name."""
     name, spec, inputs = request[:3]
-    parts, has_prompts = networks(session, name, spec), not inputs.name or inputs.are_texts
+    parts, has_prompts = networks(session, name, spec), not inputs.name or inputs.are_rows
     if not (parts and isinstance(spec, HubModel)) or (spec.component and not (has_prompts and spec.component in parts)):
-        return {"": _with_dataset(session, name, spec, inputs)}
+        return {"": _with_dataset(session, request, spec)}
     if not has_prompts:
         raise UsageError(f"{name} is a pipeline: give a text file of prompts, or pick a part with --component.")
     wanted = [spec.component] if spec.component else list(parts)
@@ -77,7 +78,7 @@ def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tu
     except UsageError:
         if inputs.name:
             raise
-        found = {part: _with_dataset(session, name, parts[part], inputs) for part in wanted}
+        found = {part: _with_dataset(session, request, parts[part]) for part in wanted}
     if not found:
         raise UsageError(f"the pipeline {name} does not use {wanted[0]}.")
     return {"": found[spec.component]} if spec.component else found
@@ -109,7 +110,9 @@ def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -
         evaluator = Evaluator.of(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
         problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name))
         result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
-        yield name, result._replace(findings=[*result.findings, *warnings[name]]).about(evaluator.model)
+        notes = [*evaluator.scorecard.notes(), *result.notes]
+        result = result._replace(findings=[*result.findings, *warnings[name]], notes=notes).about(evaluator.model)
+        yield name, result.with_scores(result.scores, dataset.unit)
 
 
 def _prefixed(say: Say, component: str, line: str) -> None:
@@ -125,7 +128,8 @@ def _located(result: ModelResult, component: str, folder: str) -> ModelResult:
         return result._replace(paths=paths, chosen=None, notes=())
     artifact = os.path.join(folder, component) if component else folder
     imports, expression = literal(artifact)
-    code = f"{imports}import doctor\noutputs = doctor.load({expression})(**inputs)"
+    needs, use = result.usage
+    code = f"{imports if imports != needs else ''}{needs}import doctor\nmodel = doctor.load({expression})\n{use}"
     if result.chosen.status is Status.UNVERIFIED:
         code = f"doctor check {typed(artifact)}  # on a Mac"
     chosen: Path = paths[0]._replace(code=code, measured={**(paths[0].measured or {}), "artifact": artifact})
@@ -138,11 +142,11 @@ def _report(session: Session, request: OptimizeRequest, results: dict[str, Model
     located = {name: _located(one, name, folder) for name, one in results.items()}
     report = report_on(session, "optimize", located)
     report.ok = written or all(one.planned for one in results.values())
-    report.verdict = "\n".join(f"{name or title} {one.verdict}" for name, one in told.items())
+    report.verdict = "\n".join(f"{name or title} {opening(one.scores)}{one.verdict}" for name, one in told.items())
     repairs = [{"summary": what, "nodes": nodes} for one in told.values() for what, nodes in one.changes.items()]
     report.details["notes"].append(f"Wrote {folder}." if written else "Nothing was written.")
     report.details.update(model=request.name, output=folder or None, repairs=repairs)
-    report.details.update(goal=request.goal.to_json(), native=request.criteria.native)
+    report.details.update(goal=request.goal.to_json(request.criteria), native=request.criteria.native)
     return report
 
 
@@ -156,12 +160,6 @@ def _absent(session: Session, request: OptimizeRequest) -> str:
     return absent or gates.required(session, request.required, request.criteria.native)[1]
 
 
-def _tell(stream: TextIO | None, line: str) -> None:
-    if stream:
-        with unread(stream):
-            print(printable(line), file=stream, flush=True)
-
-
 def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> Report:
     goal, source = request.goal, request.inputs.source or ""
     if goal.bits or goal.oldest_os:
@@ -169,16 +167,21 @@ def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> 
             raise UsageError(f"--{'bits' if goal.bits else 'target'} is for --backend {COREML.name} alone.")
         request = request._replace(filters=request.filters._replace(backends=[COREML.name]))
     if request.wants_palettes:
+        if request.criteria.max_drop is not None:
+            raise UsageError(
+                "the search for Core ML's palettes goes by dB, so it takes --fidelity or --bits, not --max-drop."
+            )
         deployment.check(session, goal)
     function = function_named(source)
     read_from = [place_of(request.spec), os.path.expanduser(function[0] if function else source)]
+    read_from += (request.criteria.metric or ())[:1]
     destination = Destination(request.output, read_from)
     with nullcontext(session.workspace()) if goal.dry_run else destination.drafting() as draft:
         destination.check()
         if absent := _absent(session, request):
             return _report(session, request, {"": ModelResult(f"cannot be optimized. {absent}")}, False)
         try:
-            results = dict(_results(session, request, draft, partial(_tell, progress)))
+            results = dict(_results(session, request, draft, partial(tell, progress)))
         except UnreadableModel as error:
             results = {"": ModelResult(f"cannot be optimized: {gist(str(error), 400)}")}
         if written := all(result.chosen for result in results.values()):

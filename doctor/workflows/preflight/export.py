@@ -5,8 +5,8 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan
 from doctor.models.dataset import load_dataset, shapes_of
+from doctor.models.inputs import Inputs
 from doctor.models.model import open_model
-from doctor.models.readers import Inputs
 from doctor.report import Finding, Path
 from doctor.strategies.routes import RouteSearch
 from matrix.session import Session

@@ -14,8 +14,9 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import load_dataset
+from doctor.models.inputs import Inputs
 from doctor.models.model import Model, UnreadableModel, open_model, open_onnx
-from doctor.models.readers import Inputs
+from doctor.models.readers import Amount
 from doctor.report import Finding
 from doctor.strategies.repair import Repair
 from doctor.wording import gist, typed
@@ -92,7 +93,7 @@ def find_culprits(session: Session, question: events.DidNotLoad, name: str) -> t
     model = open_onnx(question.file)
     usable = not session.backend(ONNX_RUNTIME.name).why_unavailable(question.device)
     target = Target(ONNX_RUNTIME.name, question.device if usable else "cpu", model.dtype)
-    dataset = load_dataset(session, model, Inputs(), _MOST_INPUTS)
+    dataset = load_dataset(session, model, Inputs(), Amount(_MOST_INPUTS))
     evaluator = Evaluator.of(session, model, dataset, Criteria(), restore_scales=True)
     evaluation = evaluator.evaluate(Candidate(target))
     if not (evaluation.error and (evaluation.error.stage == "load" or evaluation.status is Status.CRASHED)):

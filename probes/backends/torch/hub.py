@@ -2,66 +2,25 @@
 
 from __future__ import annotations
 
-import json
-import os
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from probes.api.errors import BackendError, stage
+from probes.api.errors import stage
 from probes.api.models import HubModel
-from probes.api.outcome import Status
+from probes.runtime.hub_files import pretrained, read_json, refusal
+from probes.tasks import SPEECH, TASKS, is_timm_classifier, task_of_class
 
-TASKS = {
-    "feature-extraction": "AutoModel",
-    "fill-mask": "AutoModelForMaskedLM",
-    "text-classification": "AutoModelForSequenceClassification",
-    "token-classification": "AutoModelForTokenClassification",
-    "question-answering": "AutoModelForQuestionAnswering",
-    "text-generation": "AutoModelForCausalLM",
-    "text2text-generation": "AutoModelForSeq2SeqLM",
-    "image-classification": "AutoModelForImageClassification",
-    "object-detection": "AutoModelForObjectDetection",
-    "semantic-segmentation": "AutoModelForSemanticSegmentation",
-    "depth-estimation": "AutoModelForDepthEstimation",
-    "audio-classification": "AutoModelForAudioClassification",
-    "automatic-speech-recognition": "AutoModelForSpeechSeq2Seq",
-}
+_AUTO_CLASSES = {name: task.auto_class for name, task in TASKS.items() if task.auto_class}
 #: Weights that no forward pass in evaluation mode reads.
 _FOR_TRAINING = ("masked_spec_embed", "mask_token")
 _NO_FORWARD_PASS = ("Tokenizer", "Scheduler", "Processor", "Extractor", "SafetyChecker")
 
 
-def refusal(why: str) -> BackendError:
-    return BackendError(Status.UNSUPPORTED, "build", why)
-
-
-def read_json(target: str, *parts: str) -> dict[str, Any] | None:
-    path = os.path.join(target, *parts)
-    if not os.path.isdir(target):
-        hub = import_module("huggingface_hub")
-        try:
-            path = hub.hf_hub_download(target, "/".join(parts))
-        except hub.utils.LocalEntryNotFoundError as error:
-            raise refusal(
-                "it is no file or folder here, and the Hugging Face hub is out of reach or refuses it"
-            ) from error
-        except hub.utils.EntryNotFoundError:
-            return None
-        except hub.utils.HfHubHTTPError as error:
-            raise refusal(
-                "it is no file or folder here, and the Hugging Face hub has no such model, or keeps it private"
-            ) from error
-    if not os.path.isfile(path):
-        return None
-    with open(path, "rb") as file:
-        return dict(json.load(file))
-
-
-def _pipeline(target: str) -> dict[str, list[str]]:
+def _pipeline(hub_model: HubModel) -> dict[str, list[str]]:
     """The library and class of each network in a diffusers pipeline. Empty for any other model."""
-    index = (None if read_json(target, "config.json") else read_json(target, "model_index.json")) or {}
+    index = (None if read_json(hub_model, "config.json") else read_json(hub_model, "model_index.json")) or {}
     parts = {name: entry for name, entry in index.items() if isinstance(entry, list) and all(entry) and name[:1] != "_"}
     return {name: entry for name, entry in parts.items() if not any(word in entry[1] for word in _NO_FORWARD_PASS)}
 
@@ -69,7 +28,7 @@ def _pipeline(target: str) -> dict[str, list[str]]:
 def components(hub_model: HubModel) -> list[str]:
     """The denoiser comes first."""
     with stage("build"):
-        return sorted(_pipeline(hub_model.name), key=lambda name: name not in ("unet", "transformer"))
+        return sorted(_pipeline(hub_model), key=lambda name: name not in ("unet", "transformer"))
 
 
 def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> tuple[Any, list[str]]:
@@ -82,8 +41,9 @@ def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> tuple[Any, list[
         is_renamed = int(import_module("transformers").__version__.partition(".")[0]) >= 5
         options = {"trust_remote_code": hub_model.trust, **({"dtype": torch.float32} if is_renamed else options)}
     try:
-        model, loading = kind.from_pretrained(
-            hub_model.name,
+        model, loading = pretrained(
+            kind,
+            hub_model,
             subfolder=subfolder,
             use_safetensors=None if hub_model.trust else True,
             output_loading_info=True,
@@ -110,26 +70,26 @@ def _whole(model: Any, missing: list[str]) -> Any:
 def task_of(model: Any) -> str:
     """That of its class. A class with no head gives features."""
     library, name = import_module("transformers"), type(model).__name__
-    for task, auto in (*TASKS.items(), ("automatic-speech-recognition", "AutoModelForCTC")):
+    for task, auto in (*_AUTO_CLASSES.items(), (SPEECH, "AutoModelForCTC")):
         classes = getattr(getattr(library, auto, None), "_model_mapping", {})
         if type(model.config) in classes and classes[type(model.config)] is type(model):
             return task
-    return "" if "For" in name else "feature-extraction"
+    return task_of_class(name)
 
 
 def _transformers_class(hub_model: HubModel, config: dict[str, Any]) -> Any:
     library, task = import_module("transformers"), hub_model.task
-    if task and task not in TASKS:
-        raise refusal(f"unknown task '{task}'. Known: {', '.join(TASKS)}")
+    if task and task not in _AUTO_CLASSES:
+        raise refusal(f"unknown task '{task}'. Known: {', '.join(_AUTO_CLASSES)}")
     own = (config.get("architectures") or [""])[0]
     if "auto_map" in config and not hasattr(library, own) and not hub_model.trust:
         raise refusal("it runs code of its own, which is loaded only with --trust")
-    if task == "automatic-speech-recognition" and not config.get("is_encoder_decoder"):
+    if task == SPEECH and not config.get("is_encoder_decoder"):
         return library.AutoModelForCTC
-    if not (task or own) and "architecture" in config and config.get("num_classes"):  # a classifier of timm's
+    if not (task or own) and is_timm_classifier(config):
         return library.AutoModelForImageClassification
     remote = next((name for name in config.get("auto_map", ()) if name.startswith("AutoModel")), "AutoModel")
-    return getattr(library, TASKS[task] if task else own or remote, None) or getattr(library, remote)
+    return getattr(library, _AUTO_CLASSES[task] if task else own or remote, None) or getattr(library, remote)
 
 
 def _part(model: Any, name: str) -> Any:
@@ -142,12 +102,11 @@ def _part(model: Any, name: str) -> Any:
 
 
 def network(hub_model: HubModel) -> Any:
-    target, component = hub_model.name, hub_model.component
-    pipeline = _pipeline(target)
+    component, pipeline = hub_model.component, _pipeline(hub_model)
     if pipeline and component not in pipeline:
         raise refusal(f"it has no component '{component}'. It has: {', '.join(pipeline)}")
     subfolder = component if pipeline else ""
-    config = read_json(target, *filter(None, (subfolder, "config.json")))
+    config = read_json(hub_model, f"{subfolder}/config.json".lstrip("/"))
     if config is None:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:

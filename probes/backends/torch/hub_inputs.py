@@ -9,7 +9,9 @@ import torch
 
 from probes.api.models import HubModel, TensorSpec
 from probes.backends.torch.adapter import ModuleAdapter
-from probes.backends.torch.hub import network, read_json, refusal, task_of
+from probes.backends.torch.hub import network, task_of
+from probes.runtime.hub_files import refusal
+from probes.tasks.processors import processed_size
 
 
 def _side(config: Any, name: str, default: int) -> list[int]:
@@ -38,6 +40,8 @@ def _transformers_inputs(model: Any) -> list[TensorSpec]:
     specs = _token_inputs(text, parameters) if takes_tokens else []
     if "pixel_values" in parameters:
         side = _side(vision, "image_size", 0)
+        if (timm_config := getattr(config, "pretrained_cfg", None) or {}).get("fixed_input_size"):
+            side = list(timm_config["input_size"][1:])
         channels, sides = getattr(vision, "num_channels", 3), side if side[0] else ["height", "width"]
         specs.append(TensorSpec("pixel_values", "float32", ("batch", channels, *sides)))
     if "input_features" in parameters:
@@ -52,22 +56,18 @@ def _transformers_inputs(model: Any) -> list[TensorSpec]:
     return specs
 
 
-def _as_processed(spec: TensorSpec, target: str) -> TensorSpec:
+def _as_processed(spec: TensorSpec, hub_model: HubModel) -> TensorSpec:
     """A model that interpolates its positions may have been trained at another size than its processor gives."""
     dims = list(spec.dims or ())
-    if spec.name != "pixel_values" or isinstance(dims[-1], str):
-        return spec
-    processor = read_json(target, "preprocessor_config.json") or {}
-    size = processor.get("crop_size" if processor.get("do_center_crop") else "size")
-    if isinstance(size, dict) and {"height", "width"} <= set(size):
-        return spec._replace(dims=(*dims[:2], size["height"], size["width"]))
+    if spec.name == "pixel_values" and isinstance(dims[-1], int) and (size := processed_size(hub_model)):
+        return spec._replace(dims=(*dims[:2], *size))
     return spec
 
 
 def _transformers_adapter(model: Any, hub_model: HubModel) -> ModuleAdapter:
     parameters = inspect.signature(model.forward).parameters
     fixed = {"use_cache": False} if "use_cache" in parameters else {}
-    specs = [_as_processed(spec, hub_model.name) for spec in _transformers_inputs(model)]
+    specs = [_as_processed(spec, hub_model) for spec in _transformers_inputs(model)]
     if (
         hub_model.component == "decoder" and "encoder_hidden_states" in parameters
     ):  # without them it would skip its attention

@@ -17,7 +17,7 @@ from probes.backends.torch import axes, loaders
 from probes.backends.torch.adapter import refuse_sparse
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.scan import Scan
-from probes.runtime import npz
+from probes.runtime import hub_files, npz
 
 
 def signature(model: ModelSpec, example: str, every_axis: bool) -> Signature:
@@ -28,7 +28,9 @@ def signature(model: ModelSpec, example: str, every_axis: bool) -> Signature:
     declares_axes = isinstance(model, ExportedProgram) or (isinstance(model, HubModel) and not model.recorded_arguments)
     inputs = adapter.inputs if declares_axes else axes.with_dynamic(adapter, every_axis)
     weights = [one for one in adapter.module.model.state_dict().values() if isinstance(one, torch.Tensor)]
-    return Signature(tuple(inputs), (), adapter.dtype, sum(one.numel() * one.element_size() for one in weights))
+    size = sum(one.numel() * one.element_size() for one in weights)
+    commit = hub_files.commit_of(model) if isinstance(model, HubModel) else ""
+    return Signature(tuple(inputs), (), adapter.dtype, size, adapter.task, commit)
 
 
 def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> list[Fault]:

@@ -18,7 +18,7 @@ from probes.api.models import HubModel
 from probes.backends.torch import Recording, hub
 from probes.backends.torch.adapter import ModuleAdapter, from_example
 from probes.backends.torch.ops import to_numpy
-from probes.runtime import npz
+from probes.runtime import hub_files, npz
 
 _STEPS = 4
 
@@ -48,9 +48,9 @@ def load(hub_model: HubModel) -> ModuleAdapter:
 
 
 @lru_cache(maxsize=1)
-def open_pipeline(target: str, trust: bool) -> Any:
-    options = {} if trust else {"use_safetensors": True}
-    pipeline = import_module("diffusers").DiffusionPipeline.from_pretrained(target, **options)
+def open_pipeline(hub_model: HubModel) -> Any:
+    options = {} if hub_model.trust else {"use_safetensors": True}
+    pipeline = hub_files.pretrained(import_module("diffusers").DiffusionPipeline, hub_model, **options)
     if getattr(pipeline, "safety_checker", None) is not None:
         pipeline.safety_checker = None  # no picture leaves this run
     return pipeline.to(dtype=torch.float32)
@@ -86,7 +86,7 @@ def record(hub_model: HubModel, parts: Sequence[str], prompt: str, seed: int, fo
         return call
 
     with stage("build"), ExitStack() as patches:
-        pipeline = open_pipeline(hub_model.name, hub_model.trust)
+        pipeline = open_pipeline(hub_model)
         for name in parts:
             module = getattr(pipeline, name)
             method = "decode" if _decodes(module) else "forward"

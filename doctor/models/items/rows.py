@@ -1,0 +1,134 @@
+"""Items from the rows of a table, or from the lines of a text file."""
+
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from doctor import files
+from doctor.file_types import not_a_table
+from doctor.models.items import records
+from doctor.models.items.columns import Wanted, choose_columns
+from doctor.models.items.delimited import read_delimited
+from doctor.models.items.parquet import read_parquet
+from doctor.models.items.sampling import Item, Items, Value, draw
+from doctor.models.items.table import Table
+from doctor.wording import count
+from matrix.errors import UsageError
+
+_JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".psv")
+TABLE_ENDINGS = (*_JSON, *_DELIMITED, ".parquet")
+
+
+def open_table(path: str, wanted: Wanted) -> Table | None:
+    """By what it holds, since names mislead. None for a file of plain lines."""
+    start, name = files.read_bytes(path, 1024), path.lower()
+    if start.startswith(b"PAR1"):
+        return read_parquet(path)
+    if why := not_a_table(start):
+        raise UsageError(f"cannot use {path}: {why}.")
+    with files.open_text(path) as file:
+        text = file.read(1024).lstrip()
+    if "\0" in text or name.endswith(".parquet"):
+        raise UsageError(f"{path} is neither an .npz file, nor a table, nor text.")
+    if not text:
+        raise UsageError(f"{path} gives no inputs: it is empty.")
+    opens_json = "".join(text.split()).startswith(('{"', '[{"', '["', '[["'))
+    if (name.endswith(_JSON) and text[0] in '{["') or opens_json:
+        return records.read_json(path)
+    named = [name for name in wanted.named.values() if name]
+    return read_delimited(path, named, name.endswith((*_DELIMITED, *_JSON)))
+
+
+def names_files(path: str, endings: tuple[str, ...]) -> bool:
+    """Whether its first rows hold such a file's name, or its bytes."""
+    if table := open_table(path, Wanted()):
+        cells = [_file(cell) for row in table.head for cell in row if isinstance(cell, str | bytes) or _is_file(cell)]
+    else:
+        with files.open_text(path) as file:
+            cells = list(file.read(1 << 16).splitlines())
+    return any(isinstance(cell, bytes) or str(cell).strip().lower().endswith(endings) for cell in cells)
+
+
+def _is_file(cell: Any) -> bool:
+    return isinstance(cell, dict) and "path" in cell
+
+
+def _is_absent(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, float) and math.isnan(cell))
+
+
+def _text(cell: Any) -> str:
+    """Words that are listed one by one become a sentence."""
+    if isinstance(cell, str):
+        return cell.strip()
+    if isinstance(cell, list | tuple) and all(isinstance(word, str) for word in cell):
+        return " ".join(cell)
+    if isinstance(cell, list | dict):
+        raise ValueError(f"it holds a {'list' if isinstance(cell, list) else 'JSON object'}, and not a text")
+    return "" if _is_absent(cell) else files.decode(cell).strip() if isinstance(cell, bytes) else str(cell)
+
+
+def _label(cell: Any) -> Any:
+    """One number is the same label however it was written."""
+    if isinstance(cell, str):
+        return cell.strip().removesuffix(".0") or None
+    if isinstance(cell, list | tuple):
+        return list(cell)
+    return None if _is_absent(cell) or isinstance(cell, dict) else str(cell).removesuffix(".0")
+
+
+def _file(cell: Any) -> Value:
+    """The ``datasets`` library keeps a file's bytes in the row."""
+    cell = (cell.get("bytes") or cell.get("path")) if isinstance(cell, dict) else cell
+    return cell if isinstance(cell, bytes) else _text(cell).replace("\\", "/")
+
+
+def _located(item: Item, table_path: str) -> Item:
+    """A file's name counts from the table's folder, or else from the working one."""
+    if not isinstance(item.value, str):
+        return item
+    places = os.path.join(os.path.dirname(table_path), os.path.expanduser(item.value)), item.value
+    if not (found := next(filter(os.path.isfile, places), "")):
+        raise UsageError(f"{table_path} names the file {item.value}, and there is no {places[0]}.")
+    return item._replace(value=found)
+
+
+def from_table(table: Table, wanted: Wanted, source: str, most: int, most_labelled: int) -> Items:
+    if not table.head:
+        raise UsageError(f"{source} gives no inputs: it has no rows.")
+    chosen, empty = choose_columns(table, wanted, source), 0
+    names = {role: table.columns[position] for role, position in chosen.items()}
+    has_pair, has_label, read = "pair" in chosen, "label" in chosen, _text if wanted.role == "text" else _file
+
+    def items() -> Iterator[Item]:
+        nonlocal empty
+        for row in table.rows(list(chosen.values())):
+            try:
+                value: Any = (_text(row[0]), _text(row[1])) if has_pair else read(row[0])
+            except ValueError as error:
+                raise UsageError(f"cannot use {source}: {error}. Choose another column with --columns.") from None
+            if all(value) if has_pair else value:
+                yield Item(value, _label(row[-1]) if has_label else None)
+            else:
+                empty += 1
+
+    found = draw(items(), most_labelled if has_label else most)
+    return found._replace(
+        drawn=found.drawn if wanted.role == "text" else [_located(item, source) for item in found.drawn],
+        label_names=table.class_names.get(names.get("label", ""), ()),
+        origin=f"from column{'s' if len(names) > 1 else ''} {', '.join(names.values())}",
+        left_out=f"{count(empty, 'row')} with no {wanted.role}" if empty else "",
+    )
+
+
+def from_lines(path: str, wanted: Wanted, most: int) -> Items:
+    with files.open_text(path) as file:
+        found = draw((Item(text) for text in map(str.strip, file) if text), most)
+    drawn = found.drawn if wanted.role == "text" else [_located(item, path) for item in found.drawn]
+    return found._replace(drawn=drawn, origin="a line each")
+
+
+def from_file(path: str, wanted: Wanted, most: int, most_labelled: int) -> Items:
+    table = open_table(path, wanted)
+    return from_table(table, wanted, path, most, most_labelled) if table else from_lines(path, wanted, most)
