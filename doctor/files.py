@@ -3,7 +3,7 @@
 import codecs
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, TextIO
 
@@ -63,6 +63,14 @@ class Utf8Stream(NamedTuple):
 
     def read(self, size: int) -> bytes:
         return self.file.read(size // 4).encode()
+
+
+def libraries(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """Their whole paths, since a bare name would be looked up among the system's."""
+    found = [os.path.abspath(os.path.expanduser(path)) for path in paths]
+    for path in found:
+        read_bytes(path, 1)
+    return found
 
 
 def same_file(one: str, other: str) -> bool:

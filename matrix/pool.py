@@ -8,7 +8,6 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from matrix.jobs import Call, Job
@@ -45,8 +44,8 @@ class _Worker:
 
 
 class Pool:
-    def __init__(self, python: str, folder: str, jobs: int, timeout: float, say: Callable[[str], None]) -> None:
-        self._start = partial(Process, python, folder, say)
+    def __init__(self, start: Callable[[], Process], jobs: int, timeout: float) -> None:
+        self._start = start
         self._timeout = timeout
         self._changed = threading.Condition()
         self._waiting: dict[str, deque[_Task]] = {name: deque() for name in BACKENDS}

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -36,10 +36,11 @@ def _how_it_ended(code: int) -> str:
 class Process:
     """``folder`` becomes its temporary folder. ``say`` gets what a job tells of its progress."""
 
-    def __init__(self, python: str, folder: str, say: Callable[[str], None] = lambda line: None) -> None:
+    def __init__(self, python: str, folder: str, say: Callable[[str], None], variables: Mapping[str, str]) -> None:
         self._say = say
         self._log = tempfile.TemporaryFile("a+b", dir=folder)  # noqa: SIM115
         environment = {**os.environ, "PYTHONIOENCODING": "utf-8", **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), folder)}
+        environment.update(variables)
         self._child = subprocess.Popen(
             launcher(python, "worker"),
             stdin=subprocess.PIPE,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,7 +18,7 @@ from matrix.fallbacks import with_fallbacks
 from matrix.jobs import Call, Job
 from matrix.selection import Selection
 from probes.api import wire
-from probes.api.backend import Device
+from probes.api.backend import CUSTOM_OPS, Device
 from probes.api.jobs import Reply
 from probes.api.outcome import Cell, Outcome, Status
 from probes.backends import BACKENDS
@@ -44,6 +45,8 @@ class Settings(NamedTuple):
     timeout: float = 60.0
     #: Shows a line on a job that is long for a good reason, such as a download.
     say: Callable[[str], None] = lambda line: None
+    #: The whole paths of the libraries with an ONNX model's custom ops.
+    custom_ops: Sequence[str] = ()
 
 
 #: The usual time-out for a job on a whole model.
@@ -129,12 +132,13 @@ class Session:
 
     def _started_pool(self) -> Pool:
         from matrix.pool import Pool
+        from matrix.process import Process
 
         with self._lock:
-            settings = self.settings
-            self._pool = self._pool or Pool(
-                self.stack.command, self.workspace(), self.jobs, settings.timeout, settings.say
-            )
+            if not self._pool:
+                variables = {CUSTOM_OPS: json.dumps(self.settings.custom_ops)}
+                start = partial(Process, self.stack.command, self.workspace(), self.settings.say, variables)
+                self._pool = Pool(start, self.jobs, self.settings.timeout)
             return self._pool
 
     def submit(self, jobs: Sequence[Job[_T]], label: str = "") -> list[Reply[_T]]:

@@ -49,7 +49,7 @@ def _switch(text: str) -> dict[str, Any]:
 
 
 ARGUMENTS: dict[str, dict[str, Any]] = {
-    "model": _value("MODEL", "an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder"),
+    "model": _value("MODEL", "an ONNX, OpenVINO, .pt2 or TorchScript file, file.py:function, or a hub id or folder"),
     "old": _value("OLD", "the baseline, a JSON report"),
     "new": _value("NEW", "the JSON report to compare with it"),
     "cell": _value("CELL", "a cell's id, such as torch/cpu/float16/conv2d"),
@@ -83,11 +83,12 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--samples": _value("N", "how many of the inputs to take", type=_above_zero(int)),
     "--preprocess": _value("STEPS", "for a model with no processor: as in 'size=224 mean=0.5 std=0.5', or a hub id"),
     "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
+    "--custom-ops": _many("LIBRARY", "an ONNX Runtime library with the model's own ops"),
     "--against": _value("ORIGINAL", "the model that another tool converted or quantized into this one"),
     "--task": _value("TASK", "the model's task, such as feature-extraction"),
     "--component": _value("NAME", "one part of the model, such as encoder or unet"),
     "--logits": _many("NAME", "an output that holds logits"),
-    "--trust": _switch("load pickles (.pt2) and a hub model's own code"),
+    "--trust": _switch("load pickles (.pt2, TorchScript) and a hub model's own code"),
     "--python": _value("EXE", "examine this interpreter; nothing is installed in it"),
     "--no-cache": _switch("neither use nor store remembered results"),
     "--jobs": _value("N", "workers that run at once (default: the cores, up to 8)", type=_above_zero(int)),
@@ -102,7 +103,7 @@ _TAKES = {"run": (".py",), "check": (".onnx", ".xml", ".pt2"), "explain": (".log
 _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _INPUTS = ("--inputs", "--columns", "--samples", "--preprocess", "--shape")
-_MODEL = (*_INPUTS, "--task", "--component", "--logits", "--max-drop", "--metric", "--trust")
+_MODEL = (*_INPUTS, "--task", "--component", "--logits", "--max-drop", "--metric", "--custom-ops", "--trust")
 _GOAL = ("--goal", "--fidelity", "--bits", "--target", "--dry-run")
 _RUN_USAGE = "\n       ".join(f"doctor run [options] {way} [ARGS]" for way in ("SCRIPT", "-m MODULE", "-- COMMAND"))
 _CELLS = (*_TARGET, "--op", "--require", *_RUN)
@@ -127,7 +128,7 @@ COMMANDS = {
     "repair": Command(
         "doctor repair MODEL -o FILE",
         "rewrite an ONNX model so that it loads and is right on the target",
-        ("model", "--output", *_TARGET, *_INPUTS, "--logits", "--trust", *_RUN),
+        ("model", "--output", *_TARGET, *_INPUTS, "--logits", "--custom-ops", "--trust", *_RUN),
     ),
     "optimize": Command(
         "doctor optimize MODEL -o DIR",

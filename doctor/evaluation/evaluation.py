@@ -61,6 +61,8 @@ def usage_code(session: Session, target: Target, file: str) -> str:
     device = info.device(target.device)
     assert device
     code = BACKENDS[target.backend].usage(expression, device, target.dtype, atlas.parse_version(info.version))
+    if session.settings.custom_ops and expression in code:
+        return ""  # those lines would not load them
     return imports + code if expression in code else code
 
 

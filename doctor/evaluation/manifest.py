@@ -100,6 +100,7 @@ def read(folder: str) -> Manifest:
     if damaged := [name for name, kind in expected.items() if not isinstance(fields.get(name), kind)]:
         raise UsageError(f"{refusal}: its {NAME} lacks '{damaged[0]}'.")
     names = [*fields["files"], *(fields["components"] if is_pipeline else [fields["model"]])]
+    names += [] if is_pipeline else fields["settings"].get("custom_ops", ())
     if not all(map(_stays_inside, names)) or not (is_pipeline or fields["runtime"] in BACKENDS):
         raise UsageError(f"{refusal}: its {NAME} names a file outside it, or an unknown runtime.")
     try:

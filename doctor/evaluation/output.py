@@ -19,7 +19,7 @@ from doctor.report import Finding, Path, Severity
 from doctor.wording import count
 from probes import prediction
 from probes.api.backend import path_of
-from probes.api.models import BATCH, ModelFile, Target, TensorSpec
+from probes.api.models import BATCH, ModelFile, RunnerSettings, Target, TensorSpec
 from probes.api.tasks import TEXT, Processing
 from probes.tasks import task_named
 
@@ -53,7 +53,13 @@ def script(runtime: str) -> str:
     )
 
 
-def _stored(processing: Processing) -> dict[str, Any]:
+def _as_stored(settings: RunnerSettings) -> RunnerSettings:
+    """A custom-op library lies beside the model."""
+    own = {"custom_ops": list(map(os.path.basename, settings["custom_ops"]))} if "custom_ops" in settings else {}
+    return {**settings, **own}
+
+
+def _for_predict(processing: Processing) -> dict[str, Any]:
     """The manifest's fields for ``predict``."""
     if not processing.reads:
         why = "it has no tokenizer or processor, and was not optimized on pictures or sound"
@@ -119,13 +125,13 @@ class OutputFolder:
         needed = {
             "runtime": run.config.runtime,
             "model": os.path.basename(path_of(model.spec)),
-            "settings": run.config.settings,
+            "settings": _as_stored(run.config.settings),
             "inputs": inputs,
             "limits": dict(model.limits),
             "refuses": [corner._asdict() for corner in evaluation.refuses],
             "outputs": model.outputs,
             "logits": evaluator.criteria.logits,
-            **_stored(self._evaluator.scorecard.processing),
+            **_for_predict(self._evaluator.scorecard.processing),
         }
         write_manifest(self.path, {**scrubbed(told), **needed})
 
@@ -166,6 +172,8 @@ class OutputFolder:
             for name in os.listdir(processing.folder):
                 copy_one = shutil.copytree if os.path.isdir(os.path.join(processing.folder, name)) else shutil.copyfile
                 copy_one(os.path.join(processing.folder, name), os.path.join(self.path, name))
+        for library in run.config.settings.get("custom_ops", ()):
+            shutil.copy(library, self.path)
         shutil.copymode(os.path.dirname(self.path), self.path)
         files.write_text(os.path.join(self.path, SCRIPT), script(run.config.runtime))
         self.describe(evaluation, evaluation.measured_path())

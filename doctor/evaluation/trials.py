@@ -81,6 +81,7 @@ class Trials:
             disabled,
             float_activations=target.quantization is Quantization.WEIGHTS and not self._dataset.calibration,
             release=atlas.parse_version(info.version),
+            custom_ops=self._session.settings.custom_ops,
         )
         return RunnerConfig(runtime.name, model.spec, runtime.settings(options), model.outputs)
 

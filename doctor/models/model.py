@@ -15,10 +15,11 @@ from matrix.session import Session
 from probes.api.backend import path_of
 from probes.api.behaviour import Behaviour
 from probes.api.errors import BackendError
-from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelFunction, ModelSpec, TensorSpec
+from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelFunction, ModelSpec, ScriptedModel, TensorSpec
 from probes.api.tasks import Processing
 from probes.backends import BACKENDS, reference_backend
 from probes.backends.torch import BACKEND as TORCH
+from probes.runtime import loading
 
 if TYPE_CHECKING:
     from doctor.models.graphs.model import OnnxModel
@@ -92,7 +93,7 @@ class Model:
     def has_guessed_axes(self) -> bool:
         """Only an example showed its inputs, so it never promised to take other sizes."""
         spec = self.lineage[-1].spec
-        return isinstance(spec, ModelFunction | LiveModel) or (
+        return isinstance(spec, ModelFunction | ScriptedModel | LiveModel) or (
             isinstance(spec, HubModel) and bool(spec.recorded_arguments)
         )
 
@@ -140,9 +141,18 @@ def open_onnx(path: str) -> Model:
     return Model(path, ModelFile(path, ONNX), graph.inputs, graph.outputs, graph.dtype, graph.size, graph)
 
 
+def ensure_custom_ops(session: Session) -> None:
+    """A library that does not load is the input's fault, and not the model's."""
+    backend = reference_backend(ONNX)
+    if session.settings.custom_ops:
+        with reader(session, "cannot use --custom-ops", ModelFile("", ONNX)) as executor:
+            executor.run(loading.try_custom_ops, backend.name)
+
+
 def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = False) -> Model:
     """An example does not say which axes are dynamic. The batch is tried, and with ``every_axis`` the others too."""
     if isinstance(spec, ModelFile) and spec.format == ONNX:
+        ensure_custom_ops(session)
         return open_onnx(spec.path)
     example = os.path.join(session.workspace(), "example.npz")
     with reader(session, f"cannot load {name}", spec) as executor:

@@ -4,18 +4,31 @@ import os
 import re
 import sys
 import zipfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from doctor import files
 from doctor.file_types import what_it_is
+from doctor.models import checkpoints
 from matrix.errors import UsageError, suggestion
-from probes.api.models import ONNX, OPENVINO_IR, ExportedProgram, HubModel, ModelFile, ModelFunction, ModelSpec
+from probes.api.models import (
+    ONNX,
+    OPENVINO_IR,
+    ExportedProgram,
+    HubModel,
+    ModelFile,
+    ModelFunction,
+    ModelSpec,
+    ScriptedModel,
+)
 
 HUB_FILES = ("config.json", "model_index.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAMES = (".onnx", ".xml", ".pt2", ".pt", ".pth", ".py", ".bin", ".safetensors", ".ort", ".npz", ".json", ".txt")
-_KINDS = "A model is an .onnx, OpenVINO .xml or .pt2 file, file.py:function, or a Hugging Face id or folder."
+_KINDS = (
+    "A model is an .onnx, OpenVINO .xml, .pt2 or TorchScript file, file.py:function, or a Hugging Face id or folder."
+)
 
 
 def function_named(text: str) -> tuple[str, str] | None:
@@ -36,7 +49,7 @@ def is_module(model: object) -> bool:
 
 def place_of(spec: ModelSpec) -> str:
     """The file or folder that it is read from, if there is one."""
-    if isinstance(spec, ModelFile | ExportedProgram):
+    if isinstance(spec, ModelFile | ExportedProgram | ScriptedModel):
         return spec.path
     return spec.place if isinstance(spec, ModelFunction) else spec.name if isinstance(spec, HubModel) else ""
 
@@ -81,8 +94,17 @@ def _ensure_network(path: str, start: bytes) -> None:
         raise UsageError(f"{path} is not an OpenVINO model: {why}.")
 
 
+def _ensure_trusted(path: str, trust: bool) -> None:
+    if not trust:
+        raise UsageError(f"{path} holds pickles, which can run any code. Add --trust if you trust where it came from.")
+
+
 def _file(path: str, trust: bool) -> ModelSpec:
     start, extension = files.read_bytes(path, 1024), os.path.splitext(path)[1].lower()
+    if checkpoints.is_torchscript(path):
+        _ensure_trusted(path, trust)
+        return ScriptedModel(path)
+    checkpoints.refuse_weights(path, start)
     if extension == ".onnx" or (start[:1] == b"\x08" and extension != ".xml"):
         return ModelFile(path, ONNX)
     if extension == ".xml":
@@ -92,10 +114,7 @@ def _file(path: str, trust: bool) -> ModelSpec:
         if not zipfile.is_zipfile(path):
             why = "it is cut off" if start[:2] == b"PK" else what_it_is(start) or "it is no archive"
             raise UsageError(f"{path} is not an exported program: {why}.")
-        if not trust:
-            raise UsageError(
-                f"{path} holds pickles, which can run any code. Add --trust if you trust where it came from."
-            )
+        _ensure_trusted(path, trust)
         return ExportedProgram(path)
     hint = f"Name the function that builds the model: {path}:function" if extension == ".py" else _KINDS
     sign = f": {what_it_is(start)}" if what_it_is(start) else ""
@@ -125,3 +144,9 @@ def resolve(model: str, trust: bool = False, task: str | None = None, component:
     if component:
         raise UsageError(f"--component is for Hugging Face models, and {model} is not one.")
     return spec
+
+
+def with_example(spec: ModelSpec, inputs: str | None, shapes: Sequence[str] = ()) -> ModelSpec:
+    """A TorchScript file learns from the user's inputs what it takes."""
+    is_scripted = isinstance(spec, ScriptedModel)
+    return ScriptedModel(place_of(spec), os.path.expanduser(inputs or ""), tuple(shapes)) if is_scripted else spec

@@ -13,7 +13,7 @@ from doctor.evaluation.evaluation import Candidate, Evaluation, path_for, usage_
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import load_dataset
 from doctor.models.inputs import Inputs
-from doctor.models.model import Model, open_onnx
+from doctor.models.model import Model, ensure_custom_ops, open_onnx
 from doctor.models.readers import Amount
 from doctor.report import Report
 from doctor.strategies.repair import Repair
@@ -97,6 +97,7 @@ def _success(evaluator: Evaluator, evaluation: Evaluation, output: str, weights:
 
 def repair(session: Session, file: str, inputs: Inputs, output: str, filters: Filters, criteria: Criteria) -> Report:
     """``filters`` names one backend and one device."""
+    ensure_custom_ops(session)
     model = open_onnx(file)
     assert model.graph
     target = Target(filters.backends[0], filters.devices[0], _dtype(model, filters.dtypes))

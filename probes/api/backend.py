@@ -64,6 +64,10 @@ class Runner(Protocol):
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]: ...
 
 
+#: The variable in which a worker finds the user's custom-op libraries, as a JSON list.
+CUSTOM_OPS = "OPTDOCTOR_CUSTOM_OPS"
+
+
 class RunnerOptions(NamedTuple):
     """What a backend makes its runner's settings from."""
 
@@ -79,6 +83,8 @@ class RunnerOptions(NamedTuple):
     #: Only weights are to be rounded, also by a runtime that would round activations to match them.
     float_activations: bool = False
     release: tuple[int, ...] = ()
+    #: The files of ONNX Runtime's custom-op libraries.
+    custom_ops: Sequence[str] = ()
 
 
 class Backend(ABC):
@@ -229,6 +235,10 @@ class Library(ABC):
     def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement | None:
         """Ask the runtime what it did with these calls, which the runner has run."""
         return None
+
+    def try_custom_ops(self) -> None:
+        """Load the libraries in ``CUSTOM_OPS``, which every node that is opened by itself gets too."""
+        raise NotImplementedError
 
     def open_node(self, model: bytes, device: str) -> Callable[[dict[str, Any]], list[Any]]:
         """With ``runs_nodes``: load an ONNX model of one node."""

@@ -31,6 +31,16 @@ class ExportedProgram:
 
 
 @dataclass(frozen=True)
+class ScriptedModel:
+    """A TorchScript file. ``inputs`` and ``shapes`` are as the user gave them, and show what it takes."""
+
+    path: str
+    inputs: str = ""
+    shapes: tuple[str, ...] = ()
+    format: Format = MODULE
+
+
+@dataclass(frozen=True)
 class ModelFunction:
     """A function that returns a module and its example. ``place`` is a ``.py`` file or a module's name."""
 
@@ -63,7 +73,7 @@ class LiveModel:
 
 
 #: All that a worker needs to load a model.
-ModelSpec = Union[ModelFile, ExportedProgram, ModelFunction, HubModel, LiveModel]
+ModelSpec = Union[ModelFile, ExportedProgram, ScriptedModel, ModelFunction, HubModel, LiveModel]
 BATCH = "batch"
 
 

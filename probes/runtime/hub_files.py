@@ -41,6 +41,9 @@ def _download(name: str, revision: str, file: str) -> str | None:
     except hub.utils.RevisionNotFoundError as error:
         raise refusal(f"it has no branch, tag or commit '{revision}'") from error
     except hub.utils.LocalEntryNotFoundError as error:
+        # A mirror may answer that a file is not there without the hub's own words for it.
+        if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+            return None
         raise OutOfReach(Status.UNSUPPORTED, "build", f"{_NOT_HERE} is out of reach or refuses it") from error
     except hub.utils.EntryNotFoundError:
         return None
@@ -55,7 +58,8 @@ def _index(name: str, revision: str) -> str:
     for file in sorted(_INDEXES, key=lambda file: not isinstance(cached(name, file, revision=revision or None), str)):
         if path := _download(name, revision, file):
             return path
-    raise refusal("it has no config.json and no model_index.json")
+    what = f"no such model at '{revision}'" if revision else "no such model"
+    raise refusal(f"{_NOT_HERE} has {what}, or it has no config.json and no model_index.json")
 
 
 def commit_of(model: HubModel) -> str:

@@ -92,6 +92,11 @@ def require(backend: str, user: str) -> None:
         ) from error
 
 
+def try_custom_ops(name: str) -> None:
+    """Raises if the backend does not take a library that the user named."""
+    BACKENDS[name].library().try_custom_ops()
+
+
 def _if_cpu_examined(backend: Backend, device: Device) -> Device:
     try:
         return backend.examine(device) if device.name == "cpu" else device

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from doctor.cli.progress import Bars
+from doctor.files import libraries
 from doctor.reports.text import tell
 from matrix.selection import Filters, Selection
 from matrix.session import Session, Settings
@@ -23,8 +24,14 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_session(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Session]:
+    custom_ops = libraries(getattr(options, "custom_ops", ()))
     settings = Settings(
-        options.python, not options.no_cache, options.jobs, options.timeout or timeout, partial(tell, sys.stderr)
+        options.python,
+        not options.no_cache,
+        options.jobs,
+        options.timeout or timeout,
+        partial(tell, sys.stderr),
+        custom_ops,
     )
     with closing(Bars()) as bars, Session(settings, bars if sys.stderr.isatty() else None) as session:
         yield session
@@ -50,6 +57,12 @@ def criteria_of(options: Namespace) -> Criteria:
 
     fidelity, max_drop, metric = (getattr(options, name, None) for name in ("fidelity", "max_drop", "metric"))
     return criteria_for(fidelity, options.logits, options.native, max_drop, metric)
+
+
+def spec_of(name: str, options: Namespace, task: str | None, component: str | None) -> ModelSpec:
+    from doctor.models.spec import resolve, with_example
+
+    return with_example(resolve(name, options.trust, task, component), options.inputs, options.shape)
 
 
 def inputs_of(options: Namespace) -> Inputs:

@@ -3,12 +3,12 @@
 import os
 from argparse import Namespace
 
-from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, warm
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, spec_of, warm
 from doctor.diagnosis import gates
 from doctor.evaluation import manifest, ranking
 from doctor.evaluation.results import ModelResult, report_on
 from doctor.evaluation.scores import opening
-from doctor.models.spec import HUB_FILES, resolve
+from doctor.models.spec import HUB_FILES
 from doctor.report import Path, Report
 from doctor.wording import count, listed, typed
 from matrix.errors import UsageError
@@ -21,7 +21,14 @@ def _repair_command(options: Namespace, spec: ModelSpec | None) -> str:
     if not (isinstance(spec, ModelFile) and spec.format == ONNX):
         return ""
     stem, extension = os.path.splitext(os.path.basename(spec.path))
-    flags = [f"--{name} {typed(value)}" for name in ("inputs", "python") if (value := getattr(options, name))]
+    flags = [
+        f"--{name} {typed(value)}" for name in ("inputs", "preprocess", "python") if (value := getattr(options, name))
+    ]
+    flags += [
+        f"--{name.replace('_', '-')} {typed(value)}"
+        for name in ("columns", "custom_ops")
+        for value in getattr(options, name)
+    ]
     flags += [
         f"--{name} {typed(values[0])}" for name in ("backend", "device") if len(values := getattr(options, name)) == 1
     ]
@@ -57,9 +64,9 @@ def _verdict(name: str, results: dict[str, ModelResult]) -> str:
 
 def run(options: Namespace) -> Report:
     folder = os.path.expanduser(options.model)
-    original = options.against and resolve(options.against, options.trust, options.task, options.component)
+    original = options.against and spec_of(options.against, options, options.task, options.component)
     part = (None, None) if original else (options.task, options.component)  # they then say what the original is
-    spec = None if _is_result(folder) else resolve(options.model, options.trust, *part)
+    spec = None if _is_result(folder) else spec_of(options.model, options, *part)
     if original and spec and not isinstance(spec, ModelFile):
         raise UsageError(f"--against judges an .onnx or .xml file, or a result folder, and {options.model} is none.")
     with open_session(options, MODEL_SECONDS) as session:

@@ -4,8 +4,7 @@ import os
 import sys
 from argparse import Namespace
 
-from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, warm
-from doctor.models.spec import resolve
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, spec_of, warm
 from doctor.report import Report
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
@@ -19,7 +18,7 @@ def run(options: Namespace) -> Report:
     for path in options.report:
         if os.path.realpath(path).startswith(inside) and os.path.basename(path).lower() in _TAKEN:
             raise UsageError(f"cannot write the report {path}: that name belongs to the result.")
-    spec = resolve(options.model, options.trust, options.task, options.component)
+    spec = spec_of(options.model, options, options.task, options.component)
     options.python = None
     with open_session(options, MODEL_SECONDS) as session:
         filters = filters_of(options).checked(session.catalog)

@@ -83,9 +83,11 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
 
 def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:
     stored = manifest.whole_model(folder)
-    has_code = stored.processing and stored.processing.encoding.get("trust") and request.inputs.name
-    if has_code and not trust:
-        raise UsageError(f"{folder} may hold a processor's own code. Add --trust if you trust its source.")
+    has_own_processor = stored.processing and stored.processing.encoding.get("trust") and request.inputs.name
+    if (has_own_processor or stored.config.settings.get("custom_ops")) and not trust:
+        raise UsageError(
+            f"{folder} holds custom ops or a processor, which can run any code. Add --trust if you trust its source."
+        )
     if BACKENDS[stored.config.runtime].loads_pickles and not trust:
         raise UsageError(f"{folder} holds pickles, which can run any code. Add --trust if you trust its source.")
     if not request.filters.admit(*stored.target[:3]):

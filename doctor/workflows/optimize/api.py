@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from doctor.evaluation.criteria import criteria_for
+from doctor.files import libraries
 from doctor.models.dataset import MOST_INPUTS
 from doctor.models.inputs import Inputs
-from doctor.models.spec import is_module, resolve
+from doctor.models.spec import is_module, resolve, with_example
 from doctor.reports.result import Result
 from doctor.reports.text import tell
 from doctor.strategies.goal import Goal
@@ -20,8 +21,9 @@ from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import MODEL_SECONDS, Session, Settings
 from probes.api.errors import BackendError
-from probes.api.models import LiveModel, ModelSpec
+from probes.api.models import LiveModel, ModelSpec, ScriptedModel
 from probes.calibration.reading import is_instance
+from probes.runtime import preprocessing
 
 
 def _is_one_call(inputs: Any) -> bool:
@@ -80,6 +82,14 @@ def _registered(model: Any, items: list[Any], cleanup: ExitStack) -> LiveModel:
         raise UsageError(f"the model is worked on as a copy, and cannot be copied: {error.message}") from error
 
 
+def _first_call(session: Session, items: list[Any]) -> str:
+    """As a file, if it is one of arrays."""
+    if not items:
+        return ""
+    folder = session.workspace()
+    return folder if Inputs(items=items).are_rows else preprocessing.from_calls(items[:1], (), folder)[0]
+
+
 def _several(names: Any) -> Sequence[Any]:
     return [] if names is None else names if isinstance(names, list | tuple) else [names]
 
@@ -104,6 +114,7 @@ def optimize(
     task: str | None = None,
     component: str | None = None,
     logits: str | Sequence[str] | None = None,
+    custom_ops: Any = None,
     trust: bool = False,
     native: bool = False,
     dry_run: bool = False,
@@ -131,12 +142,15 @@ def optimize(
         [f"{role}={name}" for role, name in (columns or {}).items()],
         sys.stderr if progress else None,
     )
-    with Session(Settings(timeout=timeout, say=partial(tell, stream))) as session, ExitStack() as cleanup:
+    settings = Settings(timeout=timeout, say=partial(tell, stream), custom_ops=libraries(_several(custom_ops)))
+    with Session(settings) as session, ExitStack() as cleanup:
         if is_module(model):
             spec: ModelSpec = _registered(model, items, cleanup)
             items = [] if _is_one_call(inputs) else _tensors_only(items)  # one call is its example
         else:
             spec = resolve(os.fspath(model) if named else _as_file(session, model), trust, task, component)
+            if isinstance(spec, ScriptedModel):
+                spec = with_example(spec, os.fspath(inputs) if by_path else _first_call(session, items))
         request = OptimizeRequest(
             os.fspath(model) if named else type(model).__name__,
             spec,

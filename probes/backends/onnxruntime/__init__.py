@@ -78,6 +78,8 @@ class OnnxRuntime(Backend):
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         settings = {"providers": provider_chain(options.device.description), "threads": options.threads}
+        if options.custom_ops:
+            settings["custom_ops"] = list(options.custom_ops)
         if options.disabled_passes == (EVERY_PASS,):
             return {**settings, "optimize_graph": False}
         return (

@@ -64,8 +64,11 @@ class OnnxRuntimeLibrary(Library):
             profiled(npz.load(call))
         return placement_of(sessions.kernels_run(profiled.session), target.device, target.dtype)
 
+    def try_custom_ops(self) -> None:
+        sessions.with_custom_ops(sessions.options())
+
     def open_node(self, model: bytes, device: str) -> Callable[[dict[str, Any]], list[Any]]:
-        session = sessions.open_session(model, device, sessions.options(tiny=True))
+        session = sessions.open_session(model, device, sessions.with_custom_ops(sessions.options(tiny=True)))
         return stage("run")(lambda feeds: list(session.run(None, feeds)))
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -51,6 +52,8 @@ class Runner:
         options.intra_op_num_threads = settings["threads"]
         if not settings.get("optimize_graph", True):
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        for library in settings.get("custom_ops", ()):
+            options.register_custom_ops_library(os.path.join(os.path.dirname(os.path.abspath(path)), library))
         disabled = settings.get("disabled_optimizers", ())
         session = onnxruntime.InferenceSession(path, options, settings["providers"], disabled_optimizers=set(disabled))
         self.session = session

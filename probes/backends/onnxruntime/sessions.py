@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import onnxruntime as ort
 
+from probes.api.backend import CUSTOM_OPS
 from probes.api.errors import BackendError, stage
 from probes.api.outcome import Status
 from probes.backends.onnxruntime import CPU, device_of, provider_chain
@@ -42,6 +43,13 @@ def options(profile: bool = False, tiny: bool = False) -> Any:
     if profile:
         settings.enable_profiling = True
         settings.profile_file_prefix = os.path.join(scratch.folder(), "profile")
+    return settings
+
+
+def with_custom_ops(settings: Any) -> Any:
+    with stage("load"):
+        for library in json.loads(os.environ.get(CUSTOM_OPS, "[]")):
+            settings.register_custom_ops_library(library)
     return settings
 
 

@@ -7,9 +7,9 @@ from importlib import import_module
 import torch
 
 from probes.api.errors import BackendError, stage
-from probes.api.models import ExportedProgram, HubModel, LiveModel, ModelFunction, ModelSpec
+from probes.api.models import ExportedProgram, HubModel, LiveModel, ModelFunction, ModelSpec, ScriptedModel
 from probes.api.outcome import Status
-from probes.backends.torch import hub_inputs, live, pipelines
+from probes.backends.torch import hub_inputs, live, pipelines, scripted
 from probes.backends.torch.adapter import ModuleAdapter, adapter_of, from_example, training_modules
 from probes.backends.torch.seeding import seed
 from probes.runtime import user_code
@@ -53,6 +53,8 @@ def _load(model: ModelSpec, device: str) -> ModuleAdapter:
             return _from_function(model)
         if isinstance(model, ExportedProgram):
             return _from_program(model, device)
+        if isinstance(model, ScriptedModel):
+            return scripted.load(model)
         assert isinstance(model, HubModel)
         return pipelines.load(model) if model.recorded_arguments else hub_inputs.load(model)
 
