@@ -114,8 +114,8 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
     "custom-op": Entry(
         "{ops} is a custom op, and its library is not loaded",
         "Its code does not come with the model.",
-        "Get its ONNX Runtime library from the model's author, and name it with --custom-ops. In your own code, load it "
-        "with SessionOptions.register_custom_ops_library. OpenVINO needs an extension of its own (Core.add_extension).",
+        "Get its ONNX Runtime library from the model's author, and name it with --custom-ops. In your own code, load "
+        "it with SessionOptions.register_custom_ops_library. OpenVINO needs its own extension (Core.add_extension).",
     ),
     "converter-lacks-op": Entry(
         "The converter for {target} lacks {ops}",

@@ -163,3 +163,35 @@ def snr():
 def normal():
     random = np.random.default_rng(0)
     return lambda *shape, dtype="float32": random.standard_normal(shape).astype(dtype)
+
+
+@pytest.fixture
+def small_pipeline():
+    import diffusers
+    import torch
+    import transformers
+
+    def write(folder):
+        torch.manual_seed(0)
+        blocks = {"down_block_types": ("CrossAttnDownBlock2D",), "up_block_types": ("CrossAttnUpBlock2D",)}
+        sizes = {"block_out_channels": (32,), "layers_per_block": 1, "sample_size": 8}
+        letters = [*"abcdefghijklmnopqrstuvwxyz"]
+        tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+        text = transformers.CLIPTextConfig(
+            vocab_size=len(tokens), hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2
+        )
+        vocabulary = {token: number for number, token in enumerate(tokens)}
+        pipeline = diffusers.StableDiffusionPipeline(
+            diffusers.AutoencoderKL(**sizes),
+            transformers.CLIPTextModel(text).eval(),
+            transformers.CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=12),
+            diffusers.UNet2DConditionModel(cross_attention_dim=16, **sizes, **blocks),
+            diffusers.DDIMScheduler(steps_offset=1, clip_sample=False),
+            None,
+            None,
+            requires_safety_checker=False,
+        )
+        pipeline.save_pretrained(folder)
+        return pipeline
+
+    return write
