@@ -184,7 +184,6 @@ class Criteria:
 
     def _gate_for(self, target_is_exact: bool, trial: Trial) -> Gate:
         if self._goes_by_metric(target_is_exact, trial):
-            # Edge cases have no metric, so they are held to what the samples reach.
             return Gate(min(self.gate.snr_db, trial.fidelity.judged_db if trial.fidelity else PERFECT), 0.0)
         if self.promised_db is not None and trial.placement.replayed:
             return Gate(min(self.promised_db, _REPLAY_CAP_DB) - _REPLAY_DB, 0.0)
@@ -201,6 +200,12 @@ class Criteria:
             return gate.snr_db - _QUANTIZED_EDGE_SLACK_DB
         least = min(gate.snr_db, (gate.snr_db if sample.stress else usual.judged_db) - _CALL_SLACK_DB)
         return least if sample.stress else max(least, self._least_at_other_sizes(usual))
+
+    def _least_beside_metric(self, gate: Gate, sample: Sample) -> float:
+        """An edge case has no metric. It must only show that no size or branch was frozen."""
+        if sample.expected in self.frozen_calls:
+            return gate.snr_db - _CALL_SLACK_DB
+        return -PERFECT if sample.stress and not sample.resized else gate.snr_db - _QUANTIZED_EDGE_SLACK_DB
 
     def _least_at_other_sizes(self, usual: Fidelity) -> float:
         """After softmax the dB differ far more from call to call, so logits are not held to their first."""
@@ -236,6 +241,8 @@ class Criteria:
         gate = self._gate_for(exact, trial)
         for sample, edge in trial.edge_cases:
             least = self._least_on_edge_case(target, exact, gate, trial.fidelity or edge, sample)
+            if self._goes_by_metric(exact, trial):
+                least = self._least_beside_metric(gate, sample)
             which = sample.stress or ("at another size" if sample.resized else "with padding on the left")
             weakest = min(edge.weakest_call, edge.weakest_part) if exact else edge.weakest_call
             if edge.mismatch or weakest.snr_db < least:

@@ -20,7 +20,7 @@ from doctor.models.readers import Amount, CallReader
 from doctor.wording import count
 from matrix.errors import UsageError
 from matrix.session import Session
-from probes.api.models import Target, TensorSpec, axis_sizes
+from probes.api.models import ScriptedModel, Target, TensorSpec, axis_sizes
 from probes.api.tasks import Processing
 from probes.api.trials import Corner, Sample
 from probes.runtime import npz
@@ -257,7 +257,7 @@ def load_dataset(
         )
         samples = [dataset.annotated_sample(call, model) for call in read.calls]
         _refuse_all_nan(samples)
-    elif model.example and not pinned:
+    elif model.example and not pinned and not isinstance(model.spec, ScriptedModel):  # its example is all ones
         dataset = Dataset(
             session.workspace(), Origin.EXAMPLE, "the model's example inputs", processing=reader.processing()
         )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from math import prod
+from math import gcd, prod
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from matrix.errors import UsageError, suggestion
 from probes.api.models import TensorSpec
 from probes.onnx_graph.types import NUMPY
 
+_LARGE_PICTURE = 1_500_000
 MOST_BYTES = 4 << 30
 Shapes = Mapping[str, Sequence[int]]
 #: A model that leaves these open still takes only one size.
@@ -142,8 +143,13 @@ def _other_size(spec: TensorSpec, axis: int, size: int) -> int:
 
 
 def _other_shape(spec: TensorSpec, shape: Sequence[int], held: Collection[int | str]) -> list[int]:
-    dims = spec.dims or ()
-    return [size if dims[axis] in held else _other_size(spec, axis, size) for axis, size in enumerate(shape)]
+    """Doubling a detector's picture would take many times as long as all else, so that is about halved."""
+    dims, others = spec.dims or (), [_other_size(spec, axis, size) for axis, size in enumerate(shape)]
+    if spec.name == "pixel_values" and prod(shape[1:]) > _LARGE_PICTURE:
+        for axis in (axis for axis in (2, 3) if others[axis:] and others[axis] != shape[axis]):
+            step = gcd(shape[axis], 128)
+            others[axis] = -(-shape[axis] // (2 * step)) * step
+    return [size if dims[axis] in held else others[axis] for axis, size in enumerate(shape)]
 
 
 def pinned_dims(specs: Sequence[TensorSpec], pinned: Shapes) -> set[int | str]:

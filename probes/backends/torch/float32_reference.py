@@ -14,12 +14,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from probes.backends.torch.retry import converter, wider
 
 _widened = converter(wider)
-_PLAIN = torch.Tensor.__torch_dispatch__
 
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Of floats that can be read."""
-    if type(tensor).__torch_dispatch__ is not _PLAIN or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
+    dispatches_itself = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if dispatches_itself or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
         return False
     plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested or tensor._is_zerotensor())
     return plain and tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel() > 0

@@ -19,7 +19,6 @@ from probes.api.faults import WHOLE_MODEL, SourceLine
 from probes.backends.torch.retry import tensors_in
 from probes.runtime import user_code
 
-_CALLS_A_MODULE = torch.nn.Module._call_impl.__code__
 #: Under this key a node keeps the place that made it.
 _MADE_AT = "optdoctor"
 
@@ -71,7 +70,8 @@ class ModuleTracker:
         return (weight for module in list(self._paths) for weight in module.parameters(recurse=False))
 
     def _path_in(self, stack: Sequence[tuple[FrameType, int]]) -> str:
-        called = (frame.f_locals["self"] for frame, _ in stack if frame.f_code is _CALLS_A_MODULE)
+        calls_a_module = torch.nn.Module._call_impl.__code__
+        called = (frame.f_locals["self"] for frame, _ in stack if frame.f_code is calls_a_module)
         if self._is_of_one_model:
             return next(filter(None, map(self._paths.get, called)), "")
         innermost = next(called, None)

@@ -56,6 +56,13 @@ def _from_shapes(shapes: Sequence[str], names: Sequence[str]) -> Iterator[dict[s
             yield {name: np.ones(sizes[name], dtype) for name, dtype in zip(names, dtypes)}
 
 
+def _from_trace(module: Any, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """A trace keeps the shapes of its example. A script has none, and nor has an old trace."""
+    types = [value.type() for value in module.graph.inputs()][1:]
+    if all(isinstance(one, torch.TensorType) and one.sizes() is not None for one in types):
+        yield {name: torch.ones(one.sizes(), dtype=one.dtype()) for name, one in zip(names, types)}
+
+
 def _for_items(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     """What texts, pictures or sound would become."""
     if all(name in _TOKEN_INPUTS for name in names):
@@ -67,8 +74,7 @@ def _for_items(names: Sequence[str]) -> Iterator[dict[str, Any]]:
 def _examples(model: ScriptedModel, module: Any, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     yield from _from_shapes(model.shapes, names)
     yield from _from_inputs(model.inputs, names) if model.inputs else ()
-    with suppress(AttributeError, KeyError):  # a script has none, and nor has an old trace
-        yield _by_name(module._c._retrieve_traced_inputs()["forward"], names)
+    yield from _from_trace(module, names)
     yield from _for_items(names) if model.inputs else ()
 
 

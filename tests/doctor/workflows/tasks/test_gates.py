@@ -46,7 +46,7 @@ def judged(model, run, npz):
 
 def test_the_metric_stands_in_for_the_db(judged):
     by_db, by_metric = judged(4), judged(4, "--max-drop", "5%")
-    assert (by_db.code, by_metric.code) == (1, 0)
+    assert (by_db.code, by_metric.code) == (1, 0), by_metric["paths"][0]["reason"]
     assert by_metric["chosen"]["metrics"] == by_db["paths"][0]["metrics"]
     accuracy = by_metric["chosen"]["metrics"]["accuracy"]
     assert (accuracy["original"], accuracy["result"]) == (1, 0.98)

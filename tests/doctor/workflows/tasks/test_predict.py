@@ -186,6 +186,8 @@ def test_boxes(optimized, tmp_path):
     model = transformers.YolosForObjectDetection(
         transformers.YolosConfig(id2label={0: "cat", 1: "dog"}, **options, **SMALL)
     )
+    torch.nn.init.normal_(model.class_labels_classifier.layers[-1].weight, std=0.05)
+    model.class_labels_classifier.layers[-1].bias.data = torch.tensor([0.0, 0.0, -3.0])
     processor = transformers.DetrImageProcessor(size={"height": 32, "width": 32})
     for part in (model, processor):
         part.save_pretrained(tmp_path / "model")
