@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, List, NamedTuple
 
@@ -27,7 +28,7 @@ _RELEVANCES = {"relevant": 1.0, "positive": 1.0, "irrelevant": 0.0, "not relevan
 
 
 def _plain(name: Any) -> str:
-    return " ".join(str(name).replace("_", " ").casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", str(name)).replace("_", " ").casefold().split()).rstrip(".")
 
 
 def number_in(label: Any) -> float | None:

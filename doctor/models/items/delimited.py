@@ -14,6 +14,8 @@ from matrix.errors import UsageError
 from probes.tasks.labels import number_in
 
 _SEPARATORS = (",", "\t", ";", "|")
+#: A table that was copied from a page may end in the fence of a code block.
+_BLANK = " \t\n\xa0`\x1a"
 _MOST_TITLE_ROWS = 20
 _LONGEST_CELL = 1 << 24
 _LONGEST_NAME = 60
@@ -50,7 +52,7 @@ def _rows(path: str, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
         line = 1
         try:
             for row in reader:
-                if any(row) and not "".join(row).isspace():
+                if "".join(row).strip(_BLANK):
                     yield line, row
                 line = reader.line_num + 1
         except csv.Error as error:

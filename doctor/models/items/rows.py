@@ -30,14 +30,17 @@ def open_table(path: str, wanted: Wanted) -> Table | None:
     with files.open_text(path) as file:
         text = file.read(1024).lstrip()
     if "\0" in text or name.endswith(".parquet"):
-        raise UsageError(f"{path} is neither an .npz file, nor a table, nor text.")
+        why = "it has NUL bytes" if "\0" in text else "it does not begin as Parquet does"
+        raise UsageError(f"{path} is neither an .npz file, nor a table, nor text: {why}.")
     if not text:
         raise UsageError(f"{path} gives no inputs: it is empty.")
     opens_json = "".join(text.split()).startswith(('{"', '[{"', '["', '[["'))
     if (name.endswith(_JSON) and text[0] in '{["') or opens_json:
         return records.read_json(path)
+    if name.endswith(_JSON):
+        raise UsageError(f"cannot read {path}: it is not JSON, as it begins with {text.splitlines()[0][:40]!r}.")
     named = [name for name in wanted.named.values() if name]
-    return read_delimited(path, named, name.endswith((*_DELIMITED, *_JSON)))
+    return read_delimited(path, named, name.endswith(_DELIMITED))
 
 
 def names_files(path: str, endings: tuple[str, ...]) -> bool:
@@ -114,6 +117,9 @@ def from_table(table: Table, wanted: Wanted, source: str, most: int, most_labell
                 empty += 1
 
     found = draw(items(), most_labelled if has_label else most)
+    if not found.drawn:
+        blank = " or ".join(names[role] for role in names if role != "label")
+        raise UsageError(f"{source} gives no inputs: in every row, {blank} is empty.")
     return found._replace(
         drawn=found.drawn if wanted.role == "text" else [_located(item, source) for item in found.drawn],
         label_names=table.class_names.get(names.get("label", ""), ()),
