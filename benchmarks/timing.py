@@ -17,7 +17,7 @@ import psutil
 import doctor
 import matrix
 import probes
-from probes.runtime.loading import switch_off_telemetry
+from probes.runtime.loading import send_nothing
 
 DOCTOR = [sys.executable, "-m", "doctor"]
 
@@ -27,7 +27,7 @@ for package in (doctor, matrix, probes):
 
 _cache = tempfile.TemporaryDirectory()
 os.environ["DOCTOR_CACHE_DIR"] = _cache.name
-switch_off_telemetry()  # for the yardsticks too, or they would wait for the network
+send_nothing()  # for the yardsticks too, or they would wait for the network
 
 
 def python(code: str) -> list[str]:

@@ -12,9 +12,10 @@ _SIGNS = (
     (b"<", "it is XML"),
 )
 _SAVE_AS_TABLE = "Save it as CSV, JSON Lines or Parquet"
+_WORKBOOK = f"it is an Excel workbook, or another Office file. {_SAVE_AS_TABLE}"
 _NO_TABLES = (
     ((b"\x1f\x8b", b"BZh91AY", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "it is compressed. Unpack it first"),
-    ((b"\xd0\xcf\x11\xe0",), f"it is an Excel workbook, or another Office file. {_SAVE_AS_TABLE}"),
+    ((b"\xd0\xcf\x11\xe0",), _WORKBOOK),
     ((b"ARROW1", b"\xff\xff\xff\xff"), f"it is an Arrow file. {_SAVE_AS_TABLE}"),
     ((b"SQLite format",), f"it is an SQLite database. {_SAVE_AS_TABLE}"),
     ((b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), f"it is a pickle. {_SAVE_AS_TABLE}"),
@@ -44,11 +45,7 @@ def not_a_table(start: bytes) -> str:
         is_workbook = any(
             sign in start for sign in (b"[Content_Types]", b"xl/", b"docProps/", b"spreadsheet", b"_rels/")
         )
-        return (
-            f"it is an Excel workbook, or another Office file. {_SAVE_AS_TABLE}"
-            if is_workbook
-            else "it is a zip archive. Unpack it first"
-        )
+        return _WORKBOOK if is_workbook else "it is a zip archive. Unpack it first"
     if start.startswith(b"RIFF") and start[8:12] in (b"WAVE", b"WEBP"):
         return "it is a recording" if start[8:12] == b"WAVE" else "it is a picture"
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, TextIO
+from typing import TextIO
 
 from matrix.errors import UsageError
 
@@ -56,17 +56,8 @@ def open_text(path: str) -> Iterator[TextIO]:
         ) from None
 
 
-class Utf8Stream(NamedTuple):
-    """A text file, for a reader that takes bytes."""
-
-    file: TextIO
-
-    def read(self, size: int) -> bytes:
-        return self.file.read(size // 4).encode()
-
-
-def libraries(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
-    """Their whole paths, since a bare name would be looked up among the system's."""
+def whole_paths(paths: Iterable[str | os.PathLike[str]]) -> list[str]:
+    """Of files that must be there."""
     found = [os.path.abspath(os.path.expanduser(path)) for path in paths]
     for path in found:
         read_bytes(path, 1)

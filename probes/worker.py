@@ -58,7 +58,7 @@ def main() -> None:
     _die_with_parent()
     faulthandler.enable(all_threads=False)
     warnings.simplefilter("ignore")
-    loading.switch_off_telemetry()
+    loading.send_nothing()
     _import_numpy()
     os.environ["TQDM_DISABLE"] = "1"  # nobody sees the bars, and coremltools draws three for every cell
     batches: queue.SimpleQueue[bytes] = queue.SimpleQueue()

@@ -21,19 +21,24 @@ def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
     return convert
 
 
-def _criterion(reader: str) -> Callable[[str], str]:
-    """It is checked by that function of ``criteria``, which is slow to import."""
+def _checked(text: str, read: Callable[[str], object]) -> str:
+    try:
+        read(text)
+    except UsageError as error:
+        raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
+    return text
 
-    def check(text: str) -> str:
-        from doctor.evaluation import criteria
 
-        try:
-            getattr(criteria, reader)(text)
-        except UsageError as error:
-            raise argparse.ArgumentTypeError(str(error).rstrip(".")) from None
-        return text
+def _fidelity(text: str) -> str:
+    from doctor.evaluation.criteria import gate_of
 
-    return check
+    return _checked(text, gate_of)
+
+
+def _drop(text: str) -> str:
+    from doctor.evaluation.criteria import drop_of
+
+    return _checked(text, drop_of)
 
 
 def _value(metavar: str, text: str, **options: Any) -> dict[str, Any]:
@@ -60,12 +65,8 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--no-run": _switch("run none of the cells that the log names"),
     "--output": _value("PATH", "where the result goes", required=True),
     "--goal": _value("GOAL", "speed (default) or size", choices=("speed", "size"), default="speed"),
-    "--fidelity": _value(
-        "LEVEL", "strict (30 dB), default (20), loose (15), or a number of dB", type=_criterion("gate_of")
-    ),
-    "--max-drop": _value(
-        "X", "gate on the task's metric, of which 0.01 or 1%% may be lost", type=_criterion("drop_of")
-    ),
+    "--fidelity": _value("LEVEL", "strict (30 dB), default (20), loose (15), or a number of dB", type=_fidelity),
+    "--max-drop": _value("X", "gate on the task's metric, of which 0.01 or 1%% may be lost", type=_drop),
     "--metric": _value("FILE.py:FUNCTION", "your own score, from the predictions and the labels"),
     "--bits": _value("N", "Core ML: the average bits for a weight", type=_above_zero(float)),
     "--target": _value("OS", "Core ML: the oldest system to run on, such as iOS17 or macOS14"),

@@ -92,6 +92,7 @@ def evaluator_against(session: Session, model: Model, original: Model, inputs: I
         raise UsageError(f"cannot compare with {original.name}: {why}")
     outputs = _paired(model.outputs, original.outputs or list(npz.load(dataset.samples[0].expected)))
     model = replace(model, outputs=tuple(partner or name for name, partner in outputs.items()))
+    criteria = replace(criteria, may_be_lossy=True)
     evaluator = Evaluator(session, model, _translated(reference.dataset, taken), criteria, reference)
     if dropped := [f"'{spec.name}'" for spec in original.inputs if spec.name not in taken and not spec.optional]:
         evaluator.caveats.append(Fault("dropped-input", f"{model.name} does not take {', '.join(dropped)}."))

@@ -39,7 +39,7 @@ _REPLAY_DB, _REPLAY_CAP_DB = 1.0, 60.0
 NOISE_DB = 10.0
 #: A drop of exactly the limit passes, whatever floats make of it.
 _ROUNDING = 1e-9
-_STRIKES, _MOST_INPUTS_FOR_DROP = 4, 2000
+_EXPECTED_FAULTS, _MOST_INPUTS_FOR_DROP = 4, 2000
 
 
 class Miss(NamedTuple):
@@ -120,7 +120,7 @@ def drop_of(max_drop: str | float) -> float:
 
 def inputs_for_drop(max_drop: float) -> int:
     """So many that a fault of that rate strikes a few of them."""
-    return math.ceil(_STRIKES / max_drop)
+    return math.ceil(_EXPECTED_FAULTS / max_drop)
 
 
 def is_exact(original: Model, target: Target) -> bool:
@@ -149,6 +149,8 @@ class Criteria:
     metric: tuple[str, str] | None = None
     #: The metric stands in for the gate, on a path that gives up precision.
     drop_replaces_gate: bool = False
+    #: Another tool made the model, and may have given up precision whatever its dtype is, as by pruning.
+    may_be_lossy: bool = False
 
     @property
     def is_scored(self) -> bool:
@@ -160,7 +162,7 @@ class Criteria:
         """How many inputs a command takes at least, if the user has them."""
         if self.max_drop is None:
             return MOST_INPUTS if self.metric else 0
-        return max(inputs_for_drop(max(self.max_drop, _STRIKES / _MOST_INPUTS_FOR_DROP)), MOST_INPUTS)
+        return max(inputs_for_drop(max(self.max_drop, _EXPECTED_FAULTS / _MOST_INPUTS_FOR_DROP)), MOST_INPUTS)
 
     @property
     def early_stop_db(self) -> float:
@@ -178,6 +180,10 @@ class Criteria:
             return ""
         how = "over" if score.drop > self.max_drop + _ROUNDING else f"within its error (±{score.drop_error:.3f}) of"
         return f"{title_of_metric(score.name)} is worse by {score.drop:.3f}, {how} {self.max_drop:g}"
+
+    def is_exact(self, original: Model, target: Target) -> bool:
+        """Whether the path is held to giving up nothing."""
+        return is_exact(original, target) and not (self.may_be_lossy and self.drop_replaces_gate)
 
     def _goes_by_metric(self, target_is_exact: bool, trial: Trial) -> bool:
         return self.drop_replaces_gate and not target_is_exact and trial.scores is not None
@@ -225,7 +231,7 @@ class Criteria:
         """None if the results are the original's, or if there was nothing to compare with."""
         if (found := trial.fidelity) is None:
             return None
-        exact = is_exact(original, target)
+        exact = self.is_exact(original, target)
         gate = self._gate_for(exact, trial)
         broken = found.describe() if found.mismatch else ""
         in_db = broken if self._goes_by_metric(exact, trial) else self._miss_on_samples(exact, gate, found)
@@ -237,7 +243,7 @@ class Criteria:
         return [miss.sample.corner for miss in self._edge_misses(original, target, trial) if miss.sample.corner]
 
     def _edge_misses(self, original: Model, target: Target, trial: Trial) -> Iterator[Miss]:
-        exact = is_exact(original, target)
+        exact = self.is_exact(original, target)
         gate = self._gate_for(exact, trial)
         for sample, edge in trial.edge_cases:
             least = self._least_on_edge_case(target, exact, gate, trial.fidelity or edge, sample)
@@ -252,8 +258,11 @@ class Criteria:
 
     def unproven(self, original: Model, target: Target, trial: Trial) -> str:
         """Why a trial with no miss is still no pass, or nothing."""
-        if (found := trial.fidelity) is None or (self.drop_replaces_gate and trial.scores):
+        exact = self.is_exact(original, target)
+        if (found := trial.fidelity) is None or self._goes_by_metric(exact, trial):
             return ""
+        if self.max_drop is not None and trial.scores is None and not exact:
+            return "its metric is measured only once it is built, as by `doctor optimize`"
         edges = [edge for _, edge in trial.edge_cases]
         empty = [name for name in found.empty if all(name in edge.empty for edge in edges)]
         has_values = any(one.calls for one in (found, *edges))

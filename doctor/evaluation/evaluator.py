@@ -140,7 +140,7 @@ class Evaluator:
         config = self.trials.config(model, target, candidate.for_usual_size, candidate.disabled_passes)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
             return self._simulate_float16(evaluation, config, criteria)
-        request = self.scorecard.scored(self.trials.request(config, model, target, criteria))
+        request = self.scorecard.scored(self.trials.request(config, model, target, criteria), self.model)
         if criteria.max_drop is not None:  # a few samples could not show so small a drop
             time_to_beat = math.inf
         evaluation.run = run = self.trials.run_once(request, model, time_to_beat)
@@ -153,7 +153,7 @@ class Evaluator:
 
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
         """A model that is written already, in a fresh process."""
-        request = self.scorecard.scored(self.trials.request(config, model, candidate.target, criteria))
+        request = self.scorecard.scored(self.trials.request(config, model, candidate.target, criteria), self.model)
         run = self.trials.submit(request, Isolation.FRESH_WORKER)
         evaluation = self._judged(Evaluation(candidate, model=model, run=run), criteria)
         if evaluation.is_right and run.trial.nan_outputs:

@@ -33,8 +33,9 @@ class StoredModel(NamedTuple):
     limits: dict[str, int]
     #: None for a folder that takes no items.
     processing: Processing | None
-    #: How much of its task's own metric it was allowed to lose.
+    #: How much of the metric it was allowed to lose, and that metric if it was the user's own.
     max_drop: float | None
+    metric: str | None
 
 
 class Manifest(NamedTuple):
@@ -83,7 +84,8 @@ def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
         fields.get("measurements", {}).get("samples_snr_db"),
         dict(fields.get("limits", {})),
         _processing(folder, fields) if "processing" in fields else None,
-        None if fields.get("goal", {}).get("metric") else fields.get("goal", {}).get("max_drop"),
+        fields.get("goal", {}).get("max_drop"),
+        fields.get("goal", {}).get("metric"),
     )
 
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.reference import Reference
 from doctor.models.calls import on_class_order
-from doctor.models.model import reader
+from doctor.models.model import Model, reader
 from doctor.wording import gist, title_of_metric
 from matrix.errors import UsageError
 from probes.api.tasks import Annotation, Processing, Score, Scoring
@@ -36,7 +36,8 @@ class Scorecard:
         outputs, classes = npz.load(self.reference.dataset.samples[0].expected), given.decoding.get("labels", ())
         if any(True for _ in finished_boxes(outputs)):
             return DETECTION
-        shape = main_output(outputs, "logits").shape if outputs else ()
+        has_floats = any(values.dtype.kind == "f" for values in outputs.values())
+        shape = main_output(outputs, "logits").shape if has_floats else ()
         width = shape[1] if len(shape) > 1 and set(shape[2:]) <= {1} else 0
         targets = [one.target for one in self._annotations if one.target is not None]
         fits = width == len(classes) if classes else targets and max(targets) < width
@@ -100,10 +101,11 @@ class Scorecard:
         why = processing.problem or "nothing says what its outputs mean"
         return f"{flag} needs a metric, and {self.reference.model.name} has none: {why}. Give --task or --metric."
 
-    def scored(self, request: TrialRequest) -> TrialRequest:
+    def scored(self, request: TrialRequest, model: Model) -> TrialRequest:
         if not self.original:
             return request
-        varies = self.criteria.drop_replaces_gate and self.processing.task == DETECTION
+        goes_by_metric = self.criteria.drop_replaces_gate and not self.criteria.is_exact(model, request.target)
+        varies = goes_by_metric and self.processing.task == DETECTION
         return request._replace(scoring=self.scoring, lengths_may_differ=varies)
 
     def in_order(self, scores: Sequence[Score]) -> list[Score]:

@@ -1,5 +1,7 @@
 """Lines of Python that use a result, and run as they stand."""
 
+import os
+
 import numpy as np
 
 from doctor.models.dataset import Dataset
@@ -26,7 +28,7 @@ def _item(dataset: Dataset, processing: Processing) -> tuple[str, str]:
     """The import that it needs, and an item. None of the user's texts goes into a report."""
     if processing.reads == TEXT:
         return "", '("a query", "a passage")' if dataset.unit == "pair" or processing.task == RANKING else '"a text"'
-    if dataset.unit == processing.reads and not dataset.samples[0].name.startswith("item "):
+    if dataset.unit == processing.reads and os.path.isfile(dataset.samples[0].name):
         return literal(dataset.samples[0].name)
     silence = f'np.zeros({processing.encoding.get("rate")}, "float32")'
     return _NUMPY, 'np.zeros((480, 640, 3), "uint8")' if processing.reads == PICTURE else silence

@@ -13,12 +13,16 @@ from matrix.errors import UsageError
 from probes.api.models import TensorSpec
 from probes.api.tasks import Annotation
 from probes.runtime import npz
+from probes.tasks.labels import label_text
 
 _LABELS = ("labels", "label", "y", "target", "targets")
+#: Of a call with no labels, so many rows are scored.
+_MOST_ROWS = 2000
 
 
 def _unreadable(path: str, error: Exception | None) -> UsageError:
-    start, is_pickled = files.read_bytes(path, 64), "bject" in str(error)
+    start = files.read_bytes(path, 64)
+    is_pickled = "object" in str(error).lower()  # numpy raises no kind of its own for that
     other = "" if start.startswith(b"PK") else what_it_is(start)
     why = "it holds Python objects, which are pickles" if is_pickled else "it is damaged, or another kind of file"
     kind = ".npy array" if path.lower().endswith(".npy") else ".npz of arrays"
@@ -32,17 +36,20 @@ def annotated(arrays: dict[str, np.ndarray], name: str, model: Model, label: Any
     given = {input_name: values for input_name, values in arrays.items() if input_name != key}
     lengths = {len(values) for values in given.values() if values.ndim}
     rows = lengths.pop() if len(lengths) == 1 else 1
-    labels = [label] * rows
+    is_one_signal = all(values.ndim < 2 for values in given.values()) and not key
+    if is_one_signal or (rows == 1 and len({values.shape[:1] for values in given.values()}) > 1 and not key):
+        return Call(given, name, [Annotation(label=label, context={"is_whole_call": True})])
+    labels = [label] * (rows if key else min(rows, _MOST_ROWS))
     if key:
         if arrays[key].shape[:1] != (rows,) and arrays[key].size != rows:
             raise UsageError(f"{name} has {rows} rows, and '{key}' has the shape {list(arrays[key].shape)}.")
         each = arrays[key].reshape(rows, -1).tolist()
-        labels = [str(one[0]).removesuffix(".0") if len(one) == 1 else one for one in each]
+        labels = [label_text(one[0]) if len(one) == 1 else one for one in each]
     contexts: list[dict[str, int]] = [{}] * rows
     if (mask := given.get("attention_mask")) is not None and mask.ndim == 2 and mask.shape[0] == rows and mask.size:
         contexts = [{"first": int((row != 0).argmax()), "length": max(int((row != 0).sum()), 1)} for row in mask]
     return Call(
-        given, name, [Annotation(label=one, context=context) for one, context in zip(labels, contexts, strict=True)]
+        given, name, [Annotation(label=one, context=context) for one, context in zip(labels, contexts, strict=False)]
     )
 
 

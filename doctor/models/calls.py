@@ -68,6 +68,10 @@ def with_targets(read: Calls) -> Calls:
         processing = processing._replace(decoding={**head, "labels": in_order})
         if task is not UNKNOWN:
             notes.append(on_class_order(in_order))
+    if task.targets is labels.entities and labels.has_numbered_tags(given):
+        notes.append(
+            f"The tags are numbers, so they are taken in the model's order: {some(head.get('labels', ()), 9)}."
+        )
     if task is not UNKNOWN:
         notes += _on_unread_labels([one for call in calls for one in call.annotations], head.get("labels", ()))
     return read._replace(calls=calls, processing=processing, notes=notes)

@@ -65,7 +65,7 @@ def _as_files(items: Sequence[Item], folder: str) -> Iterator[Item]:
 
 def _on_what_was_read(items: Items, unit: str, taken: int) -> str:
     has_labels = any(item.label is not None for item in items.drawn)
-    told = [f"Read {count(items.total, unit)}{' with labels' if has_labels else ''}", items.origin]
+    told = [f"Read {count(items.total, unit)}{' with labels' if has_labels else ''}", items.found_in]
     told += [f"and took {taken:,} of them"] if taken < items.total else []
     return ", ".join(filter(None, told)) + "." + (f" Left out {items.left_out}." if items.left_out else "")
 
@@ -80,10 +80,8 @@ def encoded(
     if kind == RECORDING:
         is_waveform = len(spec.dims or ()) == 2
         encoding["most_samples"] = (is_waveform and fixed[1]) or _LONGEST_RECORDING * encoding["rate"]
-    drawn, pairs = (
-        items.drawn if kind == TEXT else list(_as_files(items.drawn, folder)),
-        task_named(processing.task).pairs,
-    )
+    drawn = items.drawn if kind == TEXT else list(_as_files(items.drawn, folder))
+    pairs = task_named(processing.task).pairs
     batches = list(_batches(list(_groups(drawn, pairs)), fixed[0] or (batch if kind == TEXT else 1)))
     request = preprocessing.EncodingRequest(
         processing._replace(encoding=encoding), model.inputs, folder, _MOST_BYTES if is_capped else None

@@ -66,8 +66,10 @@ class Inputs(NamedTuple):
         else:
             are_bare = not any(isinstance(item, Mapping | tuple | list) for item in self.items)
             given = [{wanted.role: item} for item in self.items] if are_bare else self.items
-            found = rows.from_table(records.table_of(lambda: given), wanted, self.name, most, most_labelled)
-            found = found if isinstance(given[0], Mapping) and not are_bare else found._replace(origin="")
+            found = rows.from_table(
+                records.table_of(lambda: given, are_surely_pairs=True), wanted, self.name, most, most_labelled
+            )
+            found = found if isinstance(given[0], Mapping) and not are_bare else found._replace(found_in="")
         if not found.drawn:
             raise UsageError(f"{self.name} gives no inputs.")
         return found

@@ -64,7 +64,7 @@ class CallReader:
         except UsageError as error:
             if has_items or preprocess or (task and not self._model.task):
                 raise
-            return Processing(problem=str(error).partition(": ")[2].rstrip("."))
+            return Processing(problem=str(error).rstrip("."))
 
     def _wanted(self, processing: Processing) -> Wanted:
         return self._inputs.wanted(
@@ -109,7 +109,7 @@ class CallReader:
         calls = [
             one for path, label in sorted(items.drawn) for one in arrays.from_file(str(path), self._model, each, label)
         ]
-        notes = [f"Read {count(items.total, 'file')} with labels, {items.origin}."] if items.origin else []
+        notes = [f"Read {count(items.total, 'file')} with labels, {items.found_in}."] if items.found_in else []
         found = self._of_arrays(calls, notes)
         return found._replace(every_label=items.every_label or found.every_label)
 

@@ -13,6 +13,7 @@ from doctor.file_types import what_it_is
 from doctor.models import checkpoints
 from matrix.errors import UsageError, suggestion
 from probes.api.models import (
+    HUB_FILES,
     ONNX,
     OPENVINO_IR,
     ExportedProgram,
@@ -23,7 +24,6 @@ from probes.api.models import (
     ScriptedModel,
 )
 
-HUB_FILES = ("config.json", "model_index.json")
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _FILE_NAMES = (".onnx", ".xml", ".pt2", ".pt", ".pth", ".py", ".bin", ".safetensors", ".ort", ".npz", ".json", ".txt")
 _KINDS = (
@@ -94,15 +94,15 @@ def _ensure_network(path: str, start: bytes) -> None:
         raise UsageError(f"{path} is not an OpenVINO model: {why}.")
 
 
-def _ensure_trusted(path: str, trust: bool) -> None:
+def ensure_trusted(path: str, trust: bool, what: str = "pickles") -> None:
     if not trust:
-        raise UsageError(f"{path} holds pickles, which can run any code. Add --trust if you trust where it came from.")
+        raise UsageError(f"{path} holds {what}, which can run any code. Add --trust if you trust where it came from.")
 
 
 def _file(path: str, trust: bool) -> ModelSpec:
     start, extension = files.read_bytes(path, 1024), os.path.splitext(path)[1].lower()
     if checkpoints.is_torchscript(path):
-        _ensure_trusted(path, trust)
+        ensure_trusted(path, trust)
         return ScriptedModel(path)
     checkpoints.refuse_weights(path, start)
     if extension == ".onnx" or (start[:1] == b"\x08" and extension != ".xml"):
@@ -114,7 +114,7 @@ def _file(path: str, trust: bool) -> ModelSpec:
         if not zipfile.is_zipfile(path):
             why = "it is cut off" if start[:2] == b"PK" else what_it_is(start) or "it is no archive"
             raise UsageError(f"{path} is not an exported program: {why}.")
-        _ensure_trusted(path, trust)
+        ensure_trusted(path, trust)
         return ExportedProgram(path)
     hint = f"Name the function that builds the model: {path}:function" if extension == ".py" else _KINDS
     sign = f": {what_it_is(start)}" if what_it_is(start) else ""

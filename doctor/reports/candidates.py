@@ -27,21 +27,23 @@ def _score(figures: dict[str, float]) -> str:
     return " → ".join(f"{figures[key]:.3f}" for key in ("original", "result") if key in figures)
 
 
+def _decibels(snr_db: float | None, has_score: bool) -> str:
+    """Outputs of other lengths have no dB, and may still score well."""
+    if snr_db is None:
+        return ""
+    if snr_db <= -PERFECT:
+        return "-" if has_score else "broken"
+    return "exact" if snr_db >= PERFECT else f"{snr_db:.1f}"
+
+
 def _figures(path: dict[str, Any], metric: str) -> list[str]:
-    speedup, spread, snr_db = path.get("speedup"), path.get("spread"), path["snr_db"]
+    speedup, spread = path.get("speedup"), path.get("spread")
     score = _score(path.get("metrics", {}).get(metric, {}))
-    beyond_db = "-" if score else "broken"
     return [
         *([score] if metric else []),
         f"{speedup:.2f}x" + (f" ±{spread:.0%}" if spread else "") if speedup else "",
         size(path["size_bytes"]) if path.get("size_bytes") else "",
-        ""
-        if snr_db is None
-        else "exact"
-        if snr_db >= PERFECT
-        else beyond_db
-        if snr_db <= -PERFECT
-        else f"{snr_db:.1f}",
+        _decibels(path["snr_db"], bool(score)),
     ]
 
 

@@ -230,12 +230,14 @@ def _sizes_refused(winner: Evaluation) -> list[str]:
 def _within_reach(found: Sequence[Evaluation], winner: Evaluation | None, criteria: Criteria) -> list[str]:
     """A faster path that only the dB keep out may be good enough by the task's own metric."""
     to_beat = (1 + _NOISY) * _timing(winner).speedup if winner else 0
-    close = [one for one in found if one.miss and one.scores and one.scores[0].drop < _SMALL_DROP]
+    on_inputs = [one for one in found if one.miss and one.miss.sample.annotations and one.target.dtype != "float32"]
+    close = [one for one in on_inputs if one.scores and one.scores[0].drop < _SMALL_DROP]
     if criteria.max_drop is not None or not (faster := [one for one in close if _timing(one).speedup > to_beat]):
         return []
     best = max(faster, key=lambda one: _timing(one).speedup)
     figures = f"runs {_timing(best).speedup:.2f}x as fast with {scores.headline(best.scores)}"
-    return [f"{best.path().id} misses the gate in dB, and {figures}. --max-drop gates on that metric instead."]
+    figures += f" on {count(best.scores[0].items, 'item')}"
+    return [f"{best.path().id} misses the gate in dB, and {figures}. With --max-drop it is judged by that instead."]
 
 
 def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> ModelResult:

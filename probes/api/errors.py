@@ -42,6 +42,11 @@ class BackendError(Exception):
         return bool(_DEVICE_LOST.search(self.message))
 
 
+def refusal(why: str) -> BackendError:
+    """Of what the user gave, in our own words."""
+    return BackendError(Status.UNSUPPORTED, "build", why)
+
+
 def message_of(error: BaseException) -> str:
     """The exception as a traceback ends with it; a very long one loses its middle."""
     text = plain(f"{type(error).__name__}: {error}")

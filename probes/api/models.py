@@ -75,6 +75,8 @@ class LiveModel:
 #: All that a worker needs to load a model.
 ModelSpec = Union[ModelFile, ExportedProgram, ScriptedModel, ModelFunction, HubModel, LiveModel]
 BATCH = "batch"
+#: One of these says what a hub model is.
+HUB_FILES = ("config.json", "model_index.json")
 
 
 class TensorSpec(NamedTuple):

@@ -76,6 +76,7 @@ class Decoder:
     def rows(self, outputs: Outputs, contexts: Sequence[Context]) -> list[Any]:
         """For a model whose task is not known: each item's part of the outputs."""
         is_split = all(np.ndim(values) and len(values) >= len(contexts) for values in outputs.values())
+        is_split = is_split and not contexts[0].get("is_whole_call")
         parts = [
             {name: values[row] if is_split else values for name, values in outputs.items()}
             for row in range(len(contexts))

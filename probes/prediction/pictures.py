@@ -16,8 +16,10 @@ def _in_8_bits(values: np.ndarray) -> np.ndarray:
     """Floats run from 0 to 1, or to 255 if they go higher. Pillow would cut 16-bit values off at 255."""
     if values.dtype == np.uint8:
         return values
-    is_16_bit = values.dtype.itemsize == 2 and values.dtype.kind in "iu"
-    top = 65535 if is_16_bit or values.max() > 255 else 1 if values.dtype.kind in "fb" and values.max() <= 1 else 255
+    if values.dtype.kind in "iu":
+        top = 65535 if values.dtype.itemsize == 2 or values.max() > 255 else 255
+    else:  # a filter may overshoot a little
+        top = next((top for top in (1, 255) if values.max() <= 2 * top), 65535)
     return np.clip(np.rint(values * (255 / top)), 0, 255).astype(np.uint8)
 
 
@@ -33,7 +35,7 @@ def open_picture(item: Any) -> Any:
             except pillow.UnidentifiedImageError:
                 raise UnreadableItem(f"{name} is not a picture") from None
             except OSError as error:
-                raise ValueError(f"{name} is damaged: {error}") from None
+                raise UnreadableItem(f"{name} is damaged: {error}") from None
     if isinstance(item, np.ndarray) and (item.ndim == 2 or (item.ndim == 3 and item.shape[2] in (1, 3, 4))):
         return pillow.fromarray(_in_8_bits(item[..., 0] if item.shape[2:] == (1,) else item))
     if not isinstance(item, pillow.Image):

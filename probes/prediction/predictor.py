@@ -30,8 +30,12 @@ class Predictor:
 
     def _listed(self, items: Iterable[Any]) -> Sequence[Any]:
         """A text or a path would otherwise be taken apart."""
-        is_waveform = isinstance(items, np.ndarray) and items.ndim == 1 and items.dtype.kind in "fi"
-        if isinstance(items, (str, bytes, os.PathLike, Mapping)) or is_waveform or not isinstance(items, Iterable):
+        # The ranks of one item, which a stack of them does not have.
+        ranks = {"picture": (2, 3), "recording": (1,)}.get(self._processing["reads"], ())
+        is_one_array = isinstance(items, np.ndarray) and items.dtype.kind in "fiu" and items.ndim in ranks
+        if isinstance(items, np.ndarray) and items.ndim == 3 and items.shape[-1] not in (1, 3, 4):
+            is_one_array = False  # grey pictures
+        if isinstance(items, (str, bytes, os.PathLike, Mapping)) or is_one_array or not isinstance(items, Iterable):
             return [items]
         return list(items)
 

@@ -37,6 +37,8 @@ def open_recording(item: Any, rate: int) -> np.ndarray:
     has_channels = samples.ndim == 2 and min(samples.shape) <= _MOST_CHANNELS
     if samples.dtype.kind not in "fi" or not samples.size or not (samples.ndim == 1 or has_channels):
         raise UnreadableItem(f"{item} holds no sound" if isinstance(item, str) else "the model takes recordings")
+    if samples.dtype == np.int64:
+        raise UnreadableItem("a recording's samples are floats, or integers of 16 or 32 bits, which say what is loud")
     samples = samples.astype(np.float32) / (np.iinfo(samples.dtype).max + 1 if samples.dtype.kind == "i" else 1)
     samples = samples.mean(axis=int(np.argmin(samples.shape))) if has_channels else samples
     return samples if own_rate == rate else needed("soxr", "soxr").resample(samples, own_rate, rate)

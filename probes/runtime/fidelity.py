@@ -98,6 +98,11 @@ def _real_positions(true: np.ndarray, inputs: Mapping[str, np.ndarray], output: 
     return ... if is_blank and (true != true[real].flat[0]).any() else real
 
 
+def _differ_in_length(true: np.ndarray, other: np.ndarray) -> bool:
+    """Along one axis, and no more."""
+    return true.ndim == other.ndim and sum(np.not_equal(true.shape, other.shape)) == 1
+
+
 class _Call(NamedTuple):
     """The sums of squares of one output in one call. For integers they count values instead."""
 
@@ -167,7 +172,7 @@ class _Tally:
         floor = np.broadcast_to(call.noise_floor.get(self._output, 0.0), true.shape)
         if self._output in call.noise_floor and np.isinf(floor).any():  # the original itself gives other shapes
             return
-        if self._length_may_differ and other is not None and other.shape != true.shape:
+        if self._length_may_differ and other is not None and _differ_in_length(true, other):
             return
         if other is None or (other.shape != true.shape and not other.size == true.size == 1):
             problem = "is missing" if other is None else f"has shape {other.shape}, not {true.shape}"

@@ -13,17 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from probes.api import jobs
-from probes.api.errors import BackendError
-from probes.api.models import HubModel
+from probes.api.errors import BackendError, refusal
+from probes.api.models import HUB_FILES, HubModel
 from probes.api.outcome import Status
 
-_INDEXES = ("config.json", "model_index.json")
 _NOT_HERE = "it is no file or folder here, and the Hugging Face hub"
 _POLL_SECONDS = 1.0
-
-
-def refusal(why: str) -> BackendError:
-    return BackendError(Status.UNSUPPORTED, "build", why)
 
 
 class OutOfReach(BackendError):
@@ -55,7 +50,7 @@ def _download(name: str, revision: str, file: str) -> str | None:
 def _index(name: str, revision: str) -> str:
     """The file that says what the model is. The one that is cached is asked for first, as the hub may be away."""
     cached = import_module("huggingface_hub").try_to_load_from_cache
-    for file in sorted(_INDEXES, key=lambda file: not isinstance(cached(name, file, revision=revision or None), str)):
+    for file in sorted(HUB_FILES, key=lambda file: not isinstance(cached(name, file, revision=revision or None), str)):
         if path := _download(name, revision, file):
             return path
     what = f"no such model at '{revision}'" if revision else "no such model"
@@ -75,7 +70,7 @@ def fetch(model: HubModel, file: str) -> str | None:
     if (index.parent / file).is_file():
         return str(index.parent / file)
     cached = import_module("huggingface_hub").try_to_load_from_cache(model.name, file, revision=index.parent.name)
-    return None if cached is not None or file in _INDEXES else _download(model.name, model.revision, file)
+    return None if cached is not None or file in HUB_FILES else _download(model.name, model.revision, file)
 
 
 def read_json(model: HubModel, file: str) -> Any:

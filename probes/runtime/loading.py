@@ -19,8 +19,8 @@ from probes.backends import BACKENDS
 _loaded: set[str] = set()
 
 
-def switch_off_telemetry() -> None:
-    """For a model with no safetensors, transformers would also start a bot on the hub that converts it."""
+def send_nothing() -> None:
+    """No telemetry. And for a model with no safetensors, transformers would start a bot on the hub that converts it."""
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DISABLE_SAFETENSORS_CONVERSION="1")
     for backend in BACKENDS.values():
         os.environ.update(backend.environment)

@@ -143,6 +143,7 @@ class _TrialRunner:
             config, calls = request.config, _loudest([sample.inputs for sample in self._ran if not sample.stress])
             library = BACKENDS[config.runtime].library()
             placement = None if config.script else library.placement(self._runner, config, request.target, calls)
+        scores, why_unscored = scorer.result() if scorer else (None, "")
         return Trial(
             self._failures,
             meter.result() if compared else None,
@@ -153,7 +154,8 @@ class _TrialRunner:
             placement or Placement(),
             min(filter(None, (early, late)), default=None),
             self._noise_floor_db,
-            *(scorer.result() if scorer else ()),
+            scores,
+            why_unscored,
         )
 
 

@@ -35,17 +35,19 @@ def _classification(auto_class: str, *endings: str) -> Task:
     return Task(auto_class, endings, "class_scores", heads.classes, labels.classes, scores)
 
 
-EMBEDDING, RANKING, DETECTION, SPEECH = (
-    *("feature-extraction", "text-ranking", "object-detection", "automatic-speech-recognition"),
-)
+EMBEDDING = "feature-extraction"
+RANKING = "text-ranking"
 CLASSIFICATION = "classification"
+MULTI_LABEL = "multi-label-classification"
+DETECTION = "object-detection"
+SPEECH = "automatic-speech-recognition"
 TASKS = {
     EMBEDDING: Task(
         "AutoModel",
         (),
         "embeddings",
         heads.pooling,
-        labels.as_given,
+        labels.numbers_or_names,
         (metrics.SPEARMAN, metrics.NEIGHBOUR_ACCURACY, metrics.NEIGHBOURS_KEPT, metrics.COSINE),
         pairs="apart",
     ),
@@ -71,6 +73,9 @@ TASKS = {
     "image-classification": _classification("AutoModelForImageClassification", "ForImageClassification"),
     "audio-classification": _classification("AutoModelForAudioClassification", "ForAudioClassification"),
     CLASSIFICATION: _classification(""),
+    MULTI_LABEL: Task(
+        "", (), "class_scores", heads.classes, labels.class_sets, (metrics.SET_ACCURACY, metrics.CHANGED_SETS)
+    ),
     DETECTION: Task(
         "AutoModelForObjectDetection",
         ("ForObjectDetection",),
@@ -118,3 +123,13 @@ def task_of_files(source: heads.Source) -> str:
         return EMBEDDING
     own = (source.config.get("architectures") or [""])[0]
     return "image-classification" if not own and is_timm_classifier(source.config) else task_of_class(own)
+
+
+def narrowed(task: str, source: heads.Source) -> str:
+    """A classifier's head also serves for ranking, for several labels at once, and for regression."""
+    problem = source.config.get("problem_type")
+    if task_named(task).head is not heads.classes:
+        return task
+    if task == "text-classification" and len(source.labels) == 1:
+        return RANKING
+    return MULTI_LABEL if problem == "multi_label_classification" else "" if problem == "regression" else task

@@ -8,9 +8,9 @@ from functools import cached_property
 from importlib import import_module
 from typing import Any
 
-from probes.api.errors import BackendError, message_of
+from probes.api.errors import BackendError, message_of, refusal
 from probes.api.models import HubModel
-from probes.api.tasks import TEXT
+from probes.api.tasks import PICTURE, RECORDING
 from probes.runtime import hub_files, npz
 
 _POOLING_FLAGS = {
@@ -58,7 +58,7 @@ class Source:
         try:
             return hub_files.pretrained(auto, self.model, trust_remote_code=self.model.trust, **options)
         except Exception as error:
-            raise hub_files.refusal(f"the model's {kind[4:]} does not load: {message_of(error)}") from error
+            raise refusal(f"the model's {kind[4:]} does not load: {message_of(error)}") from error
 
     @cached_property
     def full_config(self) -> Any:
@@ -104,7 +104,7 @@ def _pooling_modes(config: dict[str, Any]) -> list[str]:
 
 def pooling(source: Source) -> dict[str, Any]:
     """The modules that sentence-transformers runs after the network."""
-    if source.reads != TEXT:
+    if source.reads in (PICTURE, RECORDING):
         return {"outputs": ["image_embeds", "pooler_output", "last_hidden_state"], "pooling": ["mean"]}
     settings: dict[str, Any] = {"outputs": ["text_embeds", "last_hidden_state"], "pooling": ["mean"], "steps": []}
     modules, weights = source.file("modules.json"), {}
@@ -174,6 +174,8 @@ def tags(source: Source) -> dict[str, Any]:
 
 
 def detection(source: Source) -> dict[str, Any]:
+    if not source.labels:
+        source.notes.append("It names no classes. If it gives logits for its boxes, the last is taken as no object.")
     return {"labels": source.labels, "threshold": _LEAST_BOX_SCORE}
 
 

@@ -31,6 +31,12 @@ def _plain(name: Any) -> str:
     return " ".join(unicodedata.normalize("NFKC", str(name)).replace("_", " ").casefold().split()).rstrip(".")
 
 
+def label_text(label: Any) -> str:
+    """A whole number is the same label however it was written."""
+    text = str(label).strip()
+    return text[:-2] if text.endswith(".0") and text[:-2].lstrip("-").isdigit() else text
+
+
 def number_in(label: Any) -> float | None:
     try:
         number = _TRUTHS[_plain(label)] if _plain(label) in _TRUTHS else float(str(label).replace(",", "."))
@@ -47,7 +53,7 @@ def numbers(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
     return [_RELEVANCES.get(_plain(label), number_in(label)) for label in given.labels]
 
 
-def as_given(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
+def numbers_or_names(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
     return [label if number_in(label) is None else number_in(label) for label in given.labels]
 
 
@@ -83,8 +89,12 @@ def _class_index(given: Labelled, head: Mapping[str, Any]) -> Callable[[Any], in
     are_indices = all(number.is_integer() and number < size for number in found if number is not None)
     are_named = given.names and all(_plain(name) in by_name for name in given.names)
 
+    are_signs = set(found) == {-1, 1} and size in (2, math.inf)
+
     def index(label: Any) -> int | None:
         number = number_in(label)
+        if are_signs and number is not None:
+            return int(number > 0)
         if number is not None and are_named and 0 <= number < len(given.names):
             return by_name[_plain(given.names[int(number)])]
         if _plain(label) in by_name:
@@ -95,13 +105,39 @@ def _class_index(given: Labelled, head: Mapping[str, Any]) -> Callable[[Any], in
 
 
 def classes(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
+    """If the model knows only one of several labels, an accuracy on that one would mislead."""
     index = _class_index(given, head)
-    return [None if label is None or isinstance(label, list) else index(label) for label in given.labels]
+    found = [None if label is None or isinstance(label, list) else index(label) for label in given.labels]
+    known = {target for target in found if target is not None}
+    has_unknown = any(target is None and label is not None for label, target in zip(given.labels, found))
+    return [None] * len(found) if has_unknown and len(known) < 2 else found
+
+
+def class_sets(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
+    """A list of classes, or a 0 or 1 for each class."""
+    index, size = _class_index(given._replace(every_label=()), head), len(head.get("labels", ()))
+
+    def indices(label: Any) -> list[int] | None:
+        parts = label if isinstance(label, list) else [] if label is None else re.split("[,;|]", label)
+        if len(parts) == size and all(number_in(part) in (0, 1) for part in parts):
+            return [position for position, part in enumerate(parts) if number_in(part)]
+        found = [index(part) for part in parts]
+        return None if label is None or None in found else sorted(set(found))  # type: ignore[arg-type]
+
+    return list(map(indices, given.labels))
 
 
 def class_names(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
     names = head.get("labels", ())
     return [names[index] if names and index is not None else None for index in classes(given, head)]
+
+
+def _kind(tag: str) -> str:
+    return re.sub("^[BIES]-", "", tag)
+
+
+def _is_digits(tag: Any) -> bool:
+    return str(tag).isdigit()
 
 
 def _spans_of_tags(text: str, tags: Sequence[str]) -> list[list[Any]] | None:
@@ -111,7 +147,7 @@ def _spans_of_tags(text: str, tags: Sequence[str]) -> list[list[Any]] | None:
     spans: list[list[Any]] = []
     before = "O"
     for word, tag in zip(words, tags):
-        kind = re.sub("^[BIES]-", "", tag)
+        kind = _kind(tag)
         if kind != "O" and (kind != before or tag[:2] in ("B-", "S-")):
             spans.append([word.start(), word.end(), kind])
         elif kind != "O":
@@ -129,11 +165,21 @@ def _spans(text: str, label: Any, names: Sequence[str]) -> list[list[Any]] | Non
         return [[one["start"], one["end"], next((one[key] for key in kinds if key in one), "")] for one in parts]
     if all(isinstance(part, list) and len(part) == 3 for part in parts):
         return parts
-    tags = [names[int(tag)] if str(tag).isdigit() and int(tag) < len(names) else str(tag) for tag in parts]
+    tags = [names[int(tag)] if _is_digits(tag) and int(tag) < len(names) else str(tag) for tag in parts]
     return _spans_of_tags(text, tags)
 
 
 def entities(given: Labelled, head: Mapping[str, Any]) -> list[Any]:
-    """A tag for each word, or spans of characters."""
-    names = given.names or head.get("labels", ())
-    return [_spans(text, label, names) for text, label in zip(given.items, given.labels)]
+    """A tag for each word, or spans of characters. Their kinds must be the model's."""
+    names, kinds = given.names or head.get("labels", ()), {_kind(tag) for tag in head.get("labels", ())}
+    found = [
+        _spans(text, label, names) if isinstance(text, str) else None for text, label in zip(given.items, given.labels)
+    ]
+    return [spans if all(span[2] in kinds for span in spans or ()) else None for spans in found]
+
+
+def has_numbered_tags(given: Labelled) -> bool:
+    """Then only the model's own order can say what they stand for."""
+    return not given.names and any(
+        isinstance(label, list) and all(map(_is_digits, label)) and label for label in given.labels
+    )

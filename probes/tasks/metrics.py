@@ -59,6 +59,18 @@ def _changed_predictions(rows: Rows) -> float | None:
     return _mean([_top_class(row.answer) != _top_class(row.original) for row in rows])
 
 
+def _chosen(scores: np.ndarray) -> list[int]:
+    return np.flatnonzero(scores > 0.5).tolist()
+
+
+def _set_accuracy(rows: Rows) -> float | None:
+    return _mean([_chosen(row.answer) == row.target for row in rows])
+
+
+def _changed_sets(rows: Rows) -> float | None:
+    return _mean([_chosen(row.answer) != _chosen(row.original) for row in rows])
+
+
 def _unit(vectors: Sequence[np.ndarray]) -> np.ndarray:
     stacked = np.stack(vectors).astype(np.float64)
     return stacked / np.maximum(np.linalg.norm(stacked, axis=1, keepdims=True), 1e-30)
@@ -194,7 +206,7 @@ def _overlap(one: Mapping[str, float], other: Mapping[str, float]) -> float:
 def _box_matches(found: Sequence[Mapping[str, Any]], wanted: Sequence[Mapping[str, Any]]) -> int:
     left = list(found)
     for box in sorted(wanted, key=lambda box: -box["score"]):
-        overlaps = [_overlap(box["box"], one["box"]) * (one["label"] == box["label"]) for one in left]
+        overlaps = [_overlap(box["box"], one["box"]) if one["label"] == box["label"] else 0 for one in left]
         if overlaps and max(overlaps) >= _LEAST_OVERLAP:
             del left[int(np.argmax(overlaps))]
     return len(found) - len(left)
@@ -235,6 +247,8 @@ def _changed_words(rows: Rows) -> float | None:
 
 ACCURACY = Metric("accuracy", _accuracy, needs_labels=True)
 CHANGED_PREDICTIONS = Metric("changed_predictions", _changed_predictions, lower_is_better=True)
+SET_ACCURACY = ACCURACY._replace(measure=_set_accuracy)
+CHANGED_SETS = CHANGED_PREDICTIONS._replace(measure=_changed_sets)
 COSINE = Metric("cosine", _cosine)
 NEIGHBOURS_KEPT = Metric("neighbours_kept", _neighbours_kept)
 NEIGHBOUR_ACCURACY = Metric("neighbour_accuracy", _neighbour_accuracy, needs_labels=True)

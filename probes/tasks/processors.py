@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from probes.api.errors import BackendError, stage
+from probes.api.errors import BackendError, refusal, stage
 from probes.api.models import HubModel, TensorSpec
 from probes.api.tasks import PICTURE, RECORDING, TEXT, Processing
 from probes.prediction import pictures, sound
 from probes.prediction.texts import TextEncoder
 from probes.runtime import hub_files
-from probes.tasks import EMBEDDING, RANKING, heads, task_named, task_of_files
+from probes.tasks import EMBEDDING, heads, narrowed, task_named, task_of_files
 from probes.tasks.heads import Source
 
 #: For a model that states no limit, or whose outputs are too large to keep for longer texts.
@@ -39,8 +39,8 @@ def _save(processor: Any, source: Source) -> None:
         file.truncate(file.write(json.dumps(config, indent=1).encode()))
 
 
-def _through(kind: str, source: Source) -> dict[str, Any]:
-    """The settings with which an encoder calls the saved processor itself."""
+def _fall_back_on(kind: str, source: Source) -> dict[str, Any]:
+    """The settings with which an encoder calls the saved processor itself. The report is to say so."""
     source.notes.append("Its processor has steps of its own, so `predict` needs transformers.")
     return {"processor": kind, **({"trust": True} if source.model and source.model.trust else {})}
 
@@ -100,7 +100,7 @@ def _text_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any
     else:
         tokenizer = source.load("AutoTokenizer", subfolder=subfolder)
         if len(tokenizer) <= len(tokenizer.all_special_tokens):  # transformers makes one up where the files are missing
-            raise hub_files.refusal("it has no tokenizer")
+            raise refusal("it has no tokenizer")
         _save(tokenizer, source)
         settings = {
             "most_tokens": _most_tokens(source, int(min(tokenizer.model_max_length, _NO_LIMIT))),
@@ -111,7 +111,7 @@ def _text_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any
         }
         is_saved = os.path.isfile(os.path.join(source.folder, "tokenizer.json"))
         if not (is_saved and _tokenizes_alike(tokenizer, settings, source.folder)):
-            settings.update(_through("AutoTokenizer", source))
+            settings.update(_fall_back_on("AutoTokenizer", source))
     if task == EMBEDDING and source.file("modules.json"):
         own = source.file("sentence_bert_config.json") or {}
         settings["most_tokens"] = _most_tokens(source, own.get("max_seq_length") or settings["most_tokens"])
@@ -167,21 +167,17 @@ def _processes_alike(processor: Any, steps: Mapping[str, Any]) -> bool:
     return True
 
 
-def _picture_processor(source: Source) -> Any:
-    return source.load("AutoImageProcessor")
-
-
 def processed_size(model: HubModel) -> tuple[int, ...] | None:
     """The height and width that the model's processor gives every picture, if it has one that does."""
     with suppress(BackendError, ImportError):
-        processor = _picture_processor(Source(model, PICTURE, ""))
+        processor = Source(model, PICTURE, "").load("AutoImageProcessor")
         sizes = {np.shape(processor(images=picture)["pixel_values"][0])[-2:] for picture in _probe_pictures()}
         return tuple(sizes.pop()) if len(sizes) == 1 else None
     return None
 
 
 def _picture_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any]:
-    processor = _picture_processor(source)
+    processor = source.load("AutoImageProcessor")
     is_timm = hasattr(processor, "data_config")
     if not is_timm:  # its settings are in the model's config
         _save(processor, source)
@@ -192,7 +188,7 @@ def _picture_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, 
                 return steps
     if is_timm and source.model:
         shutil.copyfile(str(hub_files.fetch(source.model, "config.json")), os.path.join(source.folder, "config.json"))
-    return _through("AutoImageProcessor", source)
+    return _fall_back_on("AutoImageProcessor", source)
 
 
 def _sound_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any]:
@@ -203,7 +199,7 @@ def _sound_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, An
     own = np.asarray(extractor(probe, sampling_rate=settings["rate"])[spec.name][0])
     found = sound.standardized(probe) if settings["standardize"] else probe
     is_alike = own.shape == found.shape and np.allclose(own, found, atol=1e-4)
-    return settings if is_alike else {**settings, **_through("AutoFeatureExtractor", source)}
+    return settings if is_alike else {**settings, **_fall_back_on("AutoFeatureExtractor", source)}
 
 
 _SETTINGS = {TEXT: _text_settings, PICTURE: _picture_settings, RECORDING: _sound_settings}
@@ -216,20 +212,22 @@ def _decoder_start(source: Source) -> int:
     return next((token for token in found if isinstance(token, int)), 0)
 
 
-def describe(model: HubModel | None, known: Processing, inputs: Sequence[TensorSpec]) -> Processing:
+def describe(
+    model: HubModel | None, known: Processing, inputs: Sequence[TensorSpec], is_task_named: bool = False
+) -> Processing:
     """Fill in what the model's files say. ``known.encoding`` names the input that items become, or is whole already."""
     source, encoding = Source(model, known.reads, known.folder), dict(known.encoding)
     with stage("build"):
         task = known.task or (task_of_files(source) if model and not model.component else "")
-        if task == "text-classification" and len(source.labels) == 1:
-            task = RANKING
+        task = task if is_task_named else narrowed(task, source)
         if list(encoding) == ["input"]:
             spec = next(spec for spec in inputs if spec.name == encoding["input"])
             encoding.update(_SETTINGS[known.reads](source, spec, task))
         if known.reads and any(spec.name == "decoder_input_ids" for spec in inputs):
             encoding["decoder_start"] = _decoder_start(source)
         try:
-            decoding, problem = task_named(task).head(source), "" if task_named(task).decoder else f"its task is {task}"
+            decoding = task_named(task).head(source)
+            problem = "" if task_named(task).decoder else f"its task is {task}"
         except heads.NoAnswers as error:
             decoding, problem = {}, str(error)
     return Processing(task, known.reads, encoding, decoding, known.folder, [*known.notes, *source.notes], problem)

@@ -120,7 +120,7 @@ class Scorer:
         found: list[Any] = []
         with np.errstate(all="ignore"):
             if self._metric:
-                own = user_metric(*self._metric, any(row.label is not None for row in self._rows))
+                own = user_metric(*self._metric, self._rows)
                 if not (score := _score(own, self._rows, False, False)):
                     raise MetricError("it gives no finite number")
                 found.append(score)

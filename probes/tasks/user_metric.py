@@ -25,9 +25,8 @@ class MetricError(Exception):
     """The user's function gave no score."""
 
 
-def _arguments(rows: Rows) -> dict[str, Any]:
-    """Labels are what the task made of them, such as a class's number, if it could read every one."""
-    are_read = all(row.target is not None for row in rows)
+def _arguments(rows: Rows, are_read: bool) -> dict[str, Any]:
+    """Labels are what the task made of them, such as a class's number, if it could read them."""
     labels = [row.target if are_read else row.label for row in rows]
     are_numbers = all(isinstance(label, (int, float)) for label in labels)
     return {
@@ -64,16 +63,19 @@ def _roles(function: Any, has_labels: bool) -> dict[str, str]:
     return roles
 
 
-def user_metric(place: str, name: str, has_labels: bool) -> Metric:
+def user_metric(place: str, name: str, every_row: Rows) -> Metric:
     """Higher is better, unless the function has ``greater_is_better = False``."""
     function = user_code.function_in(place, name)
-    roles = _roles(function, has_labels)
+    roles = _roles(function, any(row.label is not None for row in every_row))
+    are_read = any(row.target is not None for row in every_row)
 
     def measure(rows: Rows) -> float | None:
-        used = [row for row in rows if row.label is not None or "labels" not in roles.values()]
+        used = [
+            row for row in rows if (row.target if are_read else row.label) is not None or "labels" not in roles.values()
+        ]
         if not used:
             return None
-        arguments = _arguments(used)
+        arguments = _arguments(used, are_read)
         try:
             score = function(**{parameter: arguments[role] for parameter, role in roles.items()})
         except (Exception, SystemExit) as error:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from doctor.cli.progress import Bars
-from doctor.files import libraries
+from doctor.files import whole_paths
 from doctor.reports.text import tell
 from matrix.selection import Filters, Selection
 from matrix.session import Session, Settings
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_session(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Session]:
-    custom_ops = libraries(getattr(options, "custom_ops", ()))
+    custom_ops = whole_paths(getattr(options, "custom_ops", ()))
     settings = Settings(
         options.python,
         not options.no_cache,

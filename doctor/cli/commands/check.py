@@ -8,12 +8,11 @@ from doctor.diagnosis import gates
 from doctor.evaluation import manifest, ranking
 from doctor.evaluation.results import ModelResult, report_on
 from doctor.evaluation.scores import opening
-from doctor.models.spec import HUB_FILES
 from doctor.report import Path, Report
 from doctor.wording import count, listed, typed
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
-from probes.api.models import ONNX, HubModel, ModelFile, ModelSpec
+from probes.api.models import HUB_FILES, ONNX, HubModel, ModelFile, ModelSpec
 from probes.api.outcome import Status
 
 

@@ -19,15 +19,16 @@ _ONLY_IN_PAIR = re.compile("positive|pos|pair")
 _TEXT = re.compile(
     "(text|sentence|content|body|review|prompt|input|message|tweet|comment|utterance|caption|token|word)s?"
 )
-_FILE = re.compile("(image|img|picture|photo|audio|wav|sound|recording|clip)?(file)?(name|path)?s?(?<!^name)(?<=...)")
-_LABEL = re.compile("(label|goldlabel|nertag)s?")
+_MEDIA = "image|img|picture|photo|audio|wav|sound|recording|clip"
+_FILE = re.compile(f"(({_MEDIA})(file)?|file)(name|path)?s?|paths?")
+_LABEL = re.compile("(label|goldlabel|gold|nertag)s?")
 _OTHER_LABEL = re.compile(
     "class(name|id)?|category|target|score|relevance|relevant|sentiment|similarity|rating|intent|y|tags?|entities"
     "|label(name|text|id)|isduplicate|groundtruth"
 )
 _TRANSCRIPT = re.compile("transcript(ion)?s?|text|sentence|reference")
 _USUAL = (_FIRST_OF_PAIR, _SECOND_OF_PAIR, _TEXT, _FILE, _LABEL, _OTHER_LABEL, _TRANSCRIPT)
-_LONGEST_NAME = 40
+LONGEST_NAME = 60
 
 
 class Wanted(NamedTuple):
@@ -61,13 +62,15 @@ def plain_name(name: str) -> str:
 def _spellings(name: str) -> list[str]:
     """The whole name, and then what a name such as ``review_text`` or ``Customer Review`` ends in."""
     words = re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    if words and words[0].startswith(("pred", "model")):  # an earlier answer is no label
+        return [plain_name(name)]
     if len(words) == 2 and words[1] == "text" and words[0] not in ("label", "raw"):
         return [plain_name(name), *words]
     return [plain_name(name), *words[-1:]] if 1 < len(words) <= 3 else [plain_name(name)]
 
 
 def is_usual(name: str) -> bool:
-    return len(name) <= _LONGEST_NAME and any(pattern.fullmatch(plain_name(name)) for pattern in _USUAL)
+    return any(pattern.fullmatch(plain_name(name)) for pattern in _USUAL)
 
 
 class _Chooser:
@@ -121,7 +124,8 @@ class _Chooser:
             return
         if len(candidates) > 1:
             raise self._unclear(role, candidates)
-        self.chosen.update(dict.fromkeys([role], *candidates) if candidates else {})
+        if candidates:
+            self.chosen[role] = candidates[0]
 
     def _unnamed_words(self) -> list[int]:
         """Columns of words under names that say nothing, or that are not those of ids and labels."""

@@ -1,24 +1,22 @@
 """CSV and TSV, with any usual separator, and perhaps a title above the header."""
 
 import csv
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from doctor import files
-from doctor.models.items.columns import is_usual, plain_name
+from doctor.models.items.columns import LONGEST_NAME, is_usual, plain_name
 from doctor.models.items.table import HEAD_ROWS, Table, numbered
 from matrix.errors import UsageError
 from probes.tasks.labels import number_in
 
-_SEPARATORS = (",", "\t", ";", "|")
+_SEPARATORS, _UNQUOTED_SEPARATORS = (",", "\t", ";", "|"), ("\t", "|")
 #: A table that was copied from a page may end in the fence of a code block.
 _BLANK = " \t\n\xa0`\x1a"
 _MOST_TITLE_ROWS = 20
 _LONGEST_CELL = 1 << 24
-_LONGEST_NAME = 60
 
 
 class _Dialect(NamedTuple):
@@ -73,33 +71,48 @@ def _first_rows(path: str, dialect: _Dialect) -> list[list[str]]:
 
 
 def _dialect(path: str, separator: str) -> _Dialect:
-    if separator in "\t|":
-        try:
-            deque(_rows(path, _Dialect(separator)), maxlen=0)
-        except UsageError:
-            return _Dialect(separator, has_quoting=False)
-    return _Dialect(separator)
+    """A stray quote leaves a cell open, or makes one cell of several whole rows."""
+    if separator not in _UNQUOTED_SEPARATORS:
+        return _Dialect(separator)
+    quoted, unquoted = _Dialect(separator), _Dialect(separator, has_quoting=False)
+    try:
+        spans_rows = any(separator in cell and "\n" in cell for _, row in _rows(path, quoted) for cell in row)
+    except UsageError:
+        return unquoted
+    return unquoted if spans_rows and len({len(row) for _, row in _rows(path, unquoted)}) == 1 else quoted
+
+
+def _filled(row: Sequence[str]) -> int:
+    return sum(map(bool, row))
+
+
+def _usual_names(rows: Sequence[list[str]], named: Sequence[str]) -> int:
+    """In the first of these rows. A cell that comes again further down is a label's value, unless the row does."""
+    row, names = rows[0], set(map(plain_name, named))
+    if any(len(cell) > LONGEST_NAME for cell in row):
+        return 0
+    below = [other for other in rows[1:] if other != row]
+    usual = [position for position, cell in enumerate(row) if is_usual(cell) or plain_name(cell) in names]
+    return sum(all(other[position : position + 1] != [row[position]] for other in below) for position in usual)
+
+
+def _is_title(rows: Sequence[list[str]], named: Sequence[str]) -> bool:
+    """The first of these rows is one cell above a wider table, or above the name of a single column."""
+    if len(rows) < 3 or _filled(rows[0]) != 1 or not rows[0][0]:
+        return False
+    wide = list(dropwhile(lambda row: _filled(row) == 1, rows))
+    if len(wide) > 1 and len({len(row) for row in wide}) == 1:
+        return True
+    return len(rows[1]) == 1 and _usual_names(rows[1:], named) == 1
 
 
 def _layout(path: str, dialect: _Dialect, named: Sequence[str]) -> _Layout:
-    rows, names = _first_rows(path, dialect), set(map(plain_name, named))
-
-    def usual_names(number: int) -> int:
-        """A cell that comes again further down is a label's value, unless the whole row does."""
-        row, below = rows[number], [other for other in rows[number + 1 :] if other != rows[number]]
-        found = [position for position, cell in enumerate(row) if is_usual(cell) or plain_name(cell) in names]
-        is_short = all(len(cell) <= _LONGEST_NAME for cell in row)
-        return is_short * sum(all(other[at : at + 1] != [row[at]] for other in below) for at in found)
-
-    def filled(number: int) -> int:
-        return min(sum(map(bool, rows[number])), 2)
-
+    """One usual name may be an item's, so only a row with several is a header whatever stands above it."""
+    rows = _first_rows(path, dialect) or [[]]
     candidates = range(min(len(rows), _MOST_TITLE_ROWS))
-    usual_width = sorted(map(len, rows))[len(rows) // 2] if rows else 0
-    first_full = next((one for one in candidates if len(rows[one]) >= usual_width and filled(one) > 1), 0)
-    header = max(candidates, key=lambda one: (usual_names(one), filled(one), -one), default=0)
-    header = header if rows and usual_names(header) else first_full
-    return _Layout(dialect, rows or [[]], header, usual_names(header) if rows else 0)
+    below_titles = next((number for number in candidates if not _is_title(rows[number:], named)), 0)
+    header = next((number for number in candidates if _usual_names(rows[number:], named) > 1), below_titles)
+    return _Layout(dialect, rows, header, _usual_names(rows[header:], named))
 
 
 def _stands_over_numbers(layout: _Layout) -> bool:
@@ -111,22 +124,35 @@ def _stands_over_numbers(layout: _Layout) -> bool:
     )
 
 
+def _likelihood(layout: _Layout) -> tuple[bool, bool, int, bool]:
+    """With the wrong separator, a title may pass for the name of a single column."""
+    return layout.usual_names > 1, layout.width > 1 and layout.is_regular, layout.usual_names, layout.is_regular
+
+
+def _is_table(layout: _Layout) -> bool:
+    """For a file whose name does not say so. Lines of prose have commas too."""
+    header = layout.rows[layout.header]
+    if layout.usual_names > 1:
+        return layout.header == 0 or layout.is_regular
+    has_rows_of_cells = layout.width > 1 and layout.is_regular and len(layout.rows) > layout.header + 1
+    has_plain_header = layout.usual_names == 1 and layout.header == 0 and not any(" " in name for name in header)
+    return has_rows_of_cells and (has_plain_header or layout.dialect.separator == "\t")
+
+
 def read_delimited(path: str, named: Sequence[str], is_surely_table: bool) -> Table | None:
     """``named`` are the columns that the user named. None for a file of plain lines."""
-    separators = sorted(_SEPARATORS, key=lambda one: one != "\t" or not path.lower().endswith((".tsv", ".tab")))
-    dialects = [_Dialect(one) for one in separators] + [_Dialect(one, has_quoting=False) for one in "\t|"]
+    separators = ["\t", *_SEPARATORS] if path.lower().endswith((".tsv", ".tab")) else _SEPARATORS
+    dialects = [*map(_Dialect, separators), *(_Dialect(one, has_quoting=False) for one in _UNQUOTED_SEPARATORS)]
     layouts = [_layout(path, dialect, named) for dialect in dialects]
-    layout = max(layouts, key=lambda one: (one.usual_names, one.width > 1 and one.is_regular, one.is_regular))
-    has_rows_of_cells = layout.width > 1 and layout.is_regular and len(layout.rows) > layout.header + 1
-    is_tabbed = has_rows_of_cells and layout.dialect.separator == "\t"
-    if not (is_surely_table or named or is_tabbed or layout.usual_names >= (1 if has_rows_of_cells else 2)):
+    layout = max(layouts, key=_likelihood)
+    if not (is_surely_table or named or _is_table(layout)):
         return None
     if (dialect := _dialect(path, layout.dialect.separator)) != layout.dialect:
         layout = _layout(path, dialect, named)
     header, width = layout.rows[layout.header], layout.width
     has_header = bool(layout.usual_names) or _stands_over_numbers(layout)
     is_headless = not has_header and bool(named) and all(name.isdigit() for name in named)
-    skipped = layout.header + (not is_headless)
+    skipped = layout.header if is_headless else layout.header + 1
 
     def rows(positions: Sequence[int]) -> Iterator[Sequence[str]]:
         for line, row in islice(_rows(path, dialect), skipped, None):

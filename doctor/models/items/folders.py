@@ -29,9 +29,14 @@ def files_in(folder: str) -> list[PurePosixPath]:
     return sorted(found)
 
 
-def _class_of(path: PurePosixPath) -> str | None:
-    """The first folder that is no split of a dataset."""
-    return next((name for name in path.parts[:-1] if name.lower() not in _SPLITS), None)
+def _classes(paths: Sequence[PurePosixPath]) -> list[str | None]:
+    """The folders at the first level that has several, other than a dataset's splits. ``train`` may be a class."""
+    for level in range(max(len(path.parts) for path in paths) - 1):
+        found = [path.parts[level] if level < len(path.parts) - 1 else None for path in paths]
+        names = {name.lower() for name in found if name}
+        if len(names) > 1 and not names <= _SPLITS:
+            return found
+    return [None] * len(paths)
 
 
 def _transcripts(folder: str, recordings: Sequence[str], every_file: Sequence[PurePosixPath]) -> list[str | None]:
@@ -60,9 +65,10 @@ def from_folder(
     most_labelled: int,
 ) -> Items:
     """``used`` are those of its files that the model takes."""
-    has_classes = not takes_transcripts and len({_class_of(path) for path in used} - {None}) > 1
+    classes = [None] * len(used) if takes_transcripts else _classes(used)
+    has_classes = any(classes)
     has_transcripts = takes_transcripts and any(path.suffix == ".txt" for path in every_file)
-    items = (Item(str(path), _class_of(path) if has_classes else None) for path in used)
+    items = map(Item, map(str, used), classes)
     found = draw(items, most_labelled if has_classes or has_transcripts else most)
     names, labels = [str(item.value) for item in found.drawn], [item.label for item in found.drawn]
     labels = _transcripts(folder, names, every_file) if has_transcripts else labels
@@ -70,6 +76,6 @@ def from_folder(
     others = [path for path in set(every_file) - set(used) if not (has_transcripts and path.suffix == ".txt")]
     return found._replace(
         drawn=[Item(os.path.join(folder, *name.split("/")), label) for name, label in zip(names, labels, strict=True)],
-        origin="from the text files beside them" if has_transcripts and any(labels) else origin,
+        found_in="from the text files beside them" if has_transcripts and any(labels) else origin,
         left_out=count(len(others), "other file") if others else "",
     )

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, TextIO
 
 from doctor import files
 from doctor.models.items.table import HEAD_ROWS, Table, library, numbered
@@ -30,14 +30,14 @@ def _flat(record: Any) -> Mapping[str, Any]:
     return found
 
 
-def table_of(records: Callable[[], Iterable[Any]]) -> Table:
+def table_of(records: Callable[[], Iterable[Any]], are_surely_pairs: bool = False) -> Table:
     first = list(islice(records(), HEAD_ROWS))
     head = list(map(_flat, first))
     columns = list(dict.fromkeys(name for record in head for name in record))
-    if first and all(isinstance(one, list | tuple) and list(map(type, one)) == [str, str] for one in first):
-        names = ["text1", "text2"]  # a list of pairs
-    else:
-        names = list(map(str, columns))
+    are_two_texts = all(isinstance(one, list | tuple) and list(map(type, one)) == [str, str] for one in first)
+    # A second column of single words may as well hold labels.
+    are_pairs = first and are_two_texts and (are_surely_pairs or any(" " in second for _, second in first))
+    names = ["text1", "text2"] if are_pairs else list(map(str, columns))
 
     def rows(positions: Sequence[int]) -> Iterator[Sequence[Any]]:
         wanted = [columns[position] for position in positions]
@@ -80,6 +80,8 @@ def _in_object(document: dict[str, Any], path: str) -> list[Any]:
         return lists[of_records[0]]
     if lists and len({len(value) for value in lists.values()}) == 1:
         return [dict(zip(lists, row, strict=True)) for row in zip(*lists.values(), strict=True)]
+    if len(lists) > 1:
+        raise UsageError(f"the lists in {path} differ in length, so they are no columns: {some(lists)}.")
     if values and all(isinstance(value, dict) for value in values):
         is_by_column = len(values[0]) > len(values) or all(key.isdigit() for key in values[0])
         is_by_column &= not all(key.isdigit() for key in document)
@@ -87,10 +89,19 @@ def _in_object(document: dict[str, Any], path: str) -> list[Any]:
     return [document]
 
 
+class _Utf8Stream(NamedTuple):
+    """A text file, for a reader that takes bytes."""
+
+    file: TextIO
+
+    def read(self, size: int) -> bytes:
+        return self.file.read(size // 4).encode()
+
+
 def _streamed(path: str) -> Iterator[Any]:
     ijson = library("ijson", f"{path} is over {size(_LARGE)} of JSON, and reading it")
     with files.open_text(path) as file:
-        stream = files.Utf8Stream(file)
+        stream = _Utf8Stream(file)
         try:
             events = ijson.parse(stream, use_float=True)
             starts = (where for where, event, _ in islice(events, 10_000) if event == "start_array")
@@ -118,5 +129,6 @@ def read_json(path: str) -> Table:
         document = json.loads(files.read_text(path))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"cannot read {path}: it is not JSON ({error}).") from None
-    records = _in_object(document, path) if isinstance(document, dict) else document
+    is_one_line = isinstance(document, dict) and not path.lower().endswith(".json")
+    records = _in_object(document, path) if isinstance(document, dict) and not is_one_line else document
     return table_of(lambda: records if isinstance(records, list) else [records])

@@ -1,8 +1,11 @@
 """Items from the rows of a table, or from the lines of a text file."""
 
+import ast
 import math
 import os
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from doctor import files
@@ -15,6 +18,7 @@ from doctor.models.items.sampling import Item, Items, Value, draw
 from doctor.models.items.table import Table
 from doctor.wording import count
 from matrix.errors import UsageError
+from probes.tasks.labels import label_text
 
 _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".psv")
 TABLE_ENDINGS = (*_JSON, *_DELIMITED, ".parquet")
@@ -34,7 +38,7 @@ def open_table(path: str, wanted: Wanted) -> Table | None:
         raise UsageError(f"{path} is neither an .npz file, nor a table, nor text: {why}.")
     if not text:
         raise UsageError(f"{path} gives no inputs: it is empty.")
-    opens_json = "".join(text.split()).startswith(('{"', '[{"', '["', '[["'))
+    opens_json = "".join(text.split()).startswith(('{"', '[{"', '[["')) or re.match(r'\[\s*"[^"]*"\s*,\s*"', text)
     if (name.endswith(_JSON) and text[0] in '{["') or opens_json:
         return records.read_json(path)
     if name.endswith(_JSON):
@@ -61,24 +65,35 @@ def _is_absent(cell: Any) -> bool:
     return cell is None or (isinstance(cell, float) and math.isnan(cell))
 
 
+def _unprinted(cell: Any) -> Any:
+    """pandas writes a list into a CSV file as Python prints it."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(re.sub(r"'\s+'", "', '", cell))  # numpy prints no commas
+    return cell
+
+
 def _text(cell: Any) -> str:
     """Words that are listed one by one become a sentence."""
     if isinstance(cell, str):
-        return cell.strip()
+        words = _unprinted(cell) if cell.startswith(("['", '["')) else cell
+        if isinstance(words, str):
+            return cell.strip()
+        cell = words
     if isinstance(cell, list | tuple) and all(isinstance(word, str) for word in cell):
-        return " ".join(cell)
+        if len(cell) > 1 and any(" " in word.strip() for word in cell):
+            raise ValueError("a row lists several texts, and each needs a row of its own")
+        return " ".join(cell).strip()
     if isinstance(cell, list | dict):
         raise ValueError(f"it holds a {'list' if isinstance(cell, list) else 'JSON object'}, and not a text")
     return "" if _is_absent(cell) else files.decode(cell).strip() if isinstance(cell, bytes) else str(cell)
 
 
 def _label(cell: Any) -> Any:
-    """One number is the same label however it was written."""
-    if isinstance(cell, str):
-        return cell.strip().removesuffix(".0") or None
+    cell = _unprinted(cell)
     if isinstance(cell, list | tuple):
         return list(cell)
-    return None if _is_absent(cell) or isinstance(cell, dict) else str(cell).removesuffix(".0")
+    return None if _is_absent(cell) or isinstance(cell, dict) else label_text(cell) or None
 
 
 def _file(cell: Any) -> Value:
@@ -99,10 +114,13 @@ def _located(item: Item, table_path: str) -> Item:
 
 def from_table(table: Table, wanted: Wanted, source: str, most: int, most_labelled: int) -> Items:
     if not table.head:
+        next(table.rows([]), None)  # it raises if the first row is why
         raise UsageError(f"{source} gives no inputs: it has no rows.")
-    chosen, empty = choose_columns(table, wanted, source), 0
+    chosen = choose_columns(table, wanted, source)
     names = {role: table.columns[position] for role, position in chosen.items()}
-    has_pair, has_label, read = "pair" in chosen, "label" in chosen, _text if wanted.role == "text" else _file
+    has_pair, has_label = "pair" in chosen, "label" in chosen
+    read = _text if wanted.role == "text" else _file
+    empty = 0
 
     def items() -> Iterator[Item]:
         nonlocal empty
@@ -111,8 +129,11 @@ def from_table(table: Table, wanted: Wanted, source: str, most: int, most_labell
                 value: Any = (_text(row[0]), _text(row[1])) if has_pair else read(row[0])
             except ValueError as error:
                 raise UsageError(f"cannot use {source}: {error}. Choose another column with --columns.") from None
+            label = _label(row[-1]) if has_label else None
+            if isinstance(label, list) and isinstance(row[0], str) and row[0][:1].isspace() and value and not has_pair:
+                value = row[0]  # spans count from its very start
             if all(value) if has_pair else value:
-                yield Item(value, _label(row[-1]) if has_label else None)
+                yield Item(value, label)
             else:
                 empty += 1
 
@@ -123,7 +144,7 @@ def from_table(table: Table, wanted: Wanted, source: str, most: int, most_labell
     return found._replace(
         drawn=found.drawn if wanted.role == "text" else [_located(item, source) for item in found.drawn],
         label_names=table.class_names.get(names.get("label", ""), ()),
-        origin=f"from column{'s' if len(names) > 1 else ''} {', '.join(names.values())}",
+        found_in=f"from column{'s' if len(names) > 1 else ''} {', '.join(names.values())}",
         left_out=f"{count(empty, 'row')} with no {wanted.role}" if empty else "",
     )
 
@@ -132,7 +153,7 @@ def from_lines(path: str, wanted: Wanted, most: int) -> Items:
     with files.open_text(path) as file:
         found = draw((Item(text) for text in map(str.strip, file) if text), most)
     drawn = found.drawn if wanted.role == "text" else [_located(item, path) for item in found.drawn]
-    return found._replace(drawn=drawn, origin="a line each")
+    return found._replace(drawn=drawn, found_in="a line each")
 
 
 def from_file(path: str, wanted: Wanted, most: int, most_labelled: int) -> Items:

@@ -1,5 +1,6 @@
 """A sample of any number of items, in one pass and in little memory."""
 
+import math
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from typing import Any, NamedTuple
@@ -29,7 +30,7 @@ class Items(NamedTuple):
     #: What the file itself says that the labels' numbers stand for.
     label_names: Sequence[str] = ()
     #: For the report, as in "from columns query, passage", and what was passed over.
-    origin: str = ""
+    found_in: str = ""
     left_out: str = ""
 
 
@@ -45,6 +46,11 @@ def _some_of(group: dict[bytes, Item], most: int) -> list[Item]:
     best = sorted(shuffled, key=lambda item: -(number_in(item.label) or 0))[: most // 2]
     best = [item for item in best if (number_in(item.label) or 0) > 0]
     return [*best, *(item for item in shuffled if item not in best)][:most]
+
+
+def _room(most: int, groups: int) -> int:
+    """For the items of one group."""
+    return max(_FEWEST_IN_A_GROUP, math.ceil(most / groups))
 
 
 def _lowest(groups: dict[bytes, dict[bytes, Item]], most: int) -> dict[bytes, dict[bytes, Item]]:
@@ -67,15 +73,16 @@ def draw(items: Iterable[Item], most: int) -> Items:
         if (key := _key(first)) > highest:
             continue
         group = groups.setdefault(key, {})
-        group.setdefault(_key(second), item)
-        if len(group) > 4 * most:
-            kept = _some_of(group, most)
-            groups[key] = {inner: one for inner, one in group.items() if one in kept}
+        # Of two labels for one item, the order of the rows is not to decide.
+        group[_key(second)] = min(item, group.get(_key(second), item), key=lambda one: str(one.label))
+        if len(group) > 2 * (room := _room(most, len(groups))):
+            kept = {id(one) for one in _some_of(group, room)}
+            groups[key] = {inner: one for inner, one in group.items() if id(one) in kept}
         if len(groups) > 2 * most:
             groups = _lowest(groups, most)
             highest = max(groups)
     groups = _lowest(groups, most)
     fits = sum(map(len, groups.values())) <= most
-    room = most if fits else max(_FEWEST_IN_A_GROUP, -(-most // len(groups)))
+    room = most if fits else _room(most, len(groups))
     drawn = [item for group in groups.values() for item in _some_of(group, min(room, most))]
     return Items(drawn[:most], total, sorted(labels))

@@ -15,8 +15,9 @@ from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import Dataset, Origin, load_dataset
 from doctor.models.inputs import Inputs
 from doctor.models.model import Model, open_original
+from doctor.models.spec import ensure_trusted
 from doctor.report import Severity
-from doctor.wording import count, gist
+from doctor.wording import count, gist, typed
 from doctor.workflows.check.model import CheckRequest
 from matrix.errors import UsageError
 from matrix.session import Session
@@ -51,7 +52,13 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         logits=stored.logits,
         native=False,
     )
-    if request.against and criteria.max_drop is None and stored.max_drop is not None and request.inputs.name:
+    if (
+        request.against
+        and criteria.max_drop is None
+        and stored.max_drop is not None
+        and request.inputs.name
+        and not stored.metric
+    ):
         criteria = replace(criteria, max_drop=stored.max_drop, drop_replaces_gate=stored.gate_db is None)
     if criteria.is_scored and not request.against:
         raise UsageError("a metric is held against the original's. Name that with --against.")
@@ -59,6 +66,9 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         original = open_original(session, *request.against)
         evaluator = evaluator_against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
         notes = [*evaluator.scorecard.notes(), evaluator.dataset.describe(), f"Compared with {original.name}."]
+        if stored.max_drop is not None and criteria.max_drop is None:
+            flags = f"--max-drop {stored.max_drop:g}" + (f" --metric {typed(stored.metric)}" if stored.metric else "")
+            notes.append(f"It is held to dB here. To hold it to what it was made for, give --inputs and {flags}.")
     else:
         evaluator, notes = _without_original(session, model, stored, request.inputs, criteria)
     config = stored.config._replace(outputs=evaluator.model.outputs)
@@ -84,12 +94,10 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
 def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:
     stored = manifest.whole_model(folder)
     has_own_processor = stored.processing and stored.processing.encoding.get("trust") and request.inputs.name
-    if (has_own_processor or stored.config.settings.get("custom_ops")) and not trust:
-        raise UsageError(
-            f"{folder} holds custom ops or a processor, which can run any code. Add --trust if you trust its source."
-        )
-    if BACKENDS[stored.config.runtime].loads_pickles and not trust:
-        raise UsageError(f"{folder} holds pickles, which can run any code. Add --trust if you trust its source.")
+    if has_own_processor or stored.config.settings.get("custom_ops"):
+        ensure_trusted(folder, trust, "custom ops or a processor")
+    if BACKENDS[stored.config.runtime].loads_pickles:
+        ensure_trusted(folder, trust)
     if not request.filters.admit(*stored.target[:3]):
         result = ModelResult("", [path_for(stored.target, Status.SKIPPED, "the folder holds only that path")])
     elif problem := session.backend(stored.config.runtime).why_unavailable(stored.target.device):

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from doctor.evaluation.criteria import criteria_for
-from doctor.files import libraries
+from doctor.files import whole_paths
 from doctor.models.dataset import MOST_INPUTS
 from doctor.models.inputs import Inputs
 from doctor.models.spec import is_module, resolve, with_example
@@ -37,7 +37,8 @@ def _items(inputs: Any, most: int) -> list[Any]:
         raise UsageError(f"inputs must be a path, one call or an iterable of calls, not a {type(inputs).__name__}.")
     if not (items := list(itertools.islice(inputs, most))):
         raise UsageError("inputs is empty.")
-    return items
+    # Texts and names take no room, so they are sampled from all over a list, which may be sorted by class.
+    return list(inputs) if isinstance(inputs, Sequence) and Inputs(items=items).are_rows else items
 
 
 def _as_file(session: Session, model: Any) -> str:
@@ -138,11 +139,9 @@ def optimize(
         raise UsageError("name the folder for the result: output=DIR.")
     by_path, named = isinstance(inputs, str | os.PathLike), isinstance(model, str | os.PathLike)
     items = [] if by_path or inputs is None else _items(inputs, samples or max(MOST_INPUTS, criteria.inputs_needed))
-    named_columns, stream = (
-        [f"{role}={name}" for role, name in (columns or {}).items()],
-        sys.stderr if progress else None,
-    )
-    settings = Settings(timeout=timeout, say=partial(tell, stream), custom_ops=libraries(_several(custom_ops)))
+    named_columns = [f"{role}={name}" for role, name in (columns or {}).items()]
+    stream = sys.stderr if progress else None
+    settings = Settings(timeout=timeout, say=partial(tell, stream), custom_ops=whole_paths(_several(custom_ops)))
     with Session(settings) as session, ExitStack() as cleanup:
         if is_module(model):
             spec: ModelSpec = _registered(model, items, cleanup)

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from probes.api.errors import stage
+from probes.api.errors import refusal, stage
 from probes.api.models import HubModel
-from probes.runtime.hub_files import pretrained, read_json, refusal
+from probes.runtime.hub_files import pretrained, read_json
 from probes.tasks import SPEECH, TASKS, is_timm_classifier, task_of_class
 
 _AUTO_CLASSES = {name: task.auto_class for name, task in TASKS.items() if task.auto_class}

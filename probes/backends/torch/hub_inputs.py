@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
+from probes.api.errors import refusal
 from probes.api.models import HubModel, TensorSpec
 from probes.backends.torch.adapter import ModuleAdapter
 from probes.backends.torch.hub import network, task_of
-from probes.runtime.hub_files import refusal
 from probes.tasks.processors import processed_size
 
 

@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from probes.api.errors import refusal
 from probes.api.models import ScriptedModel
 from probes.backends.torch.adapter import ModuleAdapter, from_example
 from probes.runtime import npz, user_code
-from probes.runtime.hub_files import refusal
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
-_PICTURES = ((1, 3, 224, 224), (1, 1, 28, 28), (1, 3, 32, 32), (1, 16_000))
+_USUAL_SHAPES = ((1, 3, 224, 224), (1, 1, 28, 28), (1, 3, 32, 32), (1, 16_000))
 _ROWS = 2
 
 
@@ -68,7 +68,7 @@ def _for_items(names: Sequence[str]) -> Iterator[dict[str, Any]]:
     if all(name in _TOKEN_INPUTS for name in names):
         yield {name: np.full((_ROWS, 8), name != "token_type_ids", np.int64) for name in names}
     elif len(names) == 1:
-        yield from ({names[0]: np.ones(shape, np.float32)} for shape in _PICTURES)
+        yield from ({names[0]: np.ones(shape, np.float32)} for shape in _USUAL_SHAPES)
 
 
 def _examples(model: ScriptedModel, module: Any, names: Sequence[str]) -> Iterator[dict[str, Any]]:

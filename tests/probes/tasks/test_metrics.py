@@ -71,6 +71,8 @@ def test_the_pieces_of_a_word_are_one_entity():
         (["0", "1"], ["NEGATIVE", "POSITIVE"], ["positive", "negative"], [1, 0]),
         (["dog", "cat"], ["LABEL_0", "LABEL_1"], (), [1, 0]),
         (["dog", "cat"], ["LABEL_0", "LABEL_1", "LABEL_2"], (), [None, None]),
+        (["-1", "1"], ["LABEL_0", "LABEL_1"], (), [0, 1]),
+        (["neg", "positive"], ["NEGATIVE", "POSITIVE"], (), [None, None]),
         (["True", "False"], ["LABEL_0", "LABEL_1"], (), [1, 0]),
     ],
 )
@@ -91,3 +93,9 @@ def test_classes(given, classes, names, targets):
 def test_entities(label):
     found = labels.entities(labels.Labelled(["Al Roe met Jo"], [label]), {"labels": ["O", "B-PER", "I-PER"]})
     assert found == [[[0, 6, "PER"], [11, 13, "PER"]]]
+
+
+def test_several_labels_at_once():
+    given = ["b, a", [1, 1, 0], [1, 0], "x"]
+    assert labels.class_sets(labels.Labelled(given, given), {"labels": [*"abc"]}) == [[0, 1], [0, 1], [0, 1], None]
+    assert metrics.CHANGED_SETS.measure([Row(np.array([0.9, 0.1, 0.8]), np.array([0.9, 0.8, 0.1]))]) == 1

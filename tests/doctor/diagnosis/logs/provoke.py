@@ -4,9 +4,9 @@ import os
 import sys
 import traceback
 
-from probes.runtime.loading import switch_off_telemetry
+from probes.runtime.loading import send_nothing
 
-switch_off_telemetry()
+send_nothing()
 os.chdir(sys.argv[1])
 sys.modules["transformers"] = None  # coremltools would spend seconds on importing it
 

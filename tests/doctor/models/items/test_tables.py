@@ -7,13 +7,14 @@ import json
 import random
 import tracemalloc
 import zipfile
+from pathlib import PurePosixPath
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from doctor.models.inputs import Inputs
-from doctor.models.items import records
+from doctor.models.items import folders, records
 from doctor.models.items.sampling import Item, draw
 from matrix.errors import UsageError
 
@@ -98,7 +99,7 @@ SAVED = {
 def test_every_way_to_save_it(read, name):
     found = read(name, SAVED[name])
     assert (sorted(found.drawn), found.total) == (PAIRS, 4)
-    assert found.origin.lower() == "from columns query, passage, label"
+    assert found.found_in.lower() == "from columns query, passage, label"
     assert found.drawn == read("again.csv", CLEAN).drawn
 
 
@@ -115,6 +116,11 @@ def test_large_json_is_streamed(read, monkeypatch, name):
         ("Sentence 1,sentence_2,score\na b,c d,3.5\n", "", "Sentence 1, sentence_2, score", (("a b", "c d"), "3.5")),
         ("Customer Review,stars\nGood day,5\n", "", "Customer Review", ("Good day", None)),
         ("nr,inhalt\n1,Guten Tag\n", "", "inhalt", ("Guten Tag", None)),
+        ("Reviews\ntext\nGood day\n", "", "text", ("Good day", None)),
+        ("Reviews,\nheadline,stars\nGood day,5\n", "", "headline", ("Good day", None)),
+        ("text,predicted_label,gold\nGood day,0,1\n", "", "text, gold", ("Good day", "1")),
+        ("text,label\nGood day,version 2.0\n", "", "text, label", ("Good day", "version 2.0")),
+        ("tokens,tags\n\"['Al', 'sat']\",\"[1, 0]\"\n", "", "tokens, tags", ("Al sat", [1, 0])),
         ("text\nWell, then\n", "", "text", ("Well, then", None)),
         ('text\tlabel\n"Open quote\t1\n', "", "text, label", ('"Open quote', "1")),
         ("a,b,c\nx y,z w,k\n", "text=b,label=C", "b, c", ("z w", "k")),
@@ -124,7 +130,7 @@ def test_large_json_is_streamed(read, monkeypatch, name):
 )
 def test_columns(read, content, columns, origin, first):
     found = read("t.csv", content, columns)
-    assert (found.origin.partition(" ")[2].partition(" ")[2], found.drawn) == (origin, [first])
+    assert (found.found_in.partition(" ")[2].partition(" ")[2], found.drawn) == (origin, [first])
 
 
 @pytest.mark.parametrize(
@@ -136,6 +142,12 @@ def test_columns(read, content, columns, origin, first):
         ("t.csv", "great film,positive\ndull film,negative\nfine,positive\n", "text=1"),
         ("t.csv", "text,label\nWell, then,1\n", "line 2 has 3 cells"),
         ("t.csv", 'text,label\nfine,1\n"open,1\nnext,0\n', "line 3: a quote"),
+        ("t.csv", "headline,kind\nfirst one,news\nsecond one,review\nthird one,news\n", "--columns text=NAME"),
+        ("t.csv", 'text,label\n"a \\"b\\"",1\n', "line 2: a quote"),
+        ("t.jsonl", '{"query": "q", "passage": ["one text", "another text"]}', "several texts"),
+        ("t.json", '[["good film", "pos"], ["dull film", "neg"]]', "--columns text=1"),
+        ("t.json", '{"text": ["a", "b"], "label": [1]}', "differ in length"),
+        ("t.jsonl", '// exported\n{"text": "a"}', "not JSON"),
         ("t.csv", "text,label\n", "no rows"),
         ("t.csv", "", "empty"),
         ("t.csv", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n", "Git LFS"),
@@ -160,8 +172,20 @@ def test_a_ranker_does_not_drop_a_second_text_in_silence(read):
         read("t.csv", "query,hit\na b,c d\n", ranks=True)
 
 
-def test_plain_lines_stay_whole(read):
-    lines = ["Text", "Well, then", "[laughs] No, sir", "{x} marks it", "Yes, a question"]
+def test_stray_quotes_merge_no_rows(read):
+    assert read("t.tsv", 'text\tlabel\n"Opens\t1\nbetween\t0\ncloses"\t1\n').total == 3
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Text", "Well, then", "[laughs] No, sir", "{x} marks it", "Yes, a question"],
+        ["Hello, world", "Yes, text", "Well, no"],
+        ["a dog on a beach, photo", "a cat, painting"],
+        ['["Hello"] he said', "and left"],
+    ],
+)
+def test_plain_lines_stay_whole(read, lines):
     assert sorted(item.value for item in read("t.txt", "\n".join(lines)).drawn) == sorted(lines)
 
 
@@ -199,3 +223,16 @@ def test_memory_does_not_grow_with_the_table(tmp_path):
     tracemalloc.stop()
     assert total == 80_000
     assert peak < (tmp_path / "t.csv").stat().st_size / 2
+
+
+@pytest.mark.parametrize(
+    ("paths", "labels"),
+    [
+        ("bus/a car/b train/c", ["bus", "car", "train"]),
+        ("images/train/cat/a images/val/dog/b", ["cat", "dog"]),
+        ("train/a val/b", []),
+    ],
+)
+def test_the_level_of_folders_that_holds_the_classes(paths, labels):
+    paths = list(map(PurePosixPath, paths.split()))
+    assert folders.from_folder("", paths, paths, False, 9, 9).every_label == labels

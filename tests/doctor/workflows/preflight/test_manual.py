@@ -41,8 +41,8 @@ EXPECTED = {
 #: One process for all, since the imports take longer than the examples. NNCF 2 patches torch, so it comes last.
 RUNNER = """
 import sys
-from probes.runtime.loading import switch_off_telemetry
-switch_off_telemetry()
+from probes.runtime.loading import send_nothing
+send_nothing()
 sys.modules["openvino_telemetry"] = None
 for title, code in sorted({examples!r}.items(), key=lambda item: "nncf" in item[1]):
     print("###", title, flush=True)

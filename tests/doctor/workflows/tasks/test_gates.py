@@ -168,3 +168,8 @@ def test_a_stack_of_items_in_an_npy_file_and_a_snippet_that_runs(model, run, tmp
     assert "processing" not in json.loads((tmp_path / "out" / "manifest.json").read_text())
     with pytest.raises(ValueError, match="cannot predict: it has no tokenizer or processor"):
         names["model"].predict(["a text"])
+
+
+def test_a_model_that_gives_only_texts_has_no_task(model, check, npz):
+    path = model("m (string[N, 1] x) => (string[N, 1] y) { y = Identity(x) }")
+    assert check(path, "--inputs", npz(x=np.array([["a"], ["b"]])))["chosen"]["metrics"] == {}
