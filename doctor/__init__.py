@@ -3,7 +3,7 @@
 Every pytest run imports this package for its plugin, so each name is imported when it is first used.
 """
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than all of this file
 

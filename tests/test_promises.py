@@ -110,3 +110,13 @@ def test_a_stored_folder_runs(release, doctor, tmp_path):
     assert np.allclose(np.load(tmp_path / "out.npz")["y"], expected)
     assert doctor("check", folder).code == 0
     assert doctor("optimize", release / "optimized" / "model.onnx", "-o", folder, "--backend", "onnxruntime").code == 0
+
+
+@pytest.mark.parametrize(
+    "stored_folder", sorted(RELEASES[0].parent.glob("*/predicting")), ids=lambda one: one.parent.name
+)
+def test_a_stored_folder_predicts(stored_folder, doctor, tmp_path):
+    model = library.load(stored_folder)
+    assert [model.labels[scores.argmax()] for scores in model.predict(["very good", "bad"])] == ["positive", "negative"]
+    (tmp_path / "texts.txt").write_text("good\nnot so bad\n")
+    assert doctor("check", stored_folder, "--inputs", tmp_path / "texts.txt").code == 0

@@ -39,7 +39,8 @@ _REPLAY_DB, _REPLAY_CAP_DB = 1.0, 60.0
 NOISE_DB = 10.0
 #: A drop of exactly the limit passes, whatever floats make of it.
 _ROUNDING = 1e-9
-_EXPECTED_FAULTS, _MOST_INPUTS_FOR_DROP = 4, 2000
+#: So many inputs are taken that a fault of the allowed rate strikes this many, down to that rate.
+_EXPECTED_FAULTS, SMALLEST_DROP = 4, 0.002
 
 
 class Miss(NamedTuple):
@@ -118,11 +119,6 @@ def drop_of(max_drop: str | float) -> float:
     return drop
 
 
-def inputs_for_drop(max_drop: float) -> int:
-    """So many that a fault of that rate strikes a few of them."""
-    return math.ceil(_EXPECTED_FAULTS / max_drop)
-
-
 def is_exact(original: Model, target: Target) -> bool:
     full = target.dtype in ("float32", "float64") and not target.quantization
     return full and not (original.graph and original.graph.has_16_bit_values)
@@ -162,7 +158,7 @@ class Criteria:
         """How many inputs a command takes at least, if the user has them."""
         if self.max_drop is None:
             return MOST_INPUTS if self.metric else 0
-        return max(inputs_for_drop(max(self.max_drop, _EXPECTED_FAULTS / _MOST_INPUTS_FOR_DROP)), MOST_INPUTS)
+        return max(math.ceil(_EXPECTED_FAULTS / max(self.max_drop, SMALLEST_DROP)), MOST_INPUTS)
 
     @property
     def early_stop_db(self) -> float:
@@ -173,13 +169,19 @@ class Criteria:
         """A drop within its own error of the limit would miss on other inputs."""
         if self.max_drop is None or trial.scores is None:
             return ""
-        if not trial.scores or trial.scores[0].is_chance:
+        if not trial.scores or trial.scores[0].cannot_gate:
             return f"no metric can be measured: {trial.why_unscored or 'it finds nothing to compare'}"
-        score = trial.scores[0]
-        if score.drop + score.drop_error <= self.max_drop + _ROUNDING:
-            return ""
-        how = "over" if score.drop > self.max_drop + _ROUNDING else f"within its error (±{score.drop_error:.3f}) of"
-        return f"{title_of_metric(score.name)} is worse by {score.drop:.3f}, {how} {self.max_drop:g}"
+        # Without labels every comparison counts: an embedding may keep its neighbours and yet point elsewhere.
+        compares = trial.scores[0].original is None
+        for score in [one for one in trial.scores if one.original is None] if compares else trial.scores[:1]:
+            worse = f"{title_of_metric(score.name)} is worse by {score.drop:.3f}"
+            if score.drop > self.max_drop + _ROUNDING:
+                return f"{worse}, over {self.max_drop:g}"
+            if score.drop + score.drop_error > self.max_drop + _ROUNDING:
+                return (
+                    f"{worse}, within its error (±{score.drop_error:.3f}) of {self.max_drop:g}; more inputs would tell"
+                )
+        return ""
 
     def is_exact(self, original: Model, target: Target) -> bool:
         """Whether the path is held to giving up nothing."""

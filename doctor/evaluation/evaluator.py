@@ -19,6 +19,7 @@ from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials, compare
 from doctor.models.dataset import Dataset
 from doctor.models.model import Model
+from doctor.report import Finding
 from doctor.wording import gist, listed, title_of
 from matrix.executor import Isolation
 from matrix.session import Session
@@ -234,6 +235,10 @@ class Evaluator:
             evaluation.warnings.append(Fault("wrong-in-a-corner", f"Where {listed(cases, 'or')}.", target=title))
         evaluation.status = Status.UNVERIFIED if replayed else Status.EMULATED if evaluation.runs_as else Status.OK
         return evaluation
+
+    def metric_warnings(self, evaluation: Evaluation) -> list[Finding]:
+        is_by_metric = evaluation.is_right and not self.criteria.is_exact(self.model, evaluation.target)
+        return list(self.scorecard.warnings(evaluation.scores)) if is_by_metric else []
 
     def _unproven_or_dropped(self, model: Model) -> list[Fault]:
         """What a converted model that is right still lacks."""

@@ -4,13 +4,13 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.resources import files as resources
 from typing import Any
 
 from doctor import __version__, files
 from doctor.evaluation import manifest, snippet
-from doctor.evaluation.criteria import Criteria, inputs_for_drop, is_exact
+from doctor.evaluation.criteria import Criteria, is_exact
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import TEXTS_IN_A_CALL, Dataset, Origin, shapes_of
@@ -135,21 +135,13 @@ class OutputFolder:
         }
         write_manifest(self.path, {**scrubbed(told), **needed})
 
-    def _too_few_for_drop(self, evaluation: Evaluation) -> Iterator[Finding]:
-        drop, items = self._evaluator.criteria.max_drop, evaluation.scores[0].items if evaluation.scores else 0
-        if drop and 0 < items < 1 / drop and not is_exact(self._evaluator.model, evaluation.target):
-            title = f"{count(items, 'item')} cannot show a drop as small as {drop:g}"
-            cause = "A fault that strikes so rarely may well have struck none of them."
-            fix = f"Give {inputs_for_drop(drop):,} or more with --inputs, and name that number with --samples."
-            yield Finding("few-inputs", Severity.WARNING, title, cause, fix)
-
     def coverage(self, evaluation: Evaluation) -> tuple[list[str], list[Finding]]:
         """What the result was verified on, and a warning if that is too little."""
         assert evaluation.model
         dataset = self._evaluator.narrowed(evaluation.model.inputs).dataset
         notes, number = [verified_on(dataset, evaluation.target)], dataset.count(dataset.held_out(evaluation.target))
         if dataset.origin is Origin.USER and number >= _ENOUGH:
-            return notes, list(self._too_few_for_drop(evaluation))
+            return notes, []
         what = {Origin.USER: f"only {count(number, 'input')}", Origin.EXAMPLE: "its example alone"}
         title = f"The result was verified on {what.get(dataset.origin, 'made-up inputs')}"
         cause = f"With under {_ENOUGH} real inputs to verify on, the dB on yours may be far from the figure here."

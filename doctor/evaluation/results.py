@@ -38,10 +38,9 @@ class ModelResult(NamedTuple):
     usage: tuple[str, str] = ("", "")
 
     def with_scores(self, found: Sequence[Score], unit: str) -> ModelResult:
-        """They come first."""
-        return self._replace(
-            scores=found, notes=[*scores.in_full(found, "row" if unit == "call" else unit), *self.notes]
-        )
+        """They open the verdict, and stand in full after the note on what it was tried on."""
+        in_full = scores.in_full(found, "row" if unit == "call" else unit)
+        return self._replace(scores=found, notes=[*self.notes[:1], *in_full, *self.notes[1:]])
 
     def about(self, model: Model) -> ModelResult:
         """A hub model's name alone does not say what was verified."""

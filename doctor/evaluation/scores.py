@@ -40,12 +40,16 @@ def opening(scores: Sequence[Score]) -> str:
 def in_full(scores: Sequence[Score], unit: str) -> list[str]:
     """A note with every metric and its standard error."""
 
+    every = max((score.items for score in scores), default=0)
+
     def told(score: Score) -> str:
         change = (
             f" (change {score.result - score.original:+.3f} ±{score.drop_error:.3f})"
             if score.original is not None
             else ""
         )
-        return f"{_in_words(score)} ±{score.error:.3f}{change}"
+        return f"{_in_words(score)} ±{score.error:.3f}{change}" + (
+            f" on {score.items} of them" if score.items < every else ""
+        )
 
-    return [f"On {count(max(one.items for one in scores), unit)}: {'; '.join(map(told, scores))}."] if scores else []
+    return [f"On {count(every, unit)}: {'; '.join(map(told, scores))}."] if scores else []

@@ -27,7 +27,9 @@ def _array(values: np.ndarray) -> str:
 def _item(dataset: Dataset, processing: Processing) -> tuple[str, str]:
     """The import that it needs, and an item. None of the user's texts goes into a report."""
     if processing.reads == TEXT:
-        return "", '("a query", "a passage")' if dataset.unit == "pair" or processing.task == RANKING else '"a text"'
+        return "", '("a query", "a passage")' if dataset.unit == "pair" or (
+            processing.task == RANKING and dataset.unit != TEXT
+        ) else '"a text"'
     if dataset.unit == processing.reads and os.path.isfile(dataset.samples[0].name):
         return literal(dataset.samples[0].name)
     silence = f'np.zeros({processing.encoding.get("rate")}, "float32")'

@@ -18,6 +18,7 @@ from probes.tasks.labels import label_text
 _LABELS = ("labels", "label", "y", "target", "targets")
 #: Of a call with no labels, so many rows are scored.
 _MOST_ROWS = 2000
+_ENOUGH_CALLS, _LARGEST_BATCH = 64, 32
 
 
 def _unreadable(path: str, error: Exception | None) -> UsageError:
@@ -29,10 +30,14 @@ def _unreadable(path: str, error: Exception | None) -> UsageError:
     return UsageError(f"cannot read {path} as an {kind}: {other or (why if error else 'it holds other files')}.")
 
 
+def _labels_key(arrays: dict[str, np.ndarray], model: Model) -> str | None:
+    taken = {spec.name for spec in model.inputs}
+    return next((key for key in _LABELS if key in arrays and key not in taken and taken & set(arrays)), None)
+
+
 def annotated(arrays: dict[str, np.ndarray], name: str, model: Model, label: Any = None) -> Call:
     """An array of labels is no input. Without one, ``label`` is that of every row."""
-    taken = {spec.name for spec in model.inputs}
-    key = next((key for key in _LABELS if key in arrays and key not in taken and taken & set(arrays)), None)
+    key = _labels_key(arrays, model)
     given = {input_name: values for input_name, values in arrays.items() if input_name != key}
     lengths = {len(values) for values in given.values() if values.ndim}
     rows = lengths.pop() if len(lengths) == 1 else 1
@@ -64,6 +69,19 @@ def _from_npz(path: str) -> dict[str, np.ndarray]:
     return call
 
 
+def _in_batches(arrays: dict[str, np.ndarray], model: Model) -> list[dict[str, np.ndarray]]:
+    """Rows with labels are a dataset, and no single call."""
+    lengths = {values.shape[:1] for values in arrays.values()}
+    firsts = {(spec.dims or ("",))[0] for spec in model.inputs if spec.name in arrays}
+    fixed = [size for size in firsts if isinstance(size, int)]
+    if not _labels_key(arrays, model) or len(lengths) != 1 or lengths == {()} or len(fixed) > 1:
+        return [arrays]
+    (rows,) = lengths.pop()
+    size = fixed[0] if fixed else min(max(rows // _ENOUGH_CALLS, 1), _LARGEST_BATCH)
+    starts = range(0, rows - rows % size if fixed else rows, size)
+    return [{name: values[start : start + size] for name, values in arrays.items()} for start in starts] or [arrays]
+
+
 def _as_calls(values: np.ndarray, spec: TensorSpec) -> Sequence[np.ndarray]:
     """One item, a stack of items, or a stack of calls."""
     dims = spec.dims
@@ -92,8 +110,7 @@ def _from_npy(path: str, model: Model, most: int) -> list[dict[str, np.ndarray]]
 
 
 def from_file(path: str, model: Model, most: int, label: Any = None) -> list[Call]:
-    if not path.lower().endswith(".npy"):
-        return [annotated(_from_npz(path), path, model, label)]
-    calls = _from_npy(path, model, most)
+    is_npy = path.lower().endswith(".npy")
+    calls = _from_npy(path, model, most) if is_npy else _in_batches(_from_npz(path), model)
     names = [path] if len(calls) == 1 else [f"item {number} of {path}" for number in range(len(calls))]
     return [annotated(call, name, model, label) for call, name in zip(calls, names, strict=True)]

@@ -65,7 +65,8 @@ def _as_files(items: Sequence[Item], folder: str) -> Iterator[Item]:
 
 def _on_what_was_read(items: Items, unit: str, taken: int) -> str:
     has_labels = any(item.label is not None for item in items.drawn)
-    told = [f"Read {count(items.total, unit)}{' with labels' if has_labels else ''}", items.found_in]
+    labels = f", {items.labelled:,} with labels" if 0 < items.labelled < items.total else " with labels" * has_labels
+    told = [f"Read {count(items.total, unit)}{labels}", items.found_in]
     told += [f"and took {taken:,} of them"] if taken < items.total else []
     return ", ".join(filter(None, told)) + "." + (f" Left out {items.left_out}." if items.left_out else "")
 

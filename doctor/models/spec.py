@@ -146,7 +146,10 @@ def resolve(model: str, trust: bool = False, task: str | None = None, component:
     return spec
 
 
-def with_example(spec: ModelSpec, inputs: str | None, shapes: Sequence[str] = ()) -> ModelSpec:
+def with_example(spec: ModelSpec, inputs: str | None, shapes: Sequence[str] = (), preprocess: str = "") -> ModelSpec:
     """A TorchScript file learns from the user's inputs what it takes."""
-    is_scripted = isinstance(spec, ScriptedModel)
-    return ScriptedModel(place_of(spec), os.path.expanduser(inputs or ""), tuple(shapes)) if is_scripted else spec
+    if not isinstance(spec, ScriptedModel):
+        return spec
+    stated = re.search(r"\bsize=(\d+)(?:[x,](\d+))?", preprocess)
+    size = (int(stated[1]), int(stated[2] or stated[1])) if stated else ()
+    return ScriptedModel(spec.path, os.path.expanduser(inputs or ""), tuple(shapes), size)

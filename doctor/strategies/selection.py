@@ -196,7 +196,11 @@ class _Selection:
         if not (self._by_size or self._is_original(winner) or timing.beats_original):
             cause = f"It has {timing.speedup:.2f}x the speed. The original's own path is ruled out, or cannot be saved."
             yield Finding(
-                "no-gain", Severity.WARNING, "The result is no faster than the original", cause, "Allow more paths."
+                "no-gain",
+                Severity.WARNING,
+                "The result is not clearly faster than the original",
+                cause,
+                "Allow more paths.",
             )
 
 
@@ -253,6 +257,7 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
         notes = _within_reach(search.found, None, evaluator.criteria)
         return ModelResult("has no path that works and passes", paths, None, findings, cells, notes)
     findings = [*selection.caveats(winner), *explaining.findings(evaluator, [(winner, paths[0])])]
+    findings += evaluator.metric_warnings(winner)
     shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.samples[0]).values())
     timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)

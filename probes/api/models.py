@@ -37,6 +37,8 @@ class ScriptedModel:
     path: str
     inputs: str = ""
     shapes: tuple[str, ...] = ()
+    #: The height and width of its pictures, if the user said them.
+    picture_size: tuple[int, ...] = ()
     format: Format = MODULE
 
 

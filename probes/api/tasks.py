@@ -43,6 +43,8 @@ class Scoring(NamedTuple):
     processing: Processing
     #: The user's own metric: a file or module, and a function in it.
     metric: tuple[str, str] | None = None
+    #: False if the labels turned out not to fit the model's outputs.
+    uses_targets: bool = True
 
 
 class Score(NamedTuple):
@@ -57,5 +59,6 @@ class Score(NamedTuple):
     drop: float
     drop_error: float
     items: int
-    #: With these labels the original does no better than with shuffled ones, so they can show no drop.
-    is_chance: bool = False
+    lower_is_better: bool = False
+    #: Too few items have labels, or the original does no better on them than on shuffled ones. They show no drop.
+    cannot_gate: bool = False

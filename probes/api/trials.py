@@ -133,6 +133,8 @@ class TrialRequest(NamedTuple):
     scoring: Scoring | None = None
     #: An output of another length than the original's, such as one box fewer, is left for the metric to judge.
     lengths_may_differ: bool = False
+    #: False if no softmax follows the output "logits", so that their level counts too.
+    has_softmax: bool = True
 
 
 class Trial(NamedTuple):

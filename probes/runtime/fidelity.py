@@ -258,8 +258,8 @@ def _worst(results: Sequence[Fidelity]) -> Fidelity:
 class Meter:
     """Adds up the comparisons of a model's calls. ``logits`` names the outputs that hold such, beside "logits"."""
 
-    def __init__(self, logits: Sequence[str] = (), lengths_may_differ: bool = False) -> None:
-        self._logits, self._lengths_may_differ = ("logits", *logits), lengths_may_differ
+    def __init__(self, logits: Sequence[str] = (), lengths_may_differ: bool = False, has_softmax: bool = True) -> None:
+        self._logits, self._lengths_may_differ = ("logits", *logits) if has_softmax else logits, lengths_may_differ
         self._tallies: dict[str, _Tally] = {}
         self.calls = 0
 

@@ -50,12 +50,13 @@ def _named(items: Iterable[Any], names: Sequence[str]) -> Iterator[dict[str, np.
     for item in items:
         if not isinstance(item, Mapping):
             values = item if isinstance(item, (tuple, list)) else [item]
-            item = dict(zip([*names, *(f"value {position}" for position in range(len(names), len(values)))], values))
+            others = [f"value {position}" for position in range(len(names), len(values))]
+            item = dict(zip([*names, *(["labels"] if names and len(others) == 1 else others)], values))
         yield {name: _array(value) for name, value in item.items() if value is not None}
 
 
 def from_calls(items: Iterable[Any], names: Sequence[str], folder: str) -> list[str]:
-    """An item is a mapping by input name, a tuple in the inputs' order, or one tensor."""
+    """An item is a mapping by input name, a tuple in the inputs' order with perhaps the labels last, or one tensor."""
     return _write(_named(items, names), folder)
 
 

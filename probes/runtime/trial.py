@@ -128,7 +128,7 @@ class _TrialRunner:
                 early = self._milliseconds(1)
         if early and early > request.time_to_beat:
             samples = samples[: max(int(_LOSERS_MILLISECONDS / early), 1)]
-        meter, compared = Meter(request.logits, request.lengths_may_differ), []
+        meter, compared = Meter(request.logits, request.lengths_may_differ, request.has_softmax), []
         scorer = request.scoring and Scorer(request.scoring)
         for sample, comparison in self._comparisons(samples, are_edge_cases=False):
             meter.add(comparison)

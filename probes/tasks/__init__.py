@@ -39,6 +39,7 @@ EMBEDDING = "feature-extraction"
 RANKING = "text-ranking"
 CLASSIFICATION = "classification"
 MULTI_LABEL = "multi-label-classification"
+REGRESSION = "regression"
 DETECTION = "object-detection"
 SPEECH = "automatic-speech-recognition"
 TASKS = {
@@ -76,6 +77,7 @@ TASKS = {
     MULTI_LABEL: Task(
         "", (), "class_scores", heads.classes, labels.class_sets, (metrics.SET_ACCURACY, metrics.CHANGED_SETS)
     ),
+    REGRESSION: Task("", (), "rows", heads.nothing, labels.numbers),
     DETECTION: Task(
         "AutoModelForObjectDetection",
         ("ForObjectDetection",),
@@ -132,4 +134,4 @@ def narrowed(task: str, source: heads.Source) -> str:
         return task
     if task == "text-classification" and len(source.labels) == 1:
         return RANKING
-    return MULTI_LABEL if problem == "multi_label_classification" else "" if problem == "regression" else task
+    return {"multi_label_classification": MULTI_LABEL, "regression": REGRESSION}.get(problem or "", task)

@@ -23,6 +23,8 @@ class Labelled(NamedTuple):
 
 
 Reader = Callable[[Labelled, "Mapping[str, Any]"], List[Any]]
+#: Among a few classes, "pos" may stand for "positive".
+_ABBREVIATION, _FEW_CLASSES = 3, 5
 _TRUTHS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _RELEVANCES = {"relevant": 1.0, "positive": 1.0, "irrelevant": 0.0, "not relevant": 0.0, "negative": 0.0}
 
@@ -76,7 +78,7 @@ def _index_by_name(head: Mapping[str, Any]) -> dict[str, int]:
 def classes_in_order(given: Labelled, head: Mapping[str, Any]) -> list[str]:
     """For a model whose classes have no names: the labels in the order in which training code numbers them."""
     names, size = sorted(given.every_label), len(head.get("labels", ()))
-    are_names = any(number_in(name) is None for name in names)
+    are_names = 2 * sum(number_in(name) is None for name in names) > len(names)
     are_known = all(_plain(name) in _index_by_name(head) for name in names)
     return names if are_names and not (has_own_names(head) or are_known) and size in (0, len(names)) else []
 
@@ -99,6 +101,9 @@ def _class_index(given: Labelled, head: Mapping[str, Any]) -> Callable[[Any], in
             return by_name[_plain(given.names[int(number)])]
         if _plain(label) in by_name:
             return by_name[_plain(label)]
+        begun = {index for name, index in by_name.items() if name.startswith(_plain(label)) and " " not in name}
+        if number is None and len(_plain(label)) == _ABBREVIATION and len(begun) == 1 and size <= _FEW_CLASSES:
+            return begun.pop()
         return int(number) if number is not None and are_indices and 0 <= number < size else None
 
     return index

@@ -86,7 +86,8 @@ def _score(metric: Metric, every_row: Rows, only_compares: bool, tests_labels: b
         result - original if metric.lower_is_better else original - result,
         _standard_error([one - other for one, other in parts]),
         len(rows),
-        tests_labels and metric.needs_labels and _is_chance(metric, rows, original),
+        metric.lower_is_better,
+        tests_labels and metric.needs_labels and (2 * len(rows) < len(every_row) or _is_chance(metric, rows, original)),
     )
 
 
@@ -96,6 +97,7 @@ class Scorer:
     def __init__(self, scoring: Scoring) -> None:
         processing = scoring.processing
         self._metric, self._task = scoring.metric, task_named(processing.task)
+        self._uses_targets = scoring.uses_targets
         self._decode = getattr(Decoder(processing.folder, processing.decoding), self._task.decoder)
         self._rows: list[Row] = []
         self._failure = ""
@@ -114,7 +116,7 @@ class Scorer:
             self._failure = f"its outputs are not those of its task: {error}"
             return
         for answer, original, (item, label, target, group, _) in zip(answers, originals, annotations):
-            self._rows.append(Row(answer, original, item, label, target, group))
+            self._rows.append(Row(answer, original, item, label, target if self._uses_targets else None, group))
 
     def _scores(self, tests_labels: bool) -> list[Score]:
         found: list[Any] = []

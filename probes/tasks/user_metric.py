@@ -18,6 +18,7 @@ _OTHER_NAMES = {
     **dict.fromkeys(("label", "y_true", "targets"), "labels"),
     **dict.fromkeys(("original", "expected"), "originals"),
 }
+_LOSSES = {"error", "errors", "loss", "wer", "cer", "mae", "mse", "rmse", "distance", "perplexity"}
 _ROLES = ("predictions", "labels", "originals", "items")
 
 
@@ -64,7 +65,7 @@ def _roles(function: Any, has_labels: bool) -> dict[str, str]:
 
 
 def user_metric(place: str, name: str, every_row: Rows) -> Metric:
-    """Higher is better, unless the function has ``greater_is_better = False``."""
+    """Higher is better, unless it is named as a loss, or the function's ``greater_is_better`` says otherwise."""
     function = user_code.function_in(place, name)
     roles = _roles(function, any(row.label is not None for row in every_row))
     are_read = any(row.target is not None for row in every_row)
@@ -79,11 +80,12 @@ def user_metric(place: str, name: str, every_row: Rows) -> Metric:
         try:
             score = function(**{parameter: arguments[role] for parameter, role in roles.items()})
         except (Exception, SystemExit) as error:
-            raise MetricError(message_of(error)) from error
+            raise MetricError(f"{message_of(error)}. Its predictions are as `predict` gives them") from error
         try:
             number = float(score)
         except (TypeError, ValueError):
             raise MetricError(f"it must return a number, and returned a {type(score).__name__}") from None
         return number if math.isfinite(number) else None
 
-    return Metric(name, measure, lower_is_better=not getattr(function, "greater_is_better", True))
+    is_loss = not _LOSSES.isdisjoint(name.lower().split("_"))
+    return Metric(name, measure, lower_is_better=not getattr(function, "greater_is_better", not is_loss))

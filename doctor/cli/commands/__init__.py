@@ -62,7 +62,9 @@ def criteria_of(options: Namespace) -> Criteria:
 def spec_of(name: str, options: Namespace, task: str | None, component: str | None) -> ModelSpec:
     from doctor.models.spec import resolve, with_example
 
-    return with_example(resolve(name, options.trust, task, component), options.inputs, options.shape)
+    return with_example(
+        resolve(name, options.trust, task, component), options.inputs, options.shape, options.preprocess or ""
+    )
 
 
 def inputs_of(options: Namespace) -> Inputs:

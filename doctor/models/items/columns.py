@@ -29,6 +29,7 @@ _OTHER_LABEL = re.compile(
 _TRANSCRIPT = re.compile("transcript(ion)?s?|text|sentence|reference")
 _USUAL = (_FIRST_OF_PAIR, _SECOND_OF_PAIR, _TEXT, _FILE, _LABEL, _OTHER_LABEL, _TRANSCRIPT)
 LONGEST_NAME = 60
+_FEW_ROWS = 10
 
 
 class Wanted(NamedTuple):
@@ -93,7 +94,11 @@ class _Chooser:
 
     def _holds_words(self, position: int) -> bool:
         cells = [row[position] for row in self._table.head if position < len(row) and row[position] not in (None, "")]
-        return not cells or any(number_in(cell) is None for cell in cells)
+        return not cells or any(cell != [] and number_in(cell) is None for cell in cells)
+
+    def _is_constant(self, position: int) -> bool:
+        cells = [str(row[position : position + 1]) for row in self._table.head]
+        return len(cells) > _FEW_ROWS and len(set(cells)) == 1
 
     def _matching(self, *patterns: re.Pattern[str], words: bool = True) -> list[int]:
         """Those whose whole name is such a one, or else those of which a part is."""
@@ -138,7 +143,8 @@ class _Chooser:
         ]
 
     def _texts(self) -> None:
-        first = self._matching(_FIRST_OF_PAIR)
+        # Only for a ranker is it usual that every row has the same first text.
+        first = [one for one in self._matching(_FIRST_OF_PAIR) if self._wanted.ranks or not self._is_constant(one)]
         if self._wanted.takes_pairs and "text" not in self._wanted.named and first:
             named_second = self._matching(_SECOND_OF_PAIR, _ONLY_IN_PAIR) or self._matching(_TEXT)
             if "pair" in self.chosen or (second := [position for position in named_second if position not in first]):

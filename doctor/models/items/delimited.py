@@ -13,9 +13,9 @@ from matrix.errors import UsageError
 from probes.tasks.labels import number_in
 
 _SEPARATORS, _UNQUOTED_SEPARATORS = (",", "\t", ";", "|"), ("\t", "|")
-#: A table that was copied from a page may end in the fence of a code block.
-_BLANK = " \t\n\xa0`\x1a"
-_MOST_TITLE_ROWS = 20
+#: A table that was copied from a page may have a rule under its header, or end in a fence.
+_BLANK = " \t\n\xa0`-:\x1a"
+_MOST_TITLE_ROWS, _ENOUGH_ROWS = 20, 5
 _LONGEST_CELL = 1 << 24
 
 
@@ -112,16 +112,21 @@ def _layout(path: str, dialect: _Dialect, named: Sequence[str]) -> _Layout:
     candidates = range(min(len(rows), _MOST_TITLE_ROWS))
     below_titles = next((number for number in candidates if not _is_title(rows[number:], named)), 0)
     header = next((number for number in candidates if _usual_names(rows[number:], named) > 1), below_titles)
+    if rows[header + 1 :] and rows[header + 1] != rows[header] and _usual_names(rows[header + 1 :], named) > 1:
+        header += 1  # a title of several cells
     return _Layout(dialect, rows, header, _usual_names(rows[header:], named))
 
 
-def _stands_over_numbers(layout: _Layout) -> bool:
-    """A word over a column of numbers is its name."""
+def _stands_out(layout: _Layout) -> bool:
+    """A word over a column of numbers, or over one of whole sentences, is its name."""
+
+    def is_named(name: str, cells: Sequence[str]) -> bool:
+        over_numbers = all(number_in(cell) is not None for cell in cells)
+        over_sentences = len(cells) >= _ENOUGH_ROWS and name.isidentifier() and all(" " in cell for cell in cells)
+        return bool(cells) and number_in(name) is None and (over_numbers or over_sentences)
+
     columns = zip(*layout.rows[layout.header :], strict=False)
-    return any(
-        number_in(name) is None and cells and all(number_in(cell) is not None for cell in cells)
-        for name, *cells in columns
-    )
+    return any(is_named(name, cells) for name, *cells in columns)
 
 
 def _likelihood(layout: _Layout) -> tuple[bool, bool, int, bool]:
@@ -136,7 +141,9 @@ def _is_table(layout: _Layout) -> bool:
         return layout.header == 0 or layout.is_regular
     has_rows_of_cells = layout.width > 1 and layout.is_regular and len(layout.rows) > layout.header + 1
     has_plain_header = layout.usual_names == 1 and layout.header == 0 and not any(" " in name for name in header)
-    return has_rows_of_cells and (has_plain_header or layout.dialect.separator == "\t")
+    below = list(zip(*layout.rows[layout.header + 1 :], strict=False))
+    has_numbers = any(len(cells) >= _ENOUGH_ROWS and None not in map(number_in, cells) for cells in below)
+    return has_rows_of_cells and (has_plain_header or has_numbers or layout.dialect.separator == "\t")
 
 
 def read_delimited(path: str, named: Sequence[str], is_surely_table: bool) -> Table | None:
@@ -150,7 +157,7 @@ def read_delimited(path: str, named: Sequence[str], is_surely_table: bool) -> Ta
     if (dialect := _dialect(path, layout.dialect.separator)) != layout.dialect:
         layout = _layout(path, dialect, named)
     header, width = layout.rows[layout.header], layout.width
-    has_header = bool(layout.usual_names) or _stands_over_numbers(layout)
+    has_header = bool(layout.usual_names) or _stands_out(layout)
     is_headless = not has_header and bool(named) and all(name.isdigit() for name in named)
     skipped = layout.header if is_headless else layout.header + 1
 

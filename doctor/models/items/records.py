@@ -86,7 +86,7 @@ def _in_object(document: dict[str, Any], path: str) -> list[Any]:
         is_by_column = len(values[0]) > len(values) or all(key.isdigit() for key in values[0])
         is_by_column &= not all(key.isdigit() for key in document)
         return [{name: document[name].get(row) for name in document} for row in values[0]] if is_by_column else values
-    return [document]
+    return values if all(key.isdigit() for key in document) else [document]
 
 
 class _Utf8Stream(NamedTuple):

@@ -27,6 +27,8 @@ class Items(NamedTuple):
     drawn: list[Item]
     total: int
     every_label: Sequence[str] = ()
+    #: How many of them all have one.
+    labelled: int = 0
     #: What the file itself says that the labels' numbers stand for.
     label_names: Sequence[str] = ()
     #: For the report, as in "from columns query, passage", and what was passed over.
@@ -64,9 +66,10 @@ def draw(items: Iterable[Item], most: int) -> Items:
     """
     groups: dict[bytes, dict[bytes, Item]] = {}
     labels: set[str] = set()
-    total, highest = 0, b"\xff" * 8
+    total, labelled, highest = 0, 0, b"\xff" * 8
     for item in items:
         total += 1
+        labelled += item.label is not None
         if isinstance(item.label, str) and len(labels) < _MOST_LABELS:
             labels.add(item.label)
         first, second = item.value if isinstance(item.value, tuple) else (item.value, "")
@@ -85,4 +88,4 @@ def draw(items: Iterable[Item], most: int) -> Items:
     fits = sum(map(len, groups.values())) <= most
     room = most if fits else _room(most, len(groups))
     drawn = [item for group in groups.values() for item in _some_of(group, min(room, most))]
-    return Items(drawn[:most], total, sorted(labels))
+    return Items(drawn[:most], total, sorted(labels), labelled)

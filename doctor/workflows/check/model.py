@@ -96,7 +96,7 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     findings = explaining.findings(
         evaluator, met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command
     )
-    notes = [*evaluator.scorecard.notes(), dataset.describe()]
+    notes = [dataset.describe(), *evaluator.scorecard.notes()]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
     if any(one.target.quantization and one.fidelity for one, _ in met):
@@ -108,6 +108,7 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
         notes.append(f"To get that result, run `doctor optimize` with {flags}.")
     cells = sorted(planner.cells.values(), key=lambda one: one.cell[:3])
     scored = [one for one, path in met if one.scores and (not chosen or path.id == chosen.id)]
+    findings += evaluator.metric_warnings(scored[0]) if scored else []
     result = ModelResult("", paths, chosen, findings, cells, notes).about(original)
     return result.with_scores(scored[0].scores, dataset.unit) if scored else result
 

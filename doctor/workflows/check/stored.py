@@ -65,7 +65,7 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
     if request.against:
         original = open_original(session, *request.against)
         evaluator = evaluator_against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
-        notes = [*evaluator.scorecard.notes(), evaluator.dataset.describe(), f"Compared with {original.name}."]
+        notes = [evaluator.dataset.describe(), *evaluator.scorecard.notes(), f"Compared with {original.name}."]
         if stored.max_drop is not None and criteria.max_drop is None:
             flags = f"--max-drop {stored.max_drop:g}" + (f" --metric {typed(stored.metric)}" if stored.metric else "")
             notes.append(f"It is held to dB here. To hold it to what it was made for, give --inputs and {flags}.")
@@ -81,7 +81,7 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
     elif evaluation.is_right:
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
     if request.against:
-        findings = explaining.findings(evaluator, [(evaluation, path)])
+        findings = explaining.findings(evaluator, [(evaluation, path)]) + evaluator.metric_warnings(evaluation)
         return ModelResult("", [path], None, findings, notes=notes).with_scores(
             evaluation.scores, evaluator.dataset.unit
         )

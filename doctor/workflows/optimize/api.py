@@ -149,7 +149,7 @@ def optimize(
         else:
             spec = resolve(os.fspath(model) if named else _as_file(session, model), trust, task, component)
             if isinstance(spec, ScriptedModel):
-                spec = with_example(spec, os.fspath(inputs) if by_path else _first_call(session, items))
+                spec = with_example(spec, os.fspath(inputs) if by_path else _first_call(session, items), (), preprocess)
         request = OptimizeRequest(
             os.fspath(model) if named else type(model).__name__,
             spec,

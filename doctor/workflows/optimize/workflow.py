@@ -110,7 +110,7 @@ def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -
         evaluator = Evaluator.of(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
         problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name))
         result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
-        notes = [*evaluator.scorecard.notes(), *result.notes]
+        notes = [*result.notes[:1], *evaluator.scorecard.notes(), *result.notes[1:]]
         result = result._replace(findings=[*result.findings, *warnings[name]], notes=notes).about(evaluator.model)
         yield name, result.with_scores(result.scores, dataset.unit)
 

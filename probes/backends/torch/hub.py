@@ -51,7 +51,8 @@ def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> tuple[Any, list[
         )
     except OSError as error:
         hint = "" if hub_model.trust else " Weights that are a pickle (.bin) load only with --trust."
-        raise refusal(f"{str(error).splitlines()[0]}{hint}") from error
+        said = str(error).splitlines()[0].partition(" Please ")[0]  # its advice is for its own arguments
+        raise refusal(f"{said}{hint} If it has only ONNX files, download one and name that.") from error
     parameters = dict(model.named_parameters(remove_duplicate=False))
     missing = [name for name in loading["missing_keys"] if name in parameters and not name.endswith(_FOR_TRAINING)]
     if missing and all(name.startswith("pooler.") for name in missing):  # such a model runs without it

@@ -63,19 +63,20 @@ def _from_trace(module: Any, names: Sequence[str]) -> Iterator[dict[str, Any]]:
         yield {name: torch.ones(one.sizes(), dtype=one.dtype()) for name, one in zip(names, types)}
 
 
-def _for_items(names: Sequence[str]) -> Iterator[dict[str, Any]]:
+def _for_items(names: Sequence[str], size: Sequence[int]) -> Iterator[dict[str, Any]]:
     """What texts, pictures or sound would become."""
     if all(name in _TOKEN_INPUTS for name in names):
         yield {name: np.full((_ROWS, 8), name != "token_type_ids", np.int64) for name in names}
     elif len(names) == 1:
-        yield from ({names[0]: np.ones(shape, np.float32)} for shape in _USUAL_SHAPES)
+        shapes = [(1, 3, *size), (1, 1, *size), (1, *size, 3)] if size else _USUAL_SHAPES
+        yield from ({names[0]: np.ones(shape, np.float32)} for shape in shapes)
 
 
 def _examples(model: ScriptedModel, module: Any, names: Sequence[str]) -> Iterator[dict[str, Any]]:
     yield from _from_shapes(model.shapes, names)
     yield from _from_inputs(model.inputs, names) if model.inputs else ()
     yield from _from_trace(module, names)
-    yield from _for_items(names) if model.inputs else ()
+    yield from _for_items(names, model.picture_size) if model.inputs else ()
 
 
 def _as_tensor(value: Any) -> Any:
@@ -98,7 +99,8 @@ def load(model: ScriptedModel) -> ModuleAdapter:
         else:
             return from_example(module, (), call)
     if failures:
-        raise refusal(f"it takes {', '.join(names)}, and does not run on these inputs: {failures[0]}")
+        hint = " For pictures, give their size with --preprocess size=N." if len(failures) > 1 else ""
+        raise refusal(f"it takes {', '.join(names)}, and does not run on these inputs: {failures[0]}{hint}")
     shapes = " ".join(f"--shape {name}=1x3x224x224" if name == names[0] else f"--shape {name}=..." for name in names)
     raise refusal(f"a TorchScript file does not say what size its inputs have. Give --inputs, or {shapes}")
 

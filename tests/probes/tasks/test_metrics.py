@@ -72,7 +72,9 @@ def test_the_pieces_of_a_word_are_one_entity():
         (["dog", "cat"], ["LABEL_0", "LABEL_1"], (), [1, 0]),
         (["dog", "cat"], ["LABEL_0", "LABEL_1", "LABEL_2"], (), [None, None]),
         (["-1", "1"], ["LABEL_0", "LABEL_1"], (), [0, 1]),
-        (["neg", "positive"], ["NEGATIVE", "POSITIVE"], (), [None, None]),
+        (["neg", "pos"], ["NEGATIVE", "POSITIVE"], (), [0, 1]),
+        (["bad", "positive"], ["NEGATIVE", "POSITIVE"], (), [None, None]),
+        (["0", "1", "unsure"], [], (), [0, 1, None]),
         (["True", "False"], ["LABEL_0", "LABEL_1"], (), [1, 0]),
     ],
 )

@@ -173,3 +173,31 @@ def test_a_stack_of_items_in_an_npy_file_and_a_snippet_that_runs(model, run, tmp
 def test_a_model_that_gives_only_texts_has_no_task(model, check, npz):
     path = model("m (string[N, 1] x) => (string[N, 1] y) { y = Identity(x) }")
     assert check(path, "--inputs", npz(x=np.array([["a"], ["b"]])))["chosen"]["metrics"] == {}
+
+
+@pytest.mark.parametrize(
+    ("labels", "note"),
+    [
+        (np.where(np.arange(200) >= 184, np.arange(200) % 2, -1), "Only 16 of the 200 inputs have a label"),
+        (np.arange(200) % 2 + 1, "they go up to 2"),
+    ],
+)
+def test_labels_that_are_few_or_do_not_fit_hide_no_drop(judged, labels, note):
+    said = judged(40, "--max-drop", "0.05", "--task", "classification", labels=labels)
+    assert "changed predictions is worse by 0.200" in said["paths"][0]["reason"]
+    assert any(note in one for one in said["notes"])
+
+
+def test_a_limit_that_so_few_inputs_cannot_show(judged):
+    assert "200 items cannot show" in judged(0, "--max-drop", "0.001").finding("few-inputs")["title"]
+
+
+def test_the_level_of_independent_logits_counts(model, run, npz, normal):
+    text = CLASSIFIER.replace(" y", " logits")
+    original, shifted = (model(text, name=f"{bias}.onnx", bias=np.full(2, bias, "float32")) for bias in (0, -8))
+    arguments = "check", shifted, "--against", original, "--inputs", npz(x=normal(20, 2)), *ORT, "--task"
+    with_softmax, independent = (
+        run(*arguments, task)["paths"][0] for task in ("classification", "multi-label-classification")
+    )
+    assert with_softmax["snr_db"] > 60, with_softmax["reason"]
+    assert (independent["status"], independent["snr_db"] < 0) == ("wrong", True)
