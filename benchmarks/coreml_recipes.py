@@ -5,6 +5,7 @@ Both are saved packages, replayed on inputs that the search never saw. One searc
 
 from __future__ import annotations
 
+import math
 import os
 import sys
 import tempfile
@@ -25,7 +26,7 @@ from doctor.models.model import open_model
 from doctor.models.readers import Amount
 from doctor.models.spec import resolve
 from doctor.strategies import axes
-from doctor.strategies.goal import Goal, Problem
+from doctor.strategies.goal import Budget, Goal, Problem
 from doctor.strategies.palettes.search import PaletteSearch
 from matrix.selection import Filters
 from matrix.session import Session, Settings
@@ -85,7 +86,7 @@ def search_on(session: Session, case) -> tuple[Evaluator, Evaluation, PaletteSea
     candidate = Candidate(Target("coreml", "cpu", "float16"), (Convert(oldest_os=TARGET),))
     converted = axes.with_most_axes(evaluator, candidate, Criteria())[-1]
     evaluator = evaluator.narrowed(converted.model.inputs)
-    problem = Problem(evaluator, Goal(), Filters(), "", lambda line: print(line, file=sys.stderr))
+    problem = Problem(evaluator, Goal(), Filters(), "", lambda line: print(line, file=sys.stderr), Budget(math.inf, 0))
     return evaluator, converted, PaletteSearch(problem, converted, TARGET)
 
 

@@ -1,10 +1,11 @@
 """The hardware and drivers, as the operating system shows them."""
 
 import os
-import subprocess
 import sys
 from contextlib import suppress
 from typing import NamedTuple
+
+from probes.runtime.cores import output_of
 
 #: Files and folders that change with a driver, an accelerator or a system library.
 _WATCHED = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/opt/rocm", "/usr/local/cuda")
@@ -24,39 +25,8 @@ class Machine(NamedTuple):
     stamps: list[str]
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _read(path: str) -> str:
-    with suppress(OSError), open(path, encoding="ascii") as file:
-        return file.read()
-    return ""
-
-
-def threads() -> int:
-    """For one model: OMP_NUM_THREADS, or else one for each physical core, within a container's share."""
-    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked):
-        return int(asked)
-    if not hasattr(os, "sched_getaffinity"):
-        known = _output("sysctl", "-n", "hw.perflevel0.physicalcpu") if sys.platform == "darwin" else ""
-        return int(known) if known.isdecimal() else max(cores() // 2, 1)
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    physical = len({_read(topology.format(number)) or number for number in os.sched_getaffinity(0)})
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(physical, max(int(quota) // int(period), 1)) if quota.isdecimal() else physical
-
-
-def _output(*command: str) -> str:
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=15, check=True)
-    except (OSError, subprocess.SubprocessError):
-        return ""
-    return done.stdout.decode(errors="replace").strip()
-
-
 def _gpus() -> list[Gpu]:
-    listing = _output("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    listing = output_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
     rows = [[*map(str.strip, line.split(",")), ""] for line in listing.splitlines() if line.strip()]
     return [Gpu(row[0], row[1]) for row in rows if "No devices" not in row[0]]
 
@@ -64,7 +34,7 @@ def _gpus() -> list[Gpu]:
 def capability() -> float | None:
     """The oldest GPU's compute capability. It is asked apart, since old drivers refuse the question."""
     with suppress(ValueError):
-        return min(map(float, _output("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()))
+        return min(map(float, output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()))
     return None
 
 
@@ -90,7 +60,7 @@ def _system_and_cpu() -> tuple[str, str, str]:
     name = os.uname()
     system = f"{name.sysname} {name.release} {name.machine}"
     if sys.platform == "darwin":  # there the chip's name settles its features
-        return system, _output("sysctl", "-n", "machdep.cpu.brand_string"), ""
+        return system, output_of("sysctl", "-n", "machdep.cpu.brand_string"), ""
     return system, *_linux_cpu()
 
 

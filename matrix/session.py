@@ -24,6 +24,7 @@ from probes.api.outcome import Cell, Outcome, Status
 from probes.backends import BACKENDS
 from probes.runtime import loading
 from probes.runtime.cells import run_cell
+from probes.runtime.cores import cores
 
 if TYPE_CHECKING:
     from matrix.pool import Pool
@@ -94,7 +95,7 @@ class Session:
 
     @property
     def jobs(self) -> int:
-        return self.settings.jobs or min(machine.cores(), 8)
+        return self.settings.jobs or min(cores(), 8)
 
     def warm(self, backends: Sequence[str], workers: int = 1, needed: bool = False) -> None:
         """Have workers import these backends while this process does other work.

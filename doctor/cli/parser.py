@@ -70,6 +70,9 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--metric": _value("FILE.py:FUNCTION", "your own score, from the predictions and the labels"),
     "--bits": _value("N", "Core ML: the average bits for a weight", type=_above_zero(float)),
     "--target": _value("OS", "Core ML: the oldest system to run on, such as iOS17 or macOS14"),
+    "--budget": _value(
+        "SECONDS", "build no further path after this long, and keep the best so far", type=_above_zero(float)
+    ),
     "--dry-run": _switch("show which paths would be built, and build none"),
     "--backend": _many("NAME", ", ".join(BACKENDS)),
     "--device": _many("NAME", "cpu, cuda, mps, tensorrt, gpu, npu, ..."),
@@ -83,7 +86,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--columns": _many("ROLE=COLUMN", "a table's text, pair, file or label, as in text=query,pair=passage"),
     "--samples": _value("N", "how many of the inputs to take", type=_above_zero(int)),
     "--preprocess": _value("STEPS", "for a model with no processor: as in 'size=224 mean=0.5 std=0.5', or a hub id"),
-    "--shape": _many("NAME=1x3x224x224", "the size of a made-up input"),
+    "--shape": _many("NAME=1x3x224x224", "the size of a made-up input, or with --inputs the size to time at"),
     "--custom-ops": _many("LIBRARY", "an ONNX Runtime library with the model's own ops"),
     "--against": _value("ORIGINAL", "the model that another tool converted or quantized into this one"),
     "--task": _value("TASK", "the model's task, such as feature-extraction"),
@@ -105,7 +108,7 @@ _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _INPUTS = ("--inputs", "--columns", "--samples", "--preprocess", "--shape")
 _MODEL = (*_INPUTS, "--task", "--component", "--logits", "--max-drop", "--metric", "--custom-ops", "--trust")
-_GOAL = ("--goal", "--fidelity", "--bits", "--target", "--dry-run")
+_GOAL = ("--goal", "--fidelity", "--bits", "--target", "--budget", "--dry-run")
 _RUN_USAGE = "\n       ".join(f"doctor run [options] {way} [ARGS]" for way in ("SCRIPT", "-m MODULE", "-- COMMAND"))
 _CELLS = (*_TARGET, "--op", "--require", *_RUN)
 

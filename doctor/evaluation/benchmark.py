@@ -49,8 +49,16 @@ def _close(executor: Executor, config: RunnerConfig) -> None:
         executor.run(trial.end_turns, config)
 
 
-def benchmark(session: Session, configs: Sequence[RunnerConfig], sample: Sample, rounds: int) -> list[Timing]:
-    """The first is the original. Each round begins with another, so that none always follows the same one."""
+def benchmark(
+    session: Session, configs: Sequence[RunnerConfig], sample: Sample, rounds: int, by_cpu_time: bool = False
+) -> list[Timing]:
+    """The first is the original. Each round begins with another, so that none always follows the same one.
+
+    ``by_cpu_time`` is for a busy machine. Threads that wait for each other would spin, so each model gets one.
+    """
+    given = configs
+    if by_cpu_time:
+        configs = [config._replace(settings={**config.settings, "threads": 1}) for config in given]
     times: list[list[float]] = [[] for _ in configs]
     executors = []
     with ExitStack() as closing:
@@ -60,7 +68,7 @@ def benchmark(session: Session, configs: Sequence[RunnerConfig], sample: Sample,
             closing.callback(_close, executors[-1], config)
         for position in ((start + step) % len(configs) for start in range(rounds) for step in range(len(configs))):
             try:
-                times[position].append(executors[position].run(trial.take_turn, configs[position], sample))
+                times[position].append(executors[position].run(trial.take_turn, configs[position], sample, by_cpu_time))
             except BackendError as error:
-                raise BenchmarkError(configs[position], error) from error
+                raise BenchmarkError(given[position], error) from error
     return [timing_of(own, times[0]) for own in times]

@@ -23,7 +23,7 @@ from probes.api.models import Quantization, Target, TensorSpec
 from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
 from probes.api.recipes import Recipe
 from probes.api.tasks import Score
-from probes.api.trials import PERFECT, Corner, Fidelity
+from probes.api.trials import PERFECT, Corner, Fidelity, Service
 from probes.backends import BACKENDS
 
 
@@ -93,6 +93,11 @@ class Evaluation:
     refuses: Sequence[Corner] = ()
     runs_as: str | None = None
     timing: Timing | None = None
+    #: For a result that was written.
+    service: Service | None = None
+    #: Other programs took the cores. Unless it was then timed by CPU time, its timing is spoilt, and not shown.
+    is_crowded: bool = False
+    is_timing_spoilt: bool = False
     #: Of the files that were built, in bytes.
     size: int = 0
     #: No float16 graph was built: its nodes ran one at a time, as they would in one.
@@ -137,7 +142,9 @@ class Evaluation:
     def path(self) -> Path:
         return path_for(self.target, self.status, self._reason())._replace(
             runs_as=self.runs_as,
-            milliseconds=float(f"{self.timing.milliseconds:.4g}") if self.timing else None,
+            milliseconds=float(f"{self.timing.milliseconds:.4g}")
+            if self.timing and not self.is_timing_spoilt
+            else None,
             snr_db=round(self.fidelity.snr_db, 1) if self.fidelity and self.fidelity.calls else None,
             metrics=scores.to_json(self.scores),
         )
@@ -169,7 +176,7 @@ class Evaluation:
 
     def measured_path(self, remark: str = "") -> Path:
         """With every figure that ``optimize`` reports. ``remark`` stands where there is no other reason."""
-        path, fidelity, timing = self.path(), self.fidelity, self.timing
+        path, fidelity, timing = self.path(), self.fidelity, None if self.is_timing_spoilt else self.timing
         measured = {
             "speedup": timing and round(timing.speedup, 3),
             "spread": timing and round(timing.spread, 3),
@@ -180,5 +187,9 @@ class Evaluation:
             "verified_calls": fidelity and fidelity.calls,
             "steps": self.steps(),
         }
+        if self.service:
+            times = {} if self.is_crowded else self.service._asdict()
+            measured.update({name: float(f"{times[name]:.4g}") for name in times if name.endswith("_ms")})
+            measured["peak_bytes"] = self.service.peak_bytes
         reason = "; ".join(filter(None, (path.reason or remark, ", ".join(self.steps()))))
         return path._replace(reason=reason, measured=measured)

@@ -155,6 +155,7 @@ class Evaluator:
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
         """A model that is written already, in a fresh process."""
         request = self.scorecard.scored(self.trials.request(config, model, candidate.target, criteria), self.model)
+        request = request._replace(served=self.dataset.timed if config.script else None)
         run = self.trials.submit(request, Isolation.FRESH_WORKER)
         evaluation = self._judged(Evaluation(candidate, model=model, run=run), criteria)
         if evaluation.is_right and run.trial.nan_outputs:

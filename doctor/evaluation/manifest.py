@@ -10,6 +10,7 @@ from matrix.errors import UsageError
 from probes.api.models import Format, ModelFile, RunnerConfig, Target, TensorSpec
 from probes.api.tasks import Processing
 from probes.backends import BACKENDS
+from probes.runtime.standalone import settings_here
 
 NAME = "manifest.json"
 KIND = "optdoctor-model"
@@ -75,7 +76,7 @@ def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
     inputs = [TensorSpec(**spec) for spec in fields["inputs"]]
     inputs = [spec._replace(dtype="string") if spec.dtype == "object" else spec for spec in inputs]
     return StoredModel(
-        RunnerConfig(fields["runtime"], file, fields["settings"], tuple(fields["outputs"])),
+        RunnerConfig(fields["runtime"], file, settings_here(fields["settings"]), tuple(fields["outputs"])),
         tuple(spec._replace(dims=None if spec.dims is None else tuple(spec.dims)) for spec in inputs),
         Target(BACKENDS[path["backend"]].name, str(path["device"]), str(path["dtype"])),
         str(path.get("id", "")).partition("#")[2],

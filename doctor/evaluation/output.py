@@ -45,7 +45,8 @@ def script(runtime: str) -> str:
         text = resources(f"probes.{package}").joinpath(f"{name}.py").read_text("utf-8")
         return re.sub(r"^from probes\..*\n", "", text, flags=re.MULTILINE)
 
-    others = [*(source("prediction", name) for name in prediction.FILES), source(f"backends.{runtime}", "runner")]
+    others = [source("runtime", "cores")]
+    others += [*(source("prediction", name) for name in prediction.FILES), source(f"backends.{runtime}", "runner")]
     only_at_the_top = "from __future__ import annotations\n"
     return (
         "\n\n".join([source("runtime", "standalone"), *(one.replace(only_at_the_top, "") for one in others)])
@@ -54,9 +55,9 @@ def script(runtime: str) -> str:
 
 
 def _as_stored(settings: RunnerSettings) -> RunnerSettings:
-    """A custom-op library lies beside the model."""
+    """A custom-op library lies beside the model, and the threads are left to the machine that loads it."""
     own = {"custom_ops": list(map(os.path.basename, settings["custom_ops"]))} if "custom_ops" in settings else {}
-    return {**settings, **own}
+    return {**settings, **own, **({"threads": None} if "threads" in settings else {})}
 
 
 def _for_predict(processing: Processing) -> dict[str, Any]:
@@ -118,7 +119,11 @@ class OutputFolder:
             **({"commit": model.commit} if model.commit else {}),
             "path": {name: getattr(path, name) for name in ("id", "backend", "device", "dtype", "status")},
             "goal": dict(self._goal),
-            "measurements": {**measured, "inputs": verified_on(evaluator.dataset, evaluation.target)},
+            "measurements": {
+                **measured,
+                "threads": evaluator.trials.threads,
+                "inputs": verified_on(evaluator.dataset, evaluation.target),
+            },
             "versions": {"python": environment["python"], **environment["packages"]},
             "machine": {name: environment[name] for name in ("system", "cpu", "gpus")},
         }
@@ -174,6 +179,7 @@ class OutputFolder:
         config = run.config._replace(model=copy, script=run_script)
         again = self._evaluator.narrowed(model.inputs).verify(evaluation.candidate, model, config, criteria)
         evaluation.fidelity = again.fidelity or evaluation.fidelity
+        evaluation.service = again.run.trial.service if again.run else None
         evaluation.scores = again.scores or evaluation.scores
         if not again.is_right:
             evaluation.fail(again.status, again.faults, f"from its folder: {again.path().reason}")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from doctor.evaluation.criteria import Criteria
 from doctor.models.dataset import Dataset, shapes_of, sizes_in
 from doctor.models.model import Model
-from matrix import atlas, machine
+from matrix import atlas
 from matrix.executor import Isolation
 from matrix.session import Session
 from probes.api.backend import RunnerOptions
@@ -18,7 +18,7 @@ from probes.api.models import Quantization, RunnerConfig, Target
 from probes.api.outcome import Status
 from probes.api.trials import Fidelity, Sample, Trial, TrialRequest
 from probes.backends import BACKENDS
-from probes.runtime import fidelity, noise_floor, npz, trial
+from probes.runtime import cores, fidelity, noise_floor, npz, trial
 
 _USUAL = Criteria()
 
@@ -53,13 +53,13 @@ class Trials:
 
     def __init__(self, session: Session, dataset: Dataset, turns: int) -> None:
         self._session, self._dataset, self._turns = session, dataset, turns
-        self.threads = machine.threads()
+        self.threads = cores.threads()
         self._done: dict[str, Run] = {}
 
     @cached_property
     def _usual_shapes(self) -> dict[str, list[int]] | None:
-        first = shapes_of(self._dataset.samples[0])
-        if all(shapes_of(sample) == first for sample in self._dataset.samples):
+        first = shapes_of(self._dataset.timed)
+        if self._dataset.served or all(shapes_of(sample) == first for sample in self._dataset.samples):
             return {name: list(shape) for name, shape in first.items()}
         return None
 
@@ -107,7 +107,7 @@ class Trials:
         return TrialRequest(config, target, samples, edge_cases, criteria.logits, early_stop_db=criteria.early_stop_db)
 
     def timed(self, request: TrialRequest, time_to_beat: float = math.inf) -> TrialRequest:
-        sample = self._dataset.samples[0] if self._turns else None
+        sample = self._dataset.timed if self._turns else None
         return request._replace(timed=sample, turns=self._turns, time_to_beat=time_to_beat)
 
     def run_once(self, request: TrialRequest, model: Model, time_to_beat: float = math.inf) -> Run:

@@ -59,6 +59,8 @@ class Dataset:
     stress_cases: Sequence[Sample] = ()
     #: The shapes that the user pinned.
     pinned: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    #: A call of the size that the user serves, if they named one beside their inputs. It is among the edge cases.
+    served: Sample | None = None
     processing: Processing = field(default_factory=Processing)
     #: What was read, for the report.
     notes: Sequence[str] = ()
@@ -81,6 +83,28 @@ class Dataset:
     def everything(self) -> list[Sample]:
         """The samples and the calibration samples, without the edge cases."""
         return [*self.samples, *self.calibration]
+
+    @property
+    def timed(self) -> Sample:
+        return self.served or self.samples[0]
+
+    def serving(self, model: Model, shapes: Mapping[str, Sequence[int]]) -> Dataset:
+        """With its typical call repeated or cut to these shapes. An axis has one size in every input."""
+        call, named = npz.load(self.samples[0].inputs), [spec for spec in model.inputs if spec.name in shapes]
+        sizes = {dim: shapes[spec.name][axis] for spec in named for axis, dim in spec.dynamic_axes.items() if dim}
+        wanted = {
+            spec.name: shapes.get(spec.name)
+            or [sizes.get(spec.dynamic_axes.get(axis, ""), size) for axis, size in enumerate(call[spec.name].shape)]
+            for spec in model.inputs
+            if spec.name in call
+        }
+        if synthetic.too_large(wanted, model.inputs):
+            raise UsageError("--shape names a call of over 4 GB.")
+        served = self.new_sample(
+            {name: synthetic.tiled(call[name], shape) for name, shape in wanted.items()}, "--shape"
+        )
+        served = served._replace(resized=True)
+        return replace(self, served=served, edge_cases=[*self.edge_cases, served])
 
     def held_out(self, target: Target) -> list[Sample]:
         """What a result for this target has not been fitted to."""
@@ -170,7 +194,9 @@ class Dataset:
             return [one for one in samples if all(spec.fits(shapes_of(one)[spec.name]) for spec in model.inputs)]
 
         kept = replace(self, samples=fitting(self.samples), calibration=fitting(self.calibration))
-        return replace(kept, edge_cases=_optional(kept.with_edge_cases(model).edge_cases)).with_stress_cases(model)
+        served = fitting([self.served] if self.served else ())
+        edge_cases = [*_optional(kept.with_edge_cases(model).edge_cases), *served]
+        return replace(kept, served=next(iter(served), None), edge_cases=edge_cases).with_stress_cases(model)
 
     def split(self, model: Model) -> Dataset:
         """For building a result: without copies, and with every other input kept for calibration."""
@@ -242,8 +268,6 @@ def load_dataset(
         needs_processing,
     )
     pinned = synthetic.parse_shapes(inputs.shapes, model.inputs)
-    if inputs.name and pinned:
-        raise UsageError("--shape sizes made-up inputs, so it cannot go with --inputs.")
     if inputs.columns and not inputs.name:
         raise UsageError("--columns names the columns of a table, so it needs --inputs.")
     if others := [spec for spec in model.inputs if spec.dtype.endswith("_type") and not spec.optional]:
@@ -270,4 +294,5 @@ def load_dataset(
         # Flags are tried both ways, so that both branches of an If are taken.
         flags = {name: ~value for name, value in call.items() if value.dtype == bool and value.size == 1}
         samples = [dataset.new_sample(one) for one in ([call, {**call, **flags}] if flags else [call])]
-    return replace(dataset, samples=samples).with_edge_cases(model, flags)
+    dataset = replace(dataset, samples=samples).with_edge_cases(model, flags)
+    return dataset.serving(model, pinned) if inputs.name and pinned else dataset

@@ -1,5 +1,6 @@
 """What the user asks of an optimization, and what a search is given."""
 
+import time
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,18 @@ from doctor.evaluation.criteria import Criteria, Gate, gate_of
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.output import OutputFolder
 from matrix.selection import Filters
+
+
+class Budget(NamedTuple):
+    """How long a search may take."""
+
+    seconds: float
+    #: By ``time.monotonic``.
+    began: float
+
+    @property
+    def is_spent(self) -> bool:
+        return time.monotonic() - self.began > self.seconds
 
 
 class Goal(NamedTuple):
@@ -17,6 +30,8 @@ class Goal(NamedTuple):
     bits: float | None = None
     oldest_os: str | None = None
     dry_run: bool = False
+    #: The seconds after which no further candidate is built.
+    budget: float | None = None
 
     @property
     def gate(self) -> Gate | None:
@@ -43,6 +58,7 @@ class Problem(NamedTuple):
     folder: str
     #: Shows a line of progress.
     say: Callable[[str], None]
+    budget: Budget
 
     @property
     def output(self) -> OutputFolder:

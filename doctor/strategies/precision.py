@@ -40,12 +40,29 @@ class PrecisionSearch(RouteSearch):
     def __init__(self, problem: Problem, planner: Planner) -> None:
         super().__init__(problem.evaluator)
         self._problem, self._planner, self._by_size = problem, planner, problem.goal.aim == "size"
+        #: The best for each plan.
         self.found: list[Evaluation] = []
+        self._refinements: list[Evaluation] = []
+        self._is_cut_short = False
         #: What the others are timed against: the original on its own backend, or else its first form that works.
         self.baseline: Evaluation | None = None
 
     def passes(self, evaluation: Evaluation) -> bool:
         return evaluation.works(self.evaluator.criteria.native) and bool(evaluation.fidelity and evaluation.timing)
+
+    def everything(self) -> list[Evaluation]:
+        """With the tries of a quantizer that were not its best."""
+        return list(dict.fromkeys([*self.found, *self._refinements]))
+
+    def _must_stop(self) -> bool:
+        """The budget holds once there is something to keep."""
+        self._is_cut_short |= self._problem.budget.is_spent and any(map(self.passes, self.found))
+        return self._is_cut_short
+
+    def notes(self) -> list[str]:
+        return (
+            [f"The search stopped at its budget of {self._problem.budget.seconds:g} s."] if self._is_cut_short else []
+        )
 
     def _best_milliseconds(self) -> float:
         return min((one.timing.best for one in self.found if one.timing and self.passes(one)), default=math.inf)
@@ -56,13 +73,12 @@ class PrecisionSearch(RouteSearch):
         return not evaluation.timing or _LOSES * evaluation.timing.best < self._best_milliseconds()
 
     def _announced(self, evaluation: Evaluation) -> Evaluation:
-        if evaluation.timing and self.baseline and self.baseline.timing:
-            evaluation.timing = evaluation.timing._replace(speedup=self.baseline.timing.best / evaluation.timing.best)
-        path, timing = evaluation.measured_path(), evaluation.timing
-        figures = ""
-        if timing and evaluation.fidelity:
-            figures = f"{timing.speedup:.2f}x, {size(evaluation.size)}, {path.snr_db} dB"
-            figures = ", ".join(filter(None, (scores.headline(evaluation.scores), figures)))
+        """Without its speed, which only the final settles."""
+        path, figures = evaluation.measured_path(), ""
+        if evaluation.fidelity:
+            figures = ", ".join(
+                filter(None, (scores.headline(evaluation.scores), size(evaluation.size), f"{path.snr_db} dB"))
+            )
         self._problem.say(f"{path.id}: {'; '.join(filter(None, (figures, path.reason)))}")
         return evaluation
 
@@ -144,18 +160,26 @@ class PrecisionSearch(RouteSearch):
         return evaluation
 
     def _refined(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Iterator[Evaluation]:
-        """7-bit weights cannot saturate, and 8-bit ones are finer. They are as fast, so the first step tries both."""
+        """First the settings that cost no speed. The most faithful of them then keeps more and more in float."""
         assert base.model
         layers = self.evaluator.session.executor(quantizer.tool, "Building").run(quantizer.layers, base.model.spec)
-        saturates = quantizer.quantization.rounds_activations and self._saturates(target.device)
-        widths = [True, False] if saturates else [False]
-        for refined in refinements(replace(quantizer, smallest=self._by_size), layers):
-            reached = {}
-            for seven_bits in widths:
-                evaluation = self._with_quantizer(target, base, replace(refined, seven_bits=seven_bits))
-                reached[seven_bits] = evaluation.fidelity.snr_db if evaluation.fidelity else 0
+        ladder = refinements(replace(quantizer, smallest=self._by_size), layers)
+        if (first := next(ladder, None)) is None:
+            return
+        reached: dict[Quantizer, float] = {}
+
+        def tried(settings: Sequence[Quantizer]) -> Iterator[Evaluation]:
+            for one in settings:
+                evaluation = self._with_quantizer(target, base, one)
+                reached[one] = evaluation.fidelity.snr_db if evaluation.fidelity else -math.inf
                 yield evaluation
-            widths = [max(reached, key=reached.__getitem__)]
+
+        # 7-bit weights cannot saturate, and 8-bit ones are finer.
+        saturates = quantizer.quantization.rounds_activations and self._saturates(target.device)
+        yield from tried([replace(first, seven_bits=True), first] if saturates else [first])
+        yield from tried(max(reached, key=reached.__getitem__).alternatives(layers))
+        best = max(reached, key=reached.__getitem__)
+        yield from tried([replace(best, keep=one.keep, keep_description=one.keep_description) for one in ladder])
 
     def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
         tried: list[Evaluation] = []
@@ -165,11 +189,17 @@ class PrecisionSearch(RouteSearch):
                 if self.passes(evaluation):
                     return evaluation
                 tried.append(evaluation)
+                self._refinements.append(evaluation)
                 closest = max(tried, key=lambda one: one.fidelity.snr_db if one.fidelity else -math.inf)
                 for model in (one.model for one in tried if one.model and one is not closest):
                     self.evaluator.builder.discard(model)
-                # One slow timing after a fast one may be another program's doing.
-                if evaluation.status is not Status.WRONG or not any(map(self._could_win, tried[-2:])):
+                if self._must_stop():
+                    break
+                # One slow timing after a fast one may be another program's doing. And a setting that an older
+                # tool lacks is no reason to give up what it does build.
+                if closest.status is not Status.WRONG or not any(
+                    map(self._could_win, [one for one in tried if one.run][-2:])
+                ):
                     break
         except BackendError as error:
             return self._announced(Evaluation(Candidate(plan.target), error.status, remark=gist(error.message, 160)))
@@ -183,4 +213,5 @@ class PrecisionSearch(RouteSearch):
             if self.baseline is None:
                 self.base(reference.backend, reference.device)
         for plan in plans:
-            self.found.append(self.run(plan))
+            skipped = Evaluation(Candidate(plan.target), Status.SKIPPED, remark="the budget was spent")
+            self.found.append(skipped if self._must_stop() else self.run(plan))

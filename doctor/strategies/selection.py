@@ -4,14 +4,16 @@ import math
 import sys
 from collections.abc import Iterator, Sequence
 
-from doctor.evaluation import explaining, ranking, scores
+from doctor.evaluation import explaining, ranking
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
-from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluation import Evaluation
+from doctor.evaluation.load import LoadMeter
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import shapes_of
 from doctor.report import Finding, Path, Severity
+from doctor.reports.summary import duration
+from doctor.strategies.front import admitting_flags, on_the_front
 from doctor.strategies.goal import Problem
 from doctor.strategies.precision import PrecisionSearch
 from doctor.wording import count, gist, listed, size
@@ -29,7 +31,6 @@ _FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
 _TIE = 0.02
 _NOISY = 0.15
 _HOPELESSLY_SLOWER = 5
-_SMALL_DROP = 0.1
 
 
 class _Planner(Planner):
@@ -87,6 +88,9 @@ class _Selection:
     def __init__(self, problem: Problem, search: PrecisionSearch) -> None:
         self._problem, self._evaluator, self._search = problem, problem.evaluator, search
         self._by_size = problem.goal.aim == "size"
+        #: Other programs took the cores during the final.
+        self.is_crowded = False
+        self.is_by_cpu_time = False
 
     def _passing(self) -> list[Evaluation]:
         """An export that fixes axes does not compete with one that keeps them."""
@@ -98,28 +102,59 @@ class _Selection:
     def _is_original(self, evaluation: Evaluation) -> bool:
         return self._search.baseline is not None and evaluation.target == self._search.baseline.target
 
+    def _rivals(self) -> list[Evaluation]:
+        return [one for one in self._passing() if not self._is_original(one)]
+
     def _finalists(self) -> list[Evaluation]:
         """Those that could be the fastest, or the smallest."""
-        others = [one for one in self._passing() if not self._is_original(one)]
         if self._by_size:
-            return sorted(others, key=lambda one: one.size)[:1]
-        others.sort(key=lambda one: _timing(one).best)
+            return sorted(self._rivals(), key=lambda one: one.size)[:1]
+        others = sorted(self._rivals(), key=lambda one: _timing(one).best)
         return [one for one in others[:_FINALISTS] if _timing(one).best < 1.5 * _timing(others[0]).best]
 
-    def _time(self, finalists: Sequence[Evaluation]) -> None:
-        """The others' short timings are then held against the original's best, which more rounds have shown."""
-        assert self._search.baseline
-        timed = [self._search.baseline, *finalists]
-        a_round = sum(_timing(one).best for one in timed) / 1000
-        rounds = min(max(int(_FINAL_SECONDS / a_round), _FEWEST_ROUNDS), _MOST_ROUNDS) if finalists else 3
-        self._problem.say(f"timing the original and {count(len(finalists), 'finalist')}, for {rounds} rounds")
+    def _benchmark(self, timed: Sequence[Evaluation], rounds: int, by_cpu_time: bool = False) -> list[Timing]:
         configs = [one.run.config for one in timed if one.run]
-        own, *timings = benchmark(self._evaluator.session, configs, self._evaluator.dataset.samples[0], rounds)
-        for one in self._search.found:
+        return benchmark(self._evaluator.session, configs, self._evaluator.dataset.timed, rounds, by_cpu_time)
+
+    def _look_again(self) -> None:
+        """None is kept out of the final by one timing, which another program may have spoilt."""
+        finalists = self._finalists()
+        if self._by_size or self._problem.budget.is_spent or not finalists:
+            return
+        for one in (one for one in self._rivals() if one not in finalists and one.timing):
+            if _timing(one).best < _HOPELESSLY_SLOWER * _timing(finalists[0]).best:
+                one.timing = min(_timing(one), *self._benchmark([one], 1), key=lambda timing: timing.best)
+
+    def _time(self, finalists: list[Evaluation]) -> list[Evaluation]:
+        """Gives those that were in the final. The others' short timings are held against the original's best."""
+        baseline = self._search.baseline
+        assert baseline
+        a_round = sum(_timing(one).best for one in (baseline, *finalists)) / 1000
+        seconds = 0 if self._problem.budget.is_spent else _FINAL_SECONDS
+        rounds = min(max(int(seconds / a_round), _FEWEST_ROUNDS), _MOST_ROUNDS) if finalists else 3
+        self._problem.say(f"timing the original and {count(len(finalists), 'finalist')}, for {rounds} rounds")
+        meter = LoadMeter()
+        own, *timings = self._benchmark([baseline, *finalists], rounds)
+        self.is_crowded = bool(finalists) and meter.is_crowded(self._evaluator.trials.threads)
+        on_cpu = all(
+            one.run and one.target.device == "cpu" and "threads" in one.run.config.settings
+            for one in (baseline, *self._rivals())
+        )
+        self.is_by_cpu_time = self.is_crowded and on_cpu
+        if self.is_by_cpu_time:  # the timings that chose the finalists were spoilt too
+            self._problem.say("other programs are using the cores, so timing again by CPU time")
+            finalists = finalists if self._by_size else self._rivals()
+            own, *timings = self._benchmark([baseline, *finalists], _FEWEST_ROUNDS, by_cpu_time=True)
+        for one in self._search.everything():
             if one in finalists:
                 one.timing = timings[finalists.index(one)]
+            elif one.timing and self._is_original(one):
+                one.timing = own
             elif one.timing:
-                one.timing = own if self._is_original(one) else one.timing._replace(speedup=own.best / one.timing.best)
+                one.timing = one.timing._replace(speedup=own.best / one.timing.best)
+            one.is_crowded = self.is_crowded
+            one.is_timing_spoilt = self.is_crowded and not (on_cpu and (one in finalists or self._is_original(one)))
+        return finalists
 
     def _best(self, finalists: Sequence[Evaluation]) -> Evaluation:
         original = next(filter(self._is_original, self._passing()), None)
@@ -133,11 +168,11 @@ class _Selection:
     def winner(self) -> Evaluation | None:
         """Whoever fails in the final, or from its folder, drops out, and the others are timed again."""
         while self._passing():
-            finalists = self._finalists()
             try:
-                self._time(finalists)
+                self._look_again()
+                finalists = self._time(self._finalists())
             except BenchmarkError as failure:
-                failed = [one for one in finalists if one.run and one.run.config is failure.config]
+                failed = [one for one in self._rivals() if one.run and one.run.config is failure.config]
                 for one in failed or self._passing():  # without the original, nothing can be timed
                     one.fail(failure.error.status, remark=gist(failure.error.message, 160))
                 continue
@@ -162,10 +197,20 @@ class _Selection:
         return "faster only within the noise" if self._is_original(winner) else "no faster"
 
     def paths(self, winner: Evaluation | None) -> list[Path]:
-        order = sorted(
-            self._search.found, key=lambda one: (one is not winner, one not in self._passing(), -_timing(one).speedup)
-        )
-        return [one.measured_path(self._why_it_lost(one, winner)) for one in order]
+        """One for each target, and every other try that is on the front."""
+        found, passing = self._search.found, self._passing()
+        front = on_the_front(self._search.everything(), winner, self._by_size)
+        shown = [*found, *(one for one in front if one not in found)]
+        paths = []
+        for one in sorted(shown, key=lambda one: (one is not winner, one not in passing, -_timing(one).speedup)):
+            path = one.measured_path(self._why_it_lost(one, winner))
+            if one not in found:
+                path = path._replace(variant=f"{path.variant or 'static'}-{path.snr_db}dB")
+            if one in front and (flags := admitting_flags(self._evaluator, one)):
+                reason = f"{path.reason}; passes with {listed(flags, 'or')}"
+                path = path._replace(reason=reason, measured={**(path.measured or {}), "passes_with": flags})
+            paths.append(path)
+        return paths
 
     def verdict(self, winner: Evaluation, path: Path) -> str:
         if self._is_original(winner):
@@ -174,6 +219,8 @@ class _Selection:
             return f"is kept {how}: no path that passes {wins}"
         fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
         gain = f"takes {size(winner.size)}" if self._by_size else f"runs {_timing(winner).speedup:.2f}x as fast"
+        if self.is_crowded and not self._by_size:
+            gain = f"{gain} on one thread" if self.is_by_cpu_time else "runs, at a speed that was not measured,"
         if winner.fidelity and winner.fidelity.equal is not None and path.snr_db != PERFECT:
             equal = f"with {winner.fidelity.equal:.1%} of its integers equal"
             fidelity = equal if winner.fidelity.output == winner.fidelity.least_equal else f"{fidelity} and {equal}"
@@ -189,7 +236,12 @@ class _Selection:
                 "needs-its-code", Severity.WARNING, "The result builds the model with your own code", cause, fix
             )
             return
-        if timing.spread > _NOISY:
+        if self.is_crowded:
+            how = "by CPU time on one thread" if self.is_by_cpu_time else "too roughly to give a figure"
+            cause = "Waiting for a core harms some runtimes far more than others, so the usual timing would mislead."
+            title = f"Other programs were using the cores, so the paths were timed {how}"
+            yield Finding("noisy-timing", Severity.WARNING, title, cause, "Run it again on a quiet machine.")
+        elif timing.spread > _NOISY:
             title = f"The timings varied by {timing.spread:.0%} from round to round"
             cause = "Other programs were probably using the machine. That harms some runtimes far more than others."
             yield Finding("noisy-timing", Severity.WARNING, title, cause, "Run it again on a quiet machine.")
@@ -231,17 +283,22 @@ def _sizes_refused(winner: Evaluation) -> list[str]:
     return [f"{kept}: no export was right at other sizes. It takes {takes}, and refuses the rest."]
 
 
-def _within_reach(found: Sequence[Evaluation], winner: Evaluation | None, criteria: Criteria) -> list[str]:
-    """A faster path that only the dB keep out may be good enough by the task's own metric."""
-    to_beat = (1 + _NOISY) * _timing(winner).speedup if winner else 0
-    on_inputs = [one for one in found if one.miss and one.miss.sample.annotations and one.target.dtype != "float32"]
-    close = [one for one in on_inputs if one.scores and one.scores[0].drop < _SMALL_DROP]
-    if criteria.max_drop is not None or not (faster := [one for one in close if _timing(one).speedup > to_beat]):
+def _in_service(winner: Evaluation) -> list[str]:
+    if not (service := winner.service):
         return []
-    best = max(faster, key=lambda one: _timing(one).speedup)
-    figures = f"runs {_timing(best).speedup:.2f}x as fast with {scores.headline(best.scores)}"
-    figures += f" on {count(best.scores[0].items, 'item')}"
-    return [f"{best.path().id} misses the gate in dB, and {figures}. With --max-drop it is judged by that instead."]
+    told = [f"loads in {duration(service.load_ms)}"]
+    told += [f"takes {duration(service.median_ms)} a call ({duration(service.p95_ms)} at the 95th percentile)"]
+    told = [] if winner.is_crowded else told
+    told += [f"peaks at {size(service.peak_bytes)}"] if service.peak_bytes else []
+    return [f"By itself in a fresh process, it {listed(told)}."] if told else []
+
+
+def _within_reach(paths: Sequence[Path]) -> list[str]:
+    """The most faithful path that is better than the winner and missed the gate."""
+    admitted = [path for path in paths if (path.measured or {}).get("passes_with")]
+    if not (closest := max(admitted, key=lambda path: path.snr_db or 0, default=None)):
+        return []
+    return [f"{closest.id} misses the gate, and passes with {listed((closest.measured or {})['passes_with'], 'or')}."]
 
 
 def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> ModelResult:
@@ -254,14 +311,15 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
         findings = explaining.findings(
             evaluator, [(explaining.explain(evaluator, one), one.path()) for one in search.found]
         )
-        notes = _within_reach(search.found, None, evaluator.criteria)
+        notes = [*_within_reach(paths), *search.notes()]
         return ModelResult("has no path that works and passes", paths, None, findings, cells, notes)
     findings = [*selection.caveats(winner), *explaining.findings(evaluator, [(winner, paths[0])])]
     findings += evaluator.metric_warnings(winner)
-    shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.samples[0]).values())
-    timed = f"Timed in turns on one call ({shapes}), with {count(evaluator.trials.threads, 'thread')}."
+    shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.timed).values())
+    threads = 1 if selection.is_by_cpu_time else evaluator.trials.threads
+    timed = f"Timed in turns on one call ({shapes}), with {count(threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)
     verdict, changes = selection.verdict(winner, paths[0]), winner.model.changes
-    notes += [timed, *_sizes_refused(winner), *_within_reach(search.found, winner, evaluator.criteria)]
+    notes += [timed, *_in_service(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]
     result = ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, notes, changes)
     return result._replace(scores=winner.scores, usage=problem.output.usage(winner))

@@ -103,6 +103,10 @@ class Quantizer(Recipe):
         steps = {"7-bit weights": self.seven_bits, f"{self.keep_description} kept in float": self.keep}
         return ", ".join(step for step, taken in steps.items() if taken)
 
+    def alternatives(self, layers: Layers) -> Sequence[Quantizer]:
+        """With other settings that cost no speed, and may round more finely."""
+        return ()
+
     def layers(self, model: ModelSpec) -> Layers:
         raise NotImplementedError
 

@@ -114,6 +114,16 @@ class Placement(NamedTuple):
     why_unwatched: str = ""
 
 
+class Service(NamedTuple):
+    """What a model costs a process that has it to itself."""
+
+    load_ms: float
+    median_ms: float
+    p95_ms: float
+    #: Of the whole process, with its runtime. None where the system does not say.
+    peak_bytes: int | None
+
+
 class TrialRequest(NamedTuple):
     config: RunnerConfig
     target: Target
@@ -130,6 +140,8 @@ class TrialRequest(NamedTuple):
     timed: Sample | None = None
     turns: int = 1
     time_to_beat: float = math.inf
+    #: In a fresh process: the sample on which its ``Service`` is measured, before any other has run.
+    served: Sample | None = None
     scoring: Scoring | None = None
     #: An output of another length than the original's, such as one box fewer, is left for the metric to judge.
     lengths_may_differ: bool = False
@@ -157,3 +169,4 @@ class Trial(NamedTuple):
     #: The task's metrics on the samples. None if it was not scored, and empty with a reason if that failed.
     scores: Sequence[Score] | None = None
     why_unscored: str = ""
+    service: Service | None = None

@@ -17,6 +17,7 @@ from typing import Any, Callable
 import numpy as np
 
 from probes.prediction.predictor import Predictor
+from probes.runtime.cores import threads
 
 
 def _as_taken(inputs: dict[str, Any], specs: list[dict[str, Any]]) -> dict[str, np.ndarray]:
@@ -67,6 +68,11 @@ def _without_corners(arrays: dict[str, np.ndarray], manifest: dict[str, Any]) ->
     return arrays
 
 
+def settings_here(settings: dict[str, Any]) -> dict[str, Any]:
+    """A result that names no number of threads takes the cores of the machine that loads it."""
+    return {**settings, "threads": threads()} if settings.get("threads", 1) is None else settings
+
+
 class LoadedModel:
     """A result folder, ready to run. ``labels`` names the columns of a classifier's scores."""
 
@@ -74,7 +80,9 @@ class LoadedModel:
         with open(os.path.join(folder, "manifest.json"), "rb") as file:
             self._manifest = manifest = json.load(file)
         self._folder = os.path.abspath(folder)
-        self._runner = runner_class(os.path.join(folder, manifest["model"]), manifest["settings"], manifest["outputs"])
+        self._runner = runner_class(
+            os.path.join(folder, manifest["model"]), settings_here(manifest["settings"]), manifest["outputs"]
+        )
         self._predictor: Predictor | None = None
         self.labels: list[str] = manifest.get("processing", {}).get("decoding", {}).get("labels", [])
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import ctypes
 import math
 import os
+import re
 import runpy
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,9 +19,10 @@ import numpy as np
 from probes.api.backend import Runner
 from probes.api.errors import BackendError, stage
 from probes.api.models import RunnerConfig
-from probes.api.trials import PERFECT, Placement, Sample, Trial, TrialRequest
+from probes.api.trials import PERFECT, Placement, Sample, Service, Trial, TrialRequest
 from probes.backends import BACKENDS
 from probes.runtime import noise_floor, npz, timer
+from probes.runtime.cores import system_file
 from probes.runtime.fidelity import Comparison, Meter, measure
 from probes.tasks.scoring import Scorer
 
@@ -44,6 +47,12 @@ def _release_memory() -> None:
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
+def _peak_bytes() -> int | None:
+    """Linux's ``ru_maxrss`` would hold that of the process that started this one."""
+    found = re.search(r"VmHWM:\s*(\d+) kB", system_file("/proc/self/status"))
+    return 1024 * int(found[1]) if found else None
+
+
 def _loudest(calls: Sequence[str]) -> list[str]:
     """The first, and the few with the largest values, on which an overflow is the likeliest."""
     return [*calls[:1], *sorted(calls[1:], key=npz.largest_value, reverse=True)][:_PROFILED_CALLS]
@@ -62,7 +71,9 @@ class _TrialRunner:
     """One runner's way through the samples. A sample that fails does not stop the others."""
 
     def __init__(self, request: TrialRequest) -> None:
+        began = time.perf_counter()
         self._request, self._runner = request, _open(request.config)
+        self._load_ms = 1000 * (time.perf_counter() - began)
         self._failures: list[tuple[Sample, str]] = []
         self._ran: list[Sample] = []
         self._nan_outputs: dict[str, None] = {}
@@ -121,7 +132,16 @@ class _TrialRunner:
             return min(timer.turn(run) for _ in range(turns))
         return None
 
+    def _service(self) -> Service | None:
+        if self._request.served:
+            with suppress(BackendError):  # the sample will fail again, and be named
+                times = timer.series(partial(self._call, npz.load(self._request.served.inputs)))
+                median, slow = np.percentile(times, (50, 95)).tolist()
+                return Service(self._load_ms, median, slow, _peak_bytes())
+        return None
+
     def run(self) -> Trial:
+        service = self._service()
         request, samples, early = self._request, self._request.samples, None
         if math.isfinite(request.time_to_beat):
             with suppress(BackendError):  # the sample will fail again, and be named
@@ -156,6 +176,7 @@ class _TrialRunner:
             self._noise_floor_db,
             scores,
             why_unscored,
+            service,
         )
 
 
@@ -167,14 +188,14 @@ def run(request: TrialRequest) -> Trial:
         _release_memory()
 
 
-def take_turn(config: RunnerConfig, sample: Sample) -> float:
+def take_turn(config: RunnerConfig, sample: Sample, by_cpu_time: bool = False) -> float:
     """One timing, in milliseconds. The model stays open for its next turn."""
     key = repr(config)
     with stage("run"):
         if key not in _benchmarked:
             _benchmarked[key] = partial(_open(config), npz.load(sample.inputs))
             timer.warm_up(_benchmarked[key])
-        milliseconds = timer.turn(_benchmarked[key])
+        milliseconds = (timer.turn_by_cpu_time if by_cpu_time else timer.turn)(_benchmarked[key])
     timer.wait_until_idle()
     return milliseconds
 

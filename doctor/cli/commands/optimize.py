@@ -26,7 +26,7 @@ def run(options: Namespace) -> Report:
         from doctor.strategies.goal import Goal
         from doctor.workflows.optimize.workflow import OptimizeRequest, run
 
-        goal = Goal(options.goal, options.fidelity, options.bits, options.target, options.dry_run)
+        goal = Goal(options.goal, options.fidelity, options.bits, options.target, options.dry_run, options.budget)
         inputs, criteria = inputs_of(options), criteria_of(options)
         request = OptimizeRequest(options.model, spec, inputs, options.output, goal, criteria, filters, options.require)
         return run(session, request, sys.stderr)

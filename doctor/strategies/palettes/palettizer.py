@@ -72,7 +72,7 @@ class Palettizer:
         if evaluation.status is not Status.UNVERIFIED:
             configs = [evaluator.reference.run.config, evaluation.run.config]
             try:
-                evaluation.timing = benchmark(evaluator.session, configs, evaluator.dataset.samples[0], _ROUNDS)[1]
+                evaluation.timing = benchmark(evaluator.session, configs, evaluator.dataset.timed, _ROUNDS)[1]
             except BenchmarkError as failure:
                 evaluation.fail(failure.error.status, remark=gist(failure.error.message, 160))
         return evaluation

@@ -118,6 +118,7 @@ def optimize(
     custom_ops: Any = None,
     trust: bool = False,
     native: bool = False,
+    budget: float | None = None,
     dry_run: bool = False,
     timeout: float = MODEL_SECONDS,
     progress: bool = True,
@@ -133,6 +134,8 @@ def optimize(
     criteria = criteria_for(fidelity, _several(logits), native, max_drop, metric)
     if samples is not None and not (isinstance(samples, int) and samples > 0):
         raise UsageError(f"samples is a whole number above zero, not {samples!r}.")
+    if budget is not None and not (isinstance(budget, int | float) and budget > 0):
+        raise UsageError(f"the budget is a number of seconds above zero, not {budget!r}.")
     if goal not in ("speed", "size"):
         raise UsageError(f"the goal is 'speed' or 'size', not {goal!r}.")
     if output is None and not dry_run:
@@ -155,7 +158,7 @@ def optimize(
             spec,
             Inputs(os.fspath(inputs) if by_path else None, (), items, named_columns, preprocess, task or "", samples),
             os.fspath(output or os.path.join(session.workspace(), "unused")),
-            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run),
+            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run, budget),
             criteria,
             Filters(*map(_several, (backend, device, dtype))).checked(session.catalog),
         )

@@ -62,6 +62,8 @@ def refusal(evaluator: Evaluator) -> ModelResult | None:
         outputs = npz.load(sample.expected)
         if any(np.isnan(values).any() for values in outputs.values() if values.dtype.kind == "f"):
             return _unverifiable(evaluator, "the original gives NaN", sample)
+    if (served := evaluator.dataset.served) and not os.path.exists(served.expected):
+        raise UsageError(f"{model.name} does not run at the size that --shape names.")
     if not outputs:
         raise UsageError(f"{model.name} returns no tensor, so there is nothing to verify.")
     names = model.outputs or list(outputs)

@@ -1,6 +1,8 @@
 """From a request to its report and its folder, for one model or for each network of a pipeline."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -23,7 +25,7 @@ from doctor.privacy import scrubbed
 from doctor.report import Path, Report
 from doctor.reports.text import tell
 from doctor.strategies import selection
-from doctor.strategies.goal import Goal, Problem
+from doctor.strategies.goal import Budget, Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
 from doctor.wording import gist, literal, typed
 from doctor.workflows.optimize import original
@@ -102,13 +104,14 @@ def _with_palettes(problem: Problem) -> ModelResult:
 
 
 def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -> Iterator[tuple[str, ModelResult]]:
+    budget = Budget(request.goal.budget or math.inf, time.monotonic())
     parts = _parts(session, request, say)
     warnings = {name: original.data_findings(*part) for name, part in parts.items()}
     for name, (model, dataset) in parts.items():
         folder = os.path.join(draft, name) if name else draft
         os.makedirs(folder, exist_ok=True)
         evaluator = Evaluator.of(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
-        problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name))
+        problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name), budget)
         result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
         notes = [*result.notes[:1], *evaluator.scorecard.notes(), *result.notes[1:]]
         result = result._replace(findings=[*result.findings, *warnings[name]], notes=notes).about(evaluator.model)
@@ -170,6 +173,10 @@ def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> 
         if request.criteria.max_drop is not None:
             raise UsageError(
                 "the search for Core ML's palettes goes by dB, so it takes --fidelity or --bits, not --max-drop."
+            )
+        if goal.budget:
+            raise UsageError(
+                "the search for Core ML's palettes gives one recipe on every machine, so it takes no --budget."
             )
         deployment.check(session, goal)
     function = function_named(source)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from probes.api.backend import path_of
@@ -75,20 +77,46 @@ class Int8Weights(_NncfQuantizer):
         return nncf.compress_weights(model, **scope)
 
 
+@dataclass(frozen=True)
 class StaticInt8(_NncfQuantizer):
     quantization = Quantization.STATIC
+    #: For a transformer: how much of the activations' outliers SmoothQuant moves into the weights. NNCF's is 0.95.
+    alpha: float | None = None
+    #: Activations get a zero point of their own, so that those of one sign use all the levels.
+    is_asymmetric: bool = False
+    #: The ranges hold the largest values seen, and not the mean of each call's largest.
+    has_whole_ranges: bool = False
+
+    def describe(self) -> str:
+        steps = {
+            f"SmoothQuant alpha {self.alpha}": self.alpha,
+            "mixed preset": self.is_asymmetric,
+            "min-max ranges": self.has_whole_ranges,
+        }
+        return ", ".join(filter(None, [super().describe(), *(step for step, taken in steps.items() if taken)]))
+
+    def alternatives(self, layers: Layers) -> Sequence[Quantizer]:
+        if len(layers.matmuls) > len(layers.convolutions):
+            return [replace(self, alpha=alpha) for alpha in (0.8, 0.6)]
+        return [replace(self, is_asymmetric=True, has_whole_ranges=whole) for whole in (False, True)]
 
     def _quantize(self, model: Any, request: BuildRequest, **scope: Any) -> Any:
         import nncf
-        from nncf.quantization.advanced_parameters import AdvancedQuantizationParameters, OverflowFix
+        from nncf.quantization import advanced_parameters as advanced
+        from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
         calls = request.calibration or request.examples
-        fix = OverflowFix.ENABLE if self.seven_bits else OverflowFix.DISABLE
+        options = {"overflow_fix": advanced.OverflowFix.ENABLE if self.seven_bits else advanced.OverflowFix.DISABLE}
+        if self.alpha:
+            options["smooth_quant_alphas"] = advanced.AdvancedSmoothQuantParameters(matmul=self.alpha)
+        if self.has_whole_ranges:
+            options["activations_range_estimator_params"] = RangeEstimatorParametersSet.MINMAX
         return nncf.quantize(
             model,
             nncf.Dataset(list(calls), npz.load),
+            preset=nncf.QuantizationPreset.MIXED if self.is_asymmetric else None,
             subset_size=len(calls),
             model_type=nncf.ModelType.TRANSFORMER if _has_attention(model) else None,
-            advanced_parameters=AdvancedQuantizationParameters(overflow_fix=fix),
+            advanced_parameters=advanced.AdvancedQuantizationParameters(**options),
             **scope,
         )

@@ -69,13 +69,17 @@ class OpenVino(Backend):
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         config = {"PERFORMANCE_HINT": "LATENCY", **precision_hint(options.device.name, options.dtype)}
-        if options.device.name == "cpu":
-            config["INFERENCE_NUM_THREADS"] = str(options.threads)
-            if options.disabled_passes:  # the one pass that has a switch
-                config["SNIPPETS_MODE"] = "DISABLE"
+        threads = {"threads": options.threads} if options.device.name == "cpu" else {}
+        if options.device.name == "cpu" and options.disabled_passes:  # the one pass that has a switch
+            config["SNIPPETS_MODE"] = "DISABLE"
         if options.float_activations and options.release >= (2024, 0) and not options.device.name.startswith("npu"):
             config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
-        return {"device": options.device.name.upper(), "config": config, "usual_shapes": options.usual_shapes}
+        return {
+            "device": options.device.name.upper(),
+            "config": config,
+            "usual_shapes": options.usual_shapes,
+            **threads,
+        }
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
         module, config = "openvino.runtime" if release < (2023, 1) else "openvino", precision_hint(device.name, dtype)

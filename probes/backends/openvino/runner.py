@@ -53,7 +53,8 @@ class Runner:
         self._lock = threading.Lock()  # a request serves one caller at a time
 
     def _compile(self, model: Any) -> Any:
-        return compile_model(self._core, model, self._settings["device"], self._settings["config"])
+        threads = {"INFERENCE_NUM_THREADS": str(self._settings["threads"])} if "threads" in self._settings else {}
+        return compile_model(self._core, model, self._settings["device"], {**self._settings["config"], **threads})
 
     def _in_order(self, by_name: Mapping[str, Any]) -> list[Any]:
         return [by_name[min(names & set(by_name) or names)] for names in self._names]
