@@ -32,9 +32,13 @@ function drawHead() {
 function drawFindings() {
   if (!report.findings.length) return;
   main.append(el("h2", {}, "Findings"));
+  const wrong = new Set(report.cells.filter((cell) => cell.status === "wrong").map((cell) => cell.id));
   for (const finding of report.findings) {
     const advice = finding.fix.slice(0, finding.fix.length - finding.command.length);
-    main.append(el("details", { className: `${finding.severity}-finding`, open: finding.severity !== "info" },
+    // A wrong result gives no error, so it is grave even where no path that was asked for has it.
+    const isWrong = finding.evidence.some((id) => wrong.has(id));
+    const kind = isWrong && finding.severity === "info" ? "wrong" : finding.severity;
+    main.append(el("details", { className: `${kind}-finding`, open: finding.severity !== "info" },
       el("summary", {}, finding.title),
       finding.where?.length > 0 && el("p", {}, el("b", {}, "At: "), finding.where.map((at) => `${at.file}:${at.line}`).join(", ")),
       finding.log.length > 0 && el("pre", {}, finding.log.map((quote) => `Line ${quote.line}: ${quote.text}`).join("\n")),
@@ -107,7 +111,8 @@ function drawMatrix() {
   main.append(
     el("h2", {}, "Matrix"),
     el("div", { id: "filters" }, [search, ...menus].map((control) => el("label", {}, `${control.id} `, control)), shown),
-    el("div", { id: "legend" }, statuses.map((status) => el("span", { className: status }, `${marks[status]} ${status}`))),
+    el("div", { id: "legend" }, statuses.map((status) => el("span", { className: status }, `${marks[status]} ${status}`)),
+      el("span", { className: "blank" }, "blank: not run, as the op has no such form or was not asked for")),
     grid);
   update();
 }

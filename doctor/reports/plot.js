@@ -32,7 +32,9 @@ function drawPlot(title, xName, series, gate) {
       text(left - 6, y(tick) + 4, `${tick}${tick === most && Math.max(...values) > most ? "+" : ""} dB`, "end")]),
     text(x(xMost / 2), height - 8, xName));
   if (gate) plot.append(rule("gate", x(0), y(gate), x(xMost), y(gate)), text(x(0) + 6, y(gate) - 5, `asked for: ${gate} dB`, "start"));
-  const placed = [];
+  // No label may cover another, a point, or the gate's words.
+  const placed = points.map((point) => ({ x: x(point.x) - 5, y: y(point.y) + 3, width: 10 }));
+  if (gate) placed.push({ x: x(0) + 6, y: y(gate) - 5, width: 100 });
   for (const one of series) {
     const line = one.points.map((point) => `${x(point.x)},${y(point.y)}`).join(" ");
     if (one.joined) plot.append(shape("polyline", { class: one.kind, points: line }));

@@ -1,5 +1,6 @@
 """The report in a terminal: the verdict first, a line for what is fine, a paragraph for what is not."""
 
+from collections import Counter
 from collections.abc import Iterator
 from math import inf
 from typing import Any
@@ -71,9 +72,20 @@ def _finding(finding: dict[str, Any], columns: int, brief: bool) -> Iterator[Lin
 
 
 def _findings(document: Document, columns: int) -> Iterator[Line]:
-    """In an overview, what is only good to know gets a line."""
-    for finding in document["findings"]:
-        yield from _finding(finding, columns, brief=finding["severity"] == "info" and _is_brief(document))
+    """In an overview, what is only good to know gets a line. Single ops come last, and several refusals share one."""
+    if not _is_brief(document):
+        for finding in document["findings"]:
+            yield from _finding(finding, columns, brief=False)
+        return
+    minor = [finding for finding in document["findings"] if finding["severity"] == "info"]
+    refusals = [finding for finding in minor if finding["id"] == "op-unsupported"]
+    refusals = refusals if len(refusals) > 1 else []
+    for finding in sorted(document["findings"], key=lambda one: one in minor and one["id"].startswith("op-")):
+        if finding not in refusals:
+            yield from _finding(finding, columns, brief=finding in minor)
+    if ops := Counter(cell.rpartition("/")[2] for finding in refusals for cell in finding["evidence"]):
+        names = some((op for op, _ in ops.most_common()), 4)
+        yield from paragraph([_SEVERITIES["info"]], f"Some backends refuse some dtypes of {names}", columns)
 
 
 def _path_names(paths: list[dict[str, Any]]) -> str:
@@ -84,20 +96,38 @@ def _path_names(paths: list[dict[str, Any]]) -> str:
     return ", ".join(" ".join([place, *dtypes]) for place, dtypes in places.items())
 
 
+def _race(timed: list[dict[str, Any]], columns: int) -> Iterator[Line]:
+    """The fastest, and the others together."""
+    first, *others = timed
+    mark, style = MARKS[first["status"]]
+    lines = [f"{_path_names([first])}: {summary.duration(first['milliseconds'])}, chosen"]
+    lines += ["; ".join(f"{_path_names([one])} {one['reason']}" for one in others)] if others else []
+    for line in lines:
+        yield from paragraph([(f"{mark} ", style)], line, columns)
+
+
 def _paths(document: Document, columns: int) -> Iterator[Line]:
-    """The chosen one first, and a line for all those that lost for one reason."""
+    """The chosen one first, and a line for all those that lost for one reason.
+
+    An overview that found a path leaves out those that its backends and findings account for.
+    """
     chosen = candidates.chosen_ids(document)
     order = list(MARKS)
     groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
     by_speed = sorted(document["paths"], key=lambda path: (path["milliseconds"] or inf, order.index(path["status"])))
-    for path in sorted(by_speed, key=lambda path: path["id"] not in chosen):
+    paths = sorted(by_speed, key=lambda path: path["id"] not in chosen)
+    if _is_brief(document) and chosen and paths[0]["milliseconds"]:
+        yield from _race([path for path in paths if path["milliseconds"]], columns)
+        told = ("emulated", "unverified", "skipped")
+        paths = [path for path in paths if not path["milliseconds"] and path["status"] not in told]
+    for path in paths:
         if path["status"] != "unavailable" or document["command"] != "doctor":
             time = summary.duration(path["milliseconds"])
             reason = ", ".join(filter(None, (time, "chosen" if path["id"] in chosen else "", path["reason"])))
             groups.setdefault((path["status"], reason), []).append(path)
-    for (status, reason), paths in groups.items():
+    for (status, reason), alike in groups.items():
         mark, style = MARKS[status]
-        yield from paragraph([(f"{mark} ", style)], f"{_path_names(paths)}: {reason or status}", columns)
+        yield from paragraph([(f"{mark} ", style)], f"{_path_names(alike)}: {reason or status}", columns)
 
 
 def _changes(document: Document, columns: int) -> Iterator[Line]:
@@ -144,13 +174,13 @@ def _history(document: Document, columns: int) -> Iterator[Line]:
 
 
 def _footer(document: Document, columns: int) -> Iterator[Line]:
-    more = "Every cause and fix: doctor -v. The whole grid: doctor matrix." if _is_brief(document) else ""
+    more = "Every path, cause and fix: doctor -v. The whole grid: doctor matrix." if _is_brief(document) else ""
     for note in filter(None, (more, summary.cache_note(document))):
         yield from paragraph([], note, columns, "dim")
 
 
 _SECTIONS = {
-    "doctor": (_backends, _findings, _paths, _footer),
+    "doctor": (_backends, _paths, _findings, _footer),
     "matrix": (grid.lines, _backends, _findings, _footer),
     "check": (_code, _findings, _paths),
     "repair": (_repairs, _findings),

@@ -50,7 +50,7 @@ def test_a_healthy_machine_raises_no_alarm(overview):
 def test_the_verdict_comes_first_on_one_plain_screen(doctor, overview):
     lines = doctor(env={"COLUMNS": 100}).out.splitlines()
     assert lines[0].endswith(overview.json["verdict"])
-    assert len(lines) <= 45
+    assert len(lines) <= 24
     assert "\x1b" not in "".join(lines)
     assert "cached" in lines[-1]
 
