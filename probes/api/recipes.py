@@ -82,6 +82,7 @@ class Layers(NamedTuple):
     convolutions: list[str]
     #: What follows a feed-forward block's activation, which has the largest outliers.
     down_projections: list[str]
+    has_attention: bool = False
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,8 @@ class _NncfQuantizer(Quantizer):
     def layers(self, model: ModelSpec) -> Layers:
         from probes.backends.openvino import models
 
-        return layers.groups(_nodes(models.read(path_of(model))))
+        graph = models.read(path_of(model))
+        return layers.groups(_nodes(graph))._replace(has_attention=_has_attention(graph))
 
     def _quantize(self, model: Any, request: BuildRequest, **scope: Any) -> Any:
         raise NotImplementedError
@@ -96,7 +97,7 @@ class StaticInt8(_NncfQuantizer):
         return ", ".join(filter(None, [super().describe(), *(step for step, taken in steps.items() if taken)]))
 
     def alternatives(self, layers: Layers) -> Sequence[Quantizer]:
-        if len(layers.matmuls) > len(layers.convolutions):
+        if layers.has_attention:  # NNCF smooths only a transformer, and gives it the mixed preset by itself
             return [replace(self, alpha=alpha) for alpha in (0.8, 0.6)]
         return [replace(self, is_asymmetric=True, has_whole_ranges=whole) for whole in (False, True)]
 

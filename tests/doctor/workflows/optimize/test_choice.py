@@ -110,3 +110,18 @@ def test_a_result_takes_the_cores_of_the_machine_that_loads_it(run, mlp, out, mo
     monkeypatch.setattr(onnxruntime, "InferenceSession", session)
     library.load(out)
     assert asked == [3]
+
+
+@pytest.mark.parametrize(("middle", "settings"), [("Softmax", "SmoothQuant alpha 0.6"), ("Relu", "min-max ranges")])
+def test_settings_that_cost_no_speed_come_before_layers_in_float(doctor, model, data, normal, out, middle, settings):
+    body = f"a = MatMul(x, w1)  b = {middle}(a)  c = MatMul(b, w2)  y = MatMul(c, w3)"
+    path = model(
+        f"m (float[N, 256] x) => (float[N, 256] y) {{ {body} }}", **{f"w{at}": normal(256, 256) / 16 for at in "123"}
+    )
+    done = doctor(
+        "optimize", path, "-o", out, "--inputs", data(), "--backend", "nncf", "--goal", "size", "--fidelity", 90
+    )
+    tries = [line for line in done.err.splitlines() if line.startswith("nncf/")]
+    assert all(" dB; under 90 dB" in line for line in tries), tries
+    assert "kept in float" not in next(line for line in tries if settings in line)
+    assert "kept in float" in tries[-1]
