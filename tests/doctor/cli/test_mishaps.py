@@ -33,14 +33,15 @@ def net(model, normal):
 
 
 def limited(arguments, cwd, **limits):
-    """A fresh Python sets the limits: a fork of this process may be over them before it has begun."""
-    setting = [
-        f"resource.setrlimit(resource.RLIMIT_{name.upper()}, ({value}, {value}))" for name, value in limits.items()
-    ]
-    code = "; ".join(["import os, resource, sys", *setting, "os.execv(sys.argv[1], sys.argv[1:])"])
-    options = {"cwd": cwd, "env": {**os.environ, "OPENBLAS_NUM_THREADS": "1"}, "capture_output": True, "text": True}
-    command = [sys.executable, "-c", code, *COMMAND, *map(str, arguments)]
-    return subprocess.run(command, check=False, timeout=120, **options)
+    import resource
+
+    def apply():
+        for name, value in limits.items():
+            resource.setrlimit(getattr(resource, f"RLIMIT_{name.upper()}"), (value, value))
+
+    environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
+    options = {"cwd": cwd, "env": environment, "capture_output": True, "text": True, "preexec_fn": apply}
+    return subprocess.run([*COMMAND, *map(str, arguments)], check=False, timeout=120, **options)
 
 
 def snapshot(folder):

@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import numpy as np
-import onnxruntime_extensions
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -101,7 +100,9 @@ def test_a_file_loads_as_python_would_run_it(run, tmp_path, layers, is_package):
 
 def test_a_custom_op_library_travels_with_the_result(model, run, refused, npz, tmp_path):
     path = model("m (float[N] x) => (float[N] y, float[N] z) { y, z = ai.onnx.contrib.NegPos(x) }")
-    library, out = ("--custom-ops", onnxruntime_extensions.get_library_path()), tmp_path / "out"
+    # Imported here, it would switch protobuf to pure Python for every process that a later test starts.
+    asking = [sys.executable, "-c", "import onnxruntime_extensions as them; print(them.get_library_path())"]
+    library, out = ("--custom-ops", subprocess.check_output(asking, text=True).splitlines()[-1]), tmp_path / "out"
     assert "--custom-ops" in run("check", path, *ORT).finding("custom-op")["fix"]
     assert "cannot use --custom-ops" in refused("check", path, "--custom-ops", path)
     assert run("optimize", path, *library, "-o", out, "--backend", "onnxruntime").code == 0
