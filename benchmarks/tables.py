@@ -12,7 +12,13 @@ import pyarrow.parquet
 from timing import python, table, watched
 
 ROWS, ROUNDS = 1_000_000, 3
-SAMPLE = "from doctor.models.inputs import Inputs; i = Inputs({!r}); assert i.rows(i.wanted(), 128, 128).total == {}"
+SAMPLE = """
+from doctor.models.inputs import Inputs
+from doctor.models.items.rows import refuse_other_kinds
+inputs = Inputs({!r})
+refuse_other_kinds(inputs.path)
+assert inputs.rows(inputs.wanted(), 128, 128).total == {}
+"""
 FLOOR = "import csv; assert sum(1 for _ in csv.reader(open({!r}, encoding='utf-8'))) == {} + 1"
 
 

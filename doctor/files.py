@@ -41,12 +41,17 @@ def read_text(path: str) -> str:
     return decode(read_bytes(path))
 
 
-@contextmanager
-def open_text(path: str) -> Iterator[TextIO]:
-    """For a file that may not fit into memory. Its start decides on the encoding."""
+def encoding_of_file(path: str) -> str:
+    """Its start decides."""
     start = read_bytes(path, _START_BYTES)
     is_whole = len(start) < _START_BYTES or b"\0" in start
-    encoding = _encoding_of(start if is_whole else start.rstrip(bytes(range(128, 256))))  # not inside a character
+    return _encoding_of(start if is_whole else start.rstrip(bytes(range(128, 256))))  # not inside a character
+
+
+@contextmanager
+def open_text(path: str) -> Iterator[TextIO]:
+    """For a file that may not fit into memory."""
+    encoding = encoding_of_file(path)
     try:
         with open(path, encoding=encoding) as file:
             yield file

@@ -107,6 +107,8 @@ def encoded(
     rows, are_pairs = [row for call in calls for row in call.annotations], isinstance(drawn[0].value, tuple)
     are_apart = are_pairs and pairs == "apart"
     notes = [_on_what_was_read(items, "pair" if are_pairs else kind, len(rows) // 2 if are_apart else len(rows))]
+    if items.doubt:
+        notes.append(items.doubt)
     if unreadable:
         notes.append(f"Left out {count(len(unreadable), 'file')} that cannot be read: {unreadable[0]}.")
     if cut := sum(bool(row.context.get("is_cut")) for row in rows):

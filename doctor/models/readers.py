@@ -87,7 +87,7 @@ class CallReader:
         if kind in (PICTURE, RECORDING) and path.lower().endswith(_ENDINGS[kind]):
             return self._encoded(draw([Item(path)], 1), self.processing(has_items=True))
         if path:
-            rows.open_table(path, self._inputs.wanted())  # a file of another kind is refused before the work
+            rows.refuse_other_kinds(path)
         is_listing = kind in (PICTURE, RECORDING) and (
             not path or self._inputs.columns or rows.names_files(path, _ENDINGS[kind])
         )

@@ -1,6 +1,7 @@
 """CSV and TSV, with any usual separator, and perhaps a title above the header."""
 
 import csv
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import dropwhile, islice
@@ -16,13 +17,15 @@ _SEPARATORS, _UNQUOTED_SEPARATORS = (",", "\t", ";", "|"), ("\t", "|")
 #: A table that was copied from a page may have a rule under its header, or end in a fence.
 _BLANK = " \t\n\xa0`-:\x1a"
 _MOST_TITLE_ROWS, _ENOUGH_ROWS = 20, 5
-_LONGEST_CELL = 1 << 24
+_LONGEST_CELL, _HEAD_CHARACTERS = 1 << 24, 1 << 22
 
 
 class _Dialect(NamedTuple):
     separator: str
     #: Many TSV files know no quoting, so that a quote in them is a character like any other.
     has_quoting: bool = True
+    #: A backslash stands before each quote or separator in a text, as Spark and MySQL write them.
+    has_escapes: bool = False
 
 
 class _Layout(NamedTuple):
@@ -46,7 +49,8 @@ def _rows(path: str, dialect: _Dialect) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     quoting: Any = csv.QUOTE_MINIMAL if dialect.has_quoting else csv.QUOTE_NONE
     with files.open_text(path) as file:
-        reader = csv.reader(file, delimiter=dialect.separator, quoting=quoting, skipinitialspace=True, strict=True)
+        options = {"quoting": quoting, "escapechar": "\\" if dialect.has_escapes else None}
+        reader = csv.reader(file, delimiter=dialect.separator, skipinitialspace=True, strict=True, **options)
         line = 1
         try:
             for row in reader:
@@ -70,8 +74,26 @@ def _first_rows(path: str, dialect: _Dialect) -> list[list[str]]:
     return found
 
 
+def _has_escapes(path: str, separator: str) -> bool:
+    """Backslashes stand only where an escape would, and with escapes all the rows under a title are as wide.
+
+    Folders' names that end in one would join two cells, and a text of code has them before other characters too.
+    """
+    with files.open_text(path) as file:
+        escaped = set(re.findall(r"\\(.)", file.read(_HEAD_CHARACTERS)))
+    if escaped.isdisjoint(('"', separator)) or not escaped <= {'"', "\\", separator}:
+        return False
+    try:
+        widths = [len(row) for _, row in _rows(path, _Dialect(separator, has_escapes=True))]
+    except UsageError:
+        return False
+    return set(dropwhile(lambda width: width == 1 < widths[-1], widths)) == {widths[-1]}
+
+
 def _dialect(path: str, separator: str) -> _Dialect:
     """A stray quote leaves a cell open, or makes one cell of several whole rows."""
+    if _has_escapes(path, separator):
+        return _Dialect(separator, has_escapes=True)
     if separator not in _UNQUOTED_SEPARATORS:
         return _Dialect(separator)
     quoted, unquoted = _Dialect(separator), _Dialect(separator, has_quoting=False)
@@ -150,6 +172,7 @@ def read_delimited(path: str, named: Sequence[str], is_surely_table: bool) -> Ta
     """``named`` are the columns that the user named. None for a file of plain lines."""
     separators = ["\t", *_SEPARATORS] if path.lower().endswith((".tsv", ".tab")) else _SEPARATORS
     dialects = [*map(_Dialect, separators), *(_Dialect(one, has_quoting=False) for one in _UNQUOTED_SEPARATORS)]
+    dialects += [_Dialect(separator, has_escapes=True) for separator in separators]
     layouts = [_layout(path, dialect, named) for dialect in dialects]
     layout = max(layouts, key=_likelihood)
     if not (is_surely_table or named or _is_table(layout)):

@@ -24,20 +24,34 @@ _JSON, _DELIMITED = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".p
 TABLE_ENDINGS = (*_JSON, *_DELIMITED, ".parquet")
 
 
-def open_table(path: str, wanted: Wanted) -> Table | None:
-    """By what it holds, since names mislead. None for a file of plain lines."""
-    start, name = files.read_bytes(path, 1024), path.lower()
-    if start.startswith(b"PAR1"):
-        return read_parquet(path)
-    if why := not_a_table(start):
+def _is_parquet(path: str) -> bool:
+    return files.read_bytes(path, 4) == b"PAR1"
+
+
+def refuse_other_kinds(path: str) -> None:
+    """Than a table or a text."""
+    if not _is_parquet(path):
+        _first_text(path)
+
+
+def _first_text(path: str) -> str:
+    if why := not_a_table(files.read_bytes(path, 1024)):
         raise UsageError(f"cannot use {path}: {why}.")
     with files.open_text(path) as file:
         text = file.read(1024).lstrip()
-    if "\0" in text or name.endswith(".parquet"):
+    if "\0" in text or path.lower().endswith(".parquet"):
         why = "it has NUL bytes" if "\0" in text else "it does not begin as Parquet does"
         raise UsageError(f"{path} is neither an .npz file, nor a table, nor text: {why}.")
     if not text:
         raise UsageError(f"{path} gives no inputs: it is empty.")
+    return text
+
+
+def open_table(path: str, wanted: Wanted) -> Table | None:
+    """By what it holds, since names mislead. None for a file of plain lines."""
+    if _is_parquet(path):
+        return read_parquet(path)
+    text, name = _first_text(path), path.lower()
     opens_json = "".join(text.split()).startswith(('{"', '[{"', '[["')) or re.match(r'\[\s*"[^"]*"\s*,\s*"', text)
     if (name.endswith(_JSON) and text[0] in '{["') or opens_json:
         return records.read_json(path)
@@ -156,6 +170,21 @@ def from_lines(path: str, wanted: Wanted, most: int) -> Items:
     return found._replace(drawn=drawn, found_in="a line each")
 
 
+def _on_its_code_page(path: str, items: Items) -> str:
+    """No byte says which code page a file is in. So the user is shown a word by which they can tell."""
+    texts = (
+        text for value, label in items.drawn for text in (*(value if isinstance(value, tuple) else [value]), label)
+    )
+    words = (word for text in texts if isinstance(text, str) for word in text.split() if not word.isascii())
+    if _is_parquet(path) or files.encoding_of_file(path).startswith("utf") or not (word := next(words, "")):
+        return ""
+    return (
+        f"{path} is not UTF-8, so it was read as Windows-1252, with words such as {word[:40]!r}. "
+        'If that is garbled, as from Excel\'s "CSV (Macintosh)", save it as UTF-8.'
+    )
+
+
 def from_file(path: str, wanted: Wanted, most: int, most_labelled: int) -> Items:
     table = open_table(path, wanted)
-    return from_table(table, wanted, path, most, most_labelled) if table else from_lines(path, wanted, most)
+    found = from_table(table, wanted, path, most, most_labelled) if table else from_lines(path, wanted, most)
+    return found._replace(doubt=_on_its_code_page(path, found))

@@ -34,6 +34,8 @@ class Items(NamedTuple):
     #: For the report, as in "from columns query, passage", and what was passed over.
     found_in: str = ""
     left_out: str = ""
+    #: A sentence on what the file leaves open, and how that was settled.
+    doubt: str = ""
 
 
 def _key(value: str | bytes) -> bytes:

@@ -67,6 +67,11 @@ SAVED = {
     "bars.txt": delimited([HEADER, *ROWS], delimiter="|"),
     "table.txt": CLEAN,
     "quoted.csv": delimited([HEADER, *ROWS], quoting=csv.QUOTE_ALL),
+    "escapes.csv": delimited([HEADER, *ROWS], doublequote=False, escapechar="\\"),
+    "escapes.tsv": delimited(
+        [HEADER, *ROWS], delimiter="\t", doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL
+    ),
+    "only-escapes.csv": delimited([["Title"], HEADER, *ROWS], escapechar="\\", quoting=csv.QUOTE_NONE),
     "mac.csv": CLEAN.replace("\r\n", "\r"),
     "marked.csv": CLEAN.encode("utf-8-sig"),
     "wide.csv": CLEAN.encode("utf-16"),
@@ -101,6 +106,18 @@ def test_every_way_to_save_it(read, name):
     assert (sorted(found.drawn), found.total) == (PAIRS, 4)
     assert found.found_in.lower() == "from columns query, passage, label"
     assert found.drawn == read("again.csv", CLEAN).drawn
+
+
+@pytest.mark.parametrize("text", ["in C:\\", 'say \\"hi\\" now', 'print("a\\n")', "a \\, b \\d", "\\\\server"])
+def test_a_backslash_that_escapes_nothing_stays(read, text):
+    found = read("t.csv", delimited([["text", "label"], [text, 1], ["other", 0]]))
+    assert sorted(found.drawn) == sorted([Item(text, "1"), Item("other", "0")])
+
+
+@pytest.mark.parametrize(("encoding", "shown"), [("mac_roman", "cafŽ?"), ("cp850", "caf‚?"), ("cp1252", "café?")])
+def test_a_code_page_is_named_with_a_word_to_judge_it_by(read, encoding, shown):
+    assert f"Windows-1252, with words such as {shown!r}" in read("t.csv", CLEAN.encode(encoding)).doubt
+    assert not read("t.csv", CLEAN.encode("utf-16")).doubt
 
 
 @pytest.mark.parametrize("name", ["list.json", "wrapped.json"])
@@ -146,7 +163,7 @@ def test_columns(read, content, columns, origin, first):
         ("t.csv", "text,label\nWell, then,1\n", "line 2 has 3 cells"),
         ("t.csv", 'text,label\nfine,1\n"open,1\nnext,0\n', "line 3: a quote"),
         ("t.csv", "headline,kind\nfirst one,news\nsecond one,review\nthird one,news\n", "--columns text=NAME"),
-        ("t.csv", 'text,label\n"a \\"b\\"",1\n', "line 2: a quote"),
+        ("t.csv", 'text,label\n"a "b" c",1\n', "line 2: a quote"),
         ("t.jsonl", '{"query": "q", "passage": ["one text", "another text"]}', "several texts"),
         ("t.json", '[["good film", "pos"], ["dull film", "neg"]]', "--columns text=1"),
         ("t.json", '{"text": ["a", "b"], "label": [1]}', "differ in length"),
