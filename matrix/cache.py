@@ -29,7 +29,7 @@ _COMMON_VARIABLES = (
     "PYTHONHOME",
     "PYTHONOPTIMIZE",
 )
-_KEPT_SECONDS = 30 * 24 * 3600
+KEPT_SECONDS = 30 * 24 * 3600
 
 
 def _digest(data: bytes) -> str:
@@ -91,5 +91,5 @@ class CacheFile:
             os.makedirs(folder(), exist_ok=True)
             atomic.write_bytes(self._path, _digest(body).encode() + b"\n" + body)
             for entry in os.scandir(folder()):
-                if entry.name.endswith(".shelf") and time.time() - entry.stat().st_mtime > _KEPT_SECONDS:
+                if entry.name.endswith(".shelf") and time.time() - entry.stat().st_mtime > KEPT_SECONDS:
                     os.unlink(entry.path)

@@ -62,7 +62,8 @@ class Session:
         self.stack = stack.examine(settings.python)
         self.machine = machine.examine()
         self._progress = progress
-        self._key = cache.stack_key(self.stack, self.machine) if settings.use_cache else None
+        #: Stands for all that can change a result. None if nothing is to be remembered.
+        self.cache_key = cache.stack_key(self.stack, self.machine) if settings.use_cache else None
         self._cache_files: dict[str, cache.CacheFile] = {}
         self._backends: dict[str, BackendInfo] = {}
         #: Results that hold for this run only.
@@ -161,7 +162,7 @@ class Session:
     def _cache_file(self, backend: str) -> cache.CacheFile:
         with self._lock:
             if backend not in self._cache_files:
-                self._cache_files[backend] = cache.CacheFile(self._key and f"{backend}-{self._key}")
+                self._cache_files[backend] = cache.CacheFile(self.cache_key and f"{backend}-{self.cache_key}")
             return self._cache_files[backend]
 
     def run_cached(self, jobs: dict[str, Job[_T]]) -> dict[str, Reply[_T]]:
@@ -172,7 +173,7 @@ class Session:
         for key, reply in zip(missing, self.submit([jobs[key] for key in missing]), strict=True):
             known[key] = reply
             with self._lock:
-                if self._key and not (reply.error and reply.error.transient):
+                if self.cache_key and not (reply.error and reply.error.transient):
                     files[jobs[key].backend].added[key] = wire.encode(reply)
                 else:
                     self._unstored[key] = reply

@@ -13,7 +13,7 @@ from probes.api.trials import Sample
 from probes.runtime import trial
 
 #: Less than this is never a gain, however steady the clock.
-_LEAST_GAIN = 0.05
+LEAST_GAIN = 1.05
 
 
 class Timing(NamedTuple):
@@ -40,7 +40,7 @@ def timing_of(times: Sequence[float], original: Sequence[float]) -> Timing:
     ratios = [other / own for own, other in zip(times, original, strict=True)]
     usual = statistics.median(ratios)
     spread = statistics.median_high(abs(ratio / usual - 1) for ratio in ratios)
-    beats = min(usual, theirs / ours) > 1 + max(2 * spread, _LEAST_GAIN)
+    beats = min(usual, theirs / ours) > max(1 + 2 * spread, LEAST_GAIN)
     return Timing(ours, min(times), theirs / ours, spread, beats)
 
 

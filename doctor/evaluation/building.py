@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from doctor.evaluation.evaluation import Candidate
 from doctor.models.model import Model, open_onnx
@@ -14,13 +14,15 @@ from probes.api.backend import Backend, path_of
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import ONNX, Format, ModelFile
-from probes.api.recipes import Artifact, BuildRequest, Recipe
+from probes.api.outcome import Status
+from probes.api.recipes import Artifact, BuildRequest, Layer, Quantizer, Recipe
 from probes.backends import BACKENDS
 
 if TYPE_CHECKING:
     from doctor.evaluation.evaluator import Evaluator
 
 Route = tuple[Recipe, ...]
+_T = TypeVar("_T")
 
 
 class LocalRecipe(Recipe):
@@ -66,13 +68,28 @@ class Builder:
         self._evaluator = evaluator
         self._built: dict[tuple[Model, Recipe], Model | BackendError] = {}
 
-    def _in_worker(self, model: Model, recipe: Recipe) -> Artifact:
-        session, dataset = self._evaluator.session, self._evaluator.dataset
+    def _run(self, model: Model, recipe: Recipe, method: Callable[[BuildRequest], _T]) -> _T:
+        """A method of the recipe, in its backend's worker."""
+        session, dataset, cache = self._evaluator.session, self._evaluator.dataset, self._evaluator.build_cache
         calibration = [sample.inputs for sample in dataset.calibration]
         request = BuildRequest(model.spec, model.inputs, session.workspace(), dataset.examples(), calibration)
+
+        def run() -> _T:
+            return session.executor(recipe.tool, "Building", model.isolation).run(method, request)
+
+        step = f"{type(recipe).__name__}{vars(recipe)}.{method.__name__}"
+        return cache.through(model, step, request, run) if cache else run()
+
+    def sensitivity(self, model: Model, quantizer: Quantizer) -> list[Layer]:
+        """Of the layers of a float model. Raises ``BackendError`` if they cannot be measured."""
+        return self._run(model, quantizer, quantizer.sensitivity)
+
+    def _in_worker(self, model: Model, recipe: Recipe) -> Artifact:
         try:
-            return session.executor(recipe.tool, "Building", model.isolation).run(recipe.build, request)
+            return self._run(model, recipe, recipe.build)
         except BackendError as error:
+            if error.status is Status.SKIPPED:  # the recipe does not apply, which is nobody's fault
+                raise
             faults = error.faults or [Fault("conversion-fails", error.message)]
             error.faults = [fault._replace(target=recipe.title) for fault in faults]
             raise

@@ -78,6 +78,11 @@ class Gate(NamedTuple):
             return f"within its error (±{found.error_db:.1f}) of {self.snr_db:g} dB"
         return ""
 
+    def shortfall_db(self, found: Fidelity) -> float:
+        """How many dB it lacks where it lacks the most. Negative if it has some to spare everywhere."""
+        weakest = found.weakest_part.snr_db, found.weakest_call.snr_db + _CALL_SLACK_DB
+        return self.snr_db - min(found.judged_db - found.error_db, *weakest)
+
 
 def _unequal(found: Fidelity) -> str:
     return f"only {math.floor(1000 * (found.equal or 0)) / 10:g}% of output '{found.least_equal}' is equal"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from doctor.diagnosis.faults import summarize
+from doctor.diagnosis.slowdowns import Slowdown
 from doctor.evaluation import scores
 from doctor.evaluation.benchmark import Timing
 from doctor.evaluation.criteria import Miss
@@ -21,7 +23,7 @@ from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import Quantization, Target, TensorSpec
 from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
-from probes.api.recipes import Recipe
+from probes.api.recipes import Quantizer, Recipe
 from probes.api.tasks import Score
 from probes.api.trials import PERFECT, Corner, Fidelity, Service
 from probes.backends import BACKENDS
@@ -50,8 +52,9 @@ def size_of(folder: str) -> int:
 
 def path_for(target: Target, status: Status, reason: str = "") -> Path:
     """Where a backend has one way to int8, that way needs no name."""
-    named = target.quantization in (Quantization.WEIGHTS, Quantization.DYNAMIC)
-    variant = target.quantization.value if target.quantization and named else ""
+    has_several = len(BACKENDS[target.backend].quantizers()) > 1
+    is_named = has_several or target.quantization in (Quantization.WEIGHTS, Quantization.DYNAMIC)
+    variant = target.quantization.value if target.quantization and is_named else target.tuning
     return Path(target.backend, target.device, target.dtype, status, reason, variant=variant)
 
 
@@ -93,6 +96,8 @@ class Evaluation:
     refuses: Sequence[Corner] = ()
     runs_as: str | None = None
     timing: Timing | None = None
+    #: For a lower precision that is no faster than float32.
+    slowdown: Slowdown | None = None
     #: For a result that was written.
     service: Service | None = None
     #: Other programs took the cores. Unless it was then timed by CPU time, its timing is spoilt, and not shown.
@@ -114,6 +119,10 @@ class Evaluation:
 
     def works(self, native: bool) -> bool:
         return works(self.status, self.runs_as, native)
+
+    def cost(self, by_size: bool) -> float:
+        """Its bytes, or the milliseconds of its best turn."""
+        return self.size if by_size else self.timing.best if self.timing else math.inf
 
     def fail(self, status: Status, faults: Sequence[Fault] = (), remark: str = "") -> Evaluation:
         self.status, self.faults, self.remark = status, faults, remark
@@ -177,7 +186,7 @@ class Evaluation:
     def measured_path(self, remark: str = "") -> Path:
         """With every figure that ``optimize`` reports. ``remark`` stands where there is no other reason."""
         path, fidelity, timing = self.path(), self.fidelity, None if self.is_timing_spoilt else self.timing
-        measured = {
+        measured: dict[str, Any] = {
             "speedup": timing and round(timing.speedup, 3),
             "spread": timing and round(timing.spread, 3),
             "size_bytes": self.size or None,
@@ -187,9 +196,15 @@ class Evaluation:
             "verified_calls": fidelity and fidelity.calls,
             "steps": self.steps(),
         }
+        kept = [name for recipe in self.candidate.recipes if isinstance(recipe, Quantizer) for name in recipe.keep]
+        if kept:
+            measured["float_layers"] = kept
+        if self.slowdown:
+            measured["why_slower"] = self.slowdown._asdict()
         if self.service:
             times = {} if self.is_crowded else self.service._asdict()
             measured.update({name: float(f"{times[name]:.4g}") for name in times if name.endswith("_ms")})
             measured["peak_bytes"] = self.service.peak_bytes
-        reason = "; ".join(filter(None, (path.reason or remark, ", ".join(self.steps()))))
+        no_gain = self.slowdown and f"no gain over float32, as {self.slowdown.detail}"
+        reason = "; ".join(filter(None, (path.reason or remark, ", ".join(self.steps()), no_gain)))
         return path._replace(reason=reason, measured=measured)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from doctor.evaluation import culprits, float16
 from doctor.evaluation.benchmark import Timing
+from doctor.evaluation.build_cache import BuildCache
 from doctor.evaluation.building import Builder
 from doctor.evaluation.criteria import Criteria, Miss
 from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
@@ -45,6 +46,7 @@ class Evaluator:
     caveats: list[Fault] = field(default_factory=list)
     #: By runtime: where a form of the model is wrong. A quantized form is not tried there, and inherits them.
     corners: dict[str, set[Corner]] = field(default_factory=lambda: defaultdict(set))
+    build_cache: BuildCache | None = None
 
     @classmethod
     def of(
@@ -126,6 +128,8 @@ class Evaluator:
         try:
             model = self.builder.build(candidate)
         except BackendError as error:
+            if error.status is Status.SKIPPED:
+                return Evaluation(Candidate(candidate.target), error.status, remark=error.message)
             lacks_op = any(fault.kind == "converter-lacks-op" for fault in error.faults)
             is_hopeless = lacks_op or error.status is not Status.UNSUPPORTED or self.reference.frozen.on_values
             evaluation.error, evaluation.may_need_fixed_axes = error, not is_hopeless

@@ -15,7 +15,7 @@ from matrix.selection import HEAVY_OPS, Filters
 from probes.api.backend import Backend
 from probes.api.models import MODULE, Target
 from probes.api.outcome import Cell, Outcome, Status
-from probes.api.recipes import Quantizer
+from probes.api.recipes import Quantizer, Tuner
 from probes.backends import BACKENDS
 from probes.dtypes import HALVES
 
@@ -29,13 +29,14 @@ class Plan(NamedTuple):
     runs_as: str | None = None
     reason: str = ""
     status: Status = Status.SKIPPED
+    tuner: Tuner | None = None
 
     def path(self) -> Path:
         return path_for(self.target, self.status, self.reason)
 
 
 class Planner:
-    """A command adds its own rules in ``rule_out``, ``rule_out_by_cells`` and ``quantizers``."""
+    """A command adds its own rules in ``rule_out``, ``rule_out_by_cells``, ``quantizers`` and ``tuners``."""
 
     def __init__(self, evaluator: Evaluator, filters: Filters, wants_speed: bool = True) -> None:
         self.evaluator, self.session, self.model, self.filters = evaluator, evaluator.session, evaluator.model, filters
@@ -53,6 +54,9 @@ class Planner:
 
     def quantizers(self, backend: Backend) -> Sequence[Quantizer]:
         return backend.quantizers()
+
+    def tuners(self, backend: Backend) -> Sequence[Tuner]:
+        return ()
 
     @cached_property
     def ops(self) -> list[str]:
@@ -82,6 +86,11 @@ class Planner:
         self.cells.update({outcome.cell: outcome for outcome in found})
         return found
 
+    def can_fix_size(self, target: Target) -> bool:
+        """It is the original's, which is timed as it is, and could be compiled for the one size of its calls."""
+        has_one_size = self.model.is_dynamic and bool(self.evaluator.trials.usual_shapes)
+        return has_one_size and target == self.evaluator.own_target and self.model.spec.format != MODULE
+
     def reaches(self, backend: Backend) -> bool:
         return any(True for _ in routes(self.model.spec.format, backend))
 
@@ -91,6 +100,9 @@ class Planner:
             runs = self.model.dtype in backend.dtypes and not backend.only_quantized
             return [Plan(Target(backend.name, "cpu", self.model.dtype))] if runs else []
         floats = [Plan(Target(backend.name, "cpu", dtype)) for dtype in backend.precisions]
+        floats += [
+            Plan(Target(backend.name, "cpu", "float32", tuning=one.variant), tuner=one) for one in self.tuners(backend)
+        ]
         return floats + [
             Plan(Target(backend.name, "cpu", "int8", one.quantization), one) for one in self.quantizers(backend)
         ]

@@ -57,7 +57,8 @@ class Trials:
         self._done: dict[str, Run] = {}
 
     @cached_property
-    def _usual_shapes(self) -> dict[str, list[int]] | None:
+    def usual_shapes(self) -> dict[str, list[int]] | None:
+        """Those that every call has, or that the user serves."""
         first = shapes_of(self._dataset.timed)
         if self._dataset.served or all(shapes_of(sample) == first for sample in self._dataset.samples):
             return {name: list(shape) for name, shape in first.items()}
@@ -75,13 +76,14 @@ class Trials:
             device,
             target.compute_dtype,
             self.threads,
-            [spec.name for spec in model.inputs],
+            model.inputs,
             model.lineage[-1].spec,
-            self._usual_shapes if for_usual_size and model.is_dynamic else None,
+            self.usual_shapes if for_usual_size and model.is_dynamic else None,
             disabled,
             float_activations=target.quantization is Quantization.WEIGHTS and not self._dataset.calibration,
             release=atlas.parse_version(info.version),
             custom_ops=self._session.settings.custom_ops,
+            tuning=target.tuning,
         )
         return RunnerConfig(runtime.name, model.spec, runtime.settings(options), model.outputs)
 

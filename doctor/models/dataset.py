@@ -108,7 +108,7 @@ class Dataset:
 
     def held_out(self, target: Target) -> list[Sample]:
         """What a result for this target has not been fitted to."""
-        return list(self.samples) if target.quantization and target.quantization.is_calibrated else self.everything
+        return list(self.samples) if target.is_calibrated else self.everything
 
     def valid_edge_cases(self) -> list[Sample]:
         return [sample for sample in self.edge_cases if not sample.optional or os.path.exists(sample.expected)]
@@ -237,14 +237,18 @@ def _optional(samples: Sequence[Sample]) -> list[Sample]:
     return [sample._replace(optional=True) for sample in samples]
 
 
+def digest_of_call(path: str) -> str:
+    digest = blake2b(digest_size=16)
+    for name, values in sorted(npz.load(path).items()):
+        digest.update(f"{name}{values.shape}{values.dtype}".encode() + values.tobytes())
+    return digest.hexdigest()
+
+
 def _distinct(samples: Sequence[Sample]) -> list[Sample]:
     """A call that came twice could otherwise be on both sides of the split."""
-    by_content: dict[bytes, Sample] = {}
+    by_content: dict[str, Sample] = {}
     for sample in samples:
-        digest = blake2b()
-        for name, values in sorted(npz.load(sample.inputs).items()):
-            digest.update(f"{name}{values.shape}".encode() + values.tobytes())
-        by_content.setdefault(digest.digest(), sample)
+        by_content.setdefault(digest_of_call(sample.inputs), sample)
     return list(by_content.values())
 
 

@@ -4,17 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from doctor.evaluation.benchmark import LEAST_GAIN
 from doctor.evaluation.criteria import gate_of
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 
-#: Less than this is within the noise of a short timing.
-_LEAST_GAIN = 1.05
 _LOWEST_DB, _LARGEST_DROP = 10, 0.2
-
-
-def _cost(evaluation: Evaluation, by_size: bool) -> float:
-    return evaluation.size if by_size else evaluation.timing.best if evaluation.timing else math.inf
 
 
 def _snr_db(evaluation: Evaluation) -> float:
@@ -23,11 +18,11 @@ def _snr_db(evaluation: Evaluation) -> float:
 
 def on_the_front(tried: Sequence[Evaluation], winner: Evaluation | None, by_size: bool) -> list[Evaluation]:
     """From the most faithful, each clearly better than the one before."""
-    front, to_beat = [], _cost(winner, by_size) if winner else math.inf
+    front, to_beat = [], winner.cost(by_size) if winner else math.inf
     for evaluation in sorted((one for one in tried if one.miss), key=_snr_db, reverse=True):
-        if _LEAST_GAIN * _cost(evaluation, by_size) < to_beat and _snr_db(evaluation) > 0:
+        if LEAST_GAIN * evaluation.cost(by_size) < to_beat and _snr_db(evaluation) > 0:
             front.append(evaluation)
-            to_beat = _cost(evaluation, by_size)
+            to_beat = evaluation.cost(by_size)
     return front
 
 

@@ -1,33 +1,28 @@
-"""Build and judge each planned target. A fast int8 that is too inaccurate is tried again with more layers in float."""
+"""Build and judge each planned target. Whatever can no longer win is not refined."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from importlib.util import find_spec
 
 from doctor.evaluation import explaining, scores
+from doctor.evaluation.benchmark import LEAST_GAIN, BenchmarkError, Timing, benchmark
 from doctor.evaluation.building import saved
 from doctor.evaluation.evaluation import Candidate, Evaluation
 from doctor.evaluation.planning import Plan, Planner
 from doctor.strategies.goal import Problem
-from doctor.strategies.refinement import refinements
+from doctor.strategies.quantizing import QuantizerSearch
 from doctor.strategies.repair import Repair
 from doctor.strategies.routes import RouteSearch
-from doctor.wording import gist, size, title_of
-from matrix.selection import HEAVY_OPS
-from probes.api.errors import BackendError
+from doctor.wording import size, title_of
 from probes.api.faults import Fault
-from probes.api.models import ONNX, Target
+from probes.api.models import MODULE, ONNX, Target
 from probes.api.outcome import Status
-from probes.api.recipes import Quantizer
+from probes.api.recipes import Quantizer, Tuner
 from probes.backends import BACKENDS
-from probes.scenarios import SCENARIOS
 
-_SATURATION, _NO_LAYER = "int8_saturation", "the model has no layer that it would quantize"
 #: With less than this share of the best speed so far, a candidate is verified only briefly.
 _LOSES_BY_FAR = 0.8
-#: With less than this share, one that is too inaccurate is not refined.
-_LOSES = 0.95
+_ROUNDS = 3
 #: A loss of this many dB is no matter of rounding.
 _BROKEN_DB = 10.0
 
@@ -39,10 +34,13 @@ def _is_broken_beside(one: Evaluation, other: Evaluation) -> bool:
 class PrecisionSearch(RouteSearch):
     def __init__(self, problem: Problem, planner: Planner) -> None:
         super().__init__(problem.evaluator)
-        self._problem, self._planner, self._by_size = problem, planner, problem.goal.aim == "size"
+        self._problem, self.planner, self.by_size = problem, planner, problem.goal.aim == "size"
+        self.say = problem.say
         #: The best for each plan.
         self.found: list[Evaluation] = []
         self._refinements: list[Evaluation] = []
+        #: The tuned models that beat the plain ones, and so are what gets quantized.
+        self._faster_bases: dict[Evaluation, Evaluation] = {}
         self._is_cut_short = False
         #: What the others are timed against: the original on its own backend, or else its first form that works.
         self.baseline: Evaluation | None = None
@@ -54,7 +52,7 @@ class PrecisionSearch(RouteSearch):
         """With the tries of a quantizer that were not its best."""
         return list(dict.fromkeys([*self.found, *self._refinements]))
 
-    def _must_stop(self) -> bool:
+    def must_stop(self) -> bool:
         """The budget holds once there is something to keep."""
         self._is_cut_short |= self._problem.budget.is_spent and any(map(self.passes, self.found))
         return self._is_cut_short
@@ -64,13 +62,35 @@ class PrecisionSearch(RouteSearch):
             [f"The search stopped at its budget of {self._problem.budget.seconds:g} s."] if self._is_cut_short else []
         )
 
-    def _best_milliseconds(self) -> float:
-        return min((one.timing.best for one in self.found if one.timing and self.passes(one)), default=math.inf)
+    def cost(self, evaluation: Evaluation | None) -> float:
+        return evaluation.cost(self.by_size) if evaluation else math.inf
 
-    def _could_win(self, evaluation: Evaluation) -> bool:
-        if self._by_size:
-            return all(evaluation.size < other.size for other in self.found if self.passes(other))
-        return not evaluation.timing or _LOSES * evaluation.timing.best < self._best_milliseconds()
+    def best(self) -> Evaluation | None:
+        """So far."""
+        return min(filter(self.passes, self.found), key=self.cost, default=None)
+
+    def beats(self, one: Evaluation, other: Evaluation) -> bool:
+        """Timed in turns, since either's own timing may have met another program."""
+        assert one.run and other.run
+        try:
+            timings = benchmark(
+                self.evaluator.session, [other.run.config, one.run.config], self.evaluator.dataset.timed, _ROUNDS
+            )
+        except BenchmarkError:
+            return False
+        for evaluation, timing in zip((other, one), timings, strict=True):
+            evaluation.timing = (
+                Timing(timing.best, timing.best) if timing.best < evaluation.cost(False) else evaluation.timing
+            )
+        return timings[1].speedup > LEAST_GAIN
+
+    def could_win(self, evaluation: Evaluation) -> bool:
+        """If it were accurate enough."""
+        if not (best := self.best()) or (self.by_size and evaluation.size < best.size):
+            return True
+        if self.by_size or not evaluation.timing:
+            return not self.by_size
+        return LEAST_GAIN * self.cost(evaluation) < self.cost(best) or self.beats(evaluation, best)
 
     def _announced(self, evaluation: Evaluation) -> Evaluation:
         """Without its speed, which only the final settles."""
@@ -79,15 +99,16 @@ class PrecisionSearch(RouteSearch):
             figures = ", ".join(
                 filter(None, (scores.headline(evaluation.scores), size(evaluation.size), f"{path.snr_db} dB"))
             )
-        self._problem.say(f"{path.id}: {'; '.join(filter(None, (figures, path.reason)))}")
+        self.say(f"{path.id}: {'; '.join(filter(None, (figures, path.reason)))}")
         return evaluation
 
     def evaluate(self, candidate: Candidate) -> Evaluation:
         """The fixed size is our own setting, so what fails with it is tried again without."""
         if BACKENDS[candidate.target.backend].prefers_fixed_axes:
             return self._announced(super().evaluate(candidate))
-        to_beat = math.inf if self._by_size else self._best_milliseconds() / _LOSES_BY_FAR
-        evaluation = self.evaluator.evaluate(candidate._replace(for_usual_size=True), time_to_beat=to_beat)
+        to_beat = math.inf if self.by_size else self.cost(self.best()) / _LOSES_BY_FAR
+        is_as_given = candidate.target == self.evaluator.own_target
+        evaluation = self.evaluator.evaluate(candidate._replace(for_usual_size=not is_as_given), time_to_beat=to_beat)
         if evaluation.run and evaluation.status in (Status.UNSUPPORTED, Status.WRONG, Status.CRASHED):
             fixed, evaluation = evaluation, self.evaluator.evaluate(candidate, time_to_beat=to_beat)
             if evaluation.is_right and _is_broken_beside(fixed, evaluation):
@@ -113,7 +134,7 @@ class PrecisionSearch(RouteSearch):
         candidates = [Candidate(target, whole) for route in routes for whole in saved(route, backend)]
         tried = self.first_that_passes(candidates)
         has_own = any(recipe in backend.converters() for route in routes for recipe in route)
-        if has_own and len(tried) == 1 and not self._by_size:
+        if has_own and len(tried) == 1 and not self.by_size:
             tried += map(self.evaluate, candidates[1:2])
         if passing := [one for one in tried if self.passes(one)]:
             best = min(passing, key=lambda one: one.timing.best if one.timing else math.inf)
@@ -138,72 +159,36 @@ class PrecisionSearch(RouteSearch):
     def retyped(self, plan: Plan, base: Evaluation) -> Evaluation:
         return self.evaluate(base.candidate.then(plan.target, Repair(plan.target)))
 
-    def _float_dtypes(self, target: Target) -> list[str]:
-        """What is not quantized runs in the device's own default, if that is narrower and real, or else in float32."""
-        runtime = BACKENDS[target.backend].runtime
-        device = self.evaluator.session.backend(runtime).device(target.device)
-        if device and device.default_dtype:
-            heavy = self._planner.outcomes(Target(runtime, target.device, device.default_dtype), HEAVY_OPS)
-            if heavy and all(outcome.status is Status.OK for outcome in heavy):
-                return [device.default_dtype, "float32"]
-        return ["float32"]
-
-    def _saturates(self, device: str) -> bool:
-        """Whether 8-bit products overflow there. If its cell cannot run, that is taken to be so."""
-        return not all(self._planner.outcomes(Target(SCENARIOS[_SATURATION].backend, device, "int8"), [_SATURATION]))
-
-    def _with_quantizer(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Evaluation:
-        for dtype in self._float_dtypes(target):
-            candidate = base.candidate.then(target._replace(float_dtype=dtype), quantizer)
-            if self.passes(evaluation := self.evaluate(candidate)):
-                break
+    def _tuned(self, plan: Plan, tuner: Tuner) -> Evaluation:
+        target, base, best = plan.target, self.base(plan.target.backend, plan.target.device), self.best()
+        if not base.is_right:
+            return self.without_base(plan, base)
+        if tuner.is_slow and best and best.target[:2] != target[:2]:
+            remark = f"{best.path().id} is faster than {target.backend}; --backend {target.backend} tries it"
+            return Evaluation(Candidate(target), Status.SKIPPED, remark=remark)
+        start = base.candidate._replace(recipes=()) if tuner.takes == MODULE else base.candidate
+        evaluation = self.evaluate(start.then(target, tuner))
+        if evaluation.status is Status.SKIPPED and self.planner.can_fix_size(base.target):
+            evaluation = self.evaluate(base.candidate.then(target))
+        if self.passes(evaluation) and self.beats(evaluation, base):
+            self._faster_bases[base] = evaluation
         return evaluation
 
-    def _refined(self, target: Target, base: Evaluation, quantizer: Quantizer) -> Iterator[Evaluation]:
-        """First the settings that cost no speed. The most faithful of them then keeps more and more in float."""
-        assert base.model
-        layers = self.evaluator.session.executor(quantizer.tool, "Building").run(quantizer.layers, base.model.spec)
-        ladder = refinements(replace(quantizer, smallest=self._by_size), layers)
-        if (first := next(ladder, None)) is None:
-            return
-        reached: dict[Quantizer, float] = {}
-
-        def tried(settings: Sequence[Quantizer]) -> Iterator[Evaluation]:
-            for one in settings:
-                evaluation = self._with_quantizer(target, base, one)
-                reached[one] = evaluation.fidelity.snr_db if evaluation.fidelity else -math.inf
-                yield evaluation
-
-        # 7-bit weights cannot saturate, and 8-bit ones are finer.
-        saturates = quantizer.quantization.rounds_activations and self._saturates(target.device)
-        yield from tried([replace(first, seven_bits=True), first] if saturates else [first])
-        yield from tried(max(reached, key=reached.__getitem__).alternatives(layers))
-        best = max(reached, key=reached.__getitem__)
-        yield from tried([replace(best, keep=one.keep, keep_description=one.keep_description) for one in ladder])
-
     def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
-        tried: list[Evaluation] = []
-        closest = Evaluation(Candidate(plan.target), Status.SKIPPED, remark=_NO_LAYER)
-        try:
-            for evaluation in self._refined(plan.target, base, quantizer):
-                if self.passes(evaluation):
-                    return evaluation
-                tried.append(evaluation)
-                self._refinements.append(evaluation)
-                closest = max(tried, key=lambda one: one.fidelity.snr_db if one.fidelity else -math.inf)
-                for model in (one.model for one in tried if one.model and one is not closest):
-                    self.evaluator.builder.discard(model)
-                if self._must_stop():
-                    break
-                # One slow timing after a fast one may be another program's doing. And a setting that an older
-                # tool lacks is no reason to give up what it does build.
-                if closest.status is not Status.WRONG or not any(
-                    map(self._could_win, [one for one in tried if one.run][-2:])
-                ):
-                    break
-        except BackendError as error:
-            return self._announced(Evaluation(Candidate(plan.target), error.status, remark=gist(error.message, 160)))
-        return closest
+        search = QuantizerSearch(self, plan.target, self._faster_bases.get(base, base))
+        best = search.run(quantizer)
+        self._refinements += [one for one in search.tried if one.miss]
+        return best
+
+    def run(self, plan: Plan) -> Evaluation:
+        return self._tuned(plan, plan.tuner) if plan.tuner else super().run(plan)
+
+    def with_their_bases(self) -> list[tuple[Evaluation, Evaluation]]:
+        """Each lower precision that ran, with the float32 model that it was made from."""
+        lower = [one for one in self.found if one.timing and one.target.dtype != self.evaluator.model.dtype]
+        runtimes = [Target(BACKENDS[one.target.backend].runtime, one.target.device, "float32") for one in lower]
+        bases = [(one, self._bases.get(runtime)) for one, runtime in zip(lower, runtimes, strict=True)]
+        return [(one, self._faster_bases.get(base, base)) for one, base in bases if base]
 
     def run_all(self, plans: Sequence[Plan]) -> None:
         reference = self.evaluator.own_target
@@ -214,4 +199,4 @@ class PrecisionSearch(RouteSearch):
                 self.base(reference.backend, reference.device)
         for plan in plans:
             skipped = Evaluation(Candidate(plan.target), Status.SKIPPED, remark="the budget was spent")
-            self.found.append(skipped if self._must_stop() else self.run(plan))
+            self.found.append(skipped if self.must_stop() else self.run(plan))

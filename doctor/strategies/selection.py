@@ -9,21 +9,25 @@ from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.load import LoadMeter
 from doctor.evaluation.planning import Plan, Planner
+from doctor.evaluation.profiling import explain_slowdowns
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import shapes_of
 from doctor.report import Finding, Path, Severity
 from doctor.reports.summary import duration
+from doctor.strategies import other_sizes
 from doctor.strategies.front import admitting_flags, on_the_front
 from doctor.strategies.goal import Problem
 from doctor.strategies.precision import PrecisionSearch
 from doctor.wording import count, gist, listed, size
 from matrix.errors import UsageError
 from matrix.selection import HEAVY_OPS
+from probes.api.backend import Backend
 from probes.api.models import BATCH, MODULE, Quantization, Target
 from probes.api.outcome import ELSEWHERE, FAILURES
+from probes.api.recipes import Tuner
 from probes.api.trials import PERFECT
 from probes.backends import BACKENDS
-from probes.backends.torch.recipes import SaveCode
+from probes.backends.torch.recipes import CompileOnLoad, SaveCode
 from probes.dtypes import HALVES
 
 _FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
@@ -31,6 +35,8 @@ _FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
 _TIE = 0.02
 _NOISY = 0.15
 _HOPELESSLY_SLOWER = 5
+#: No other size makes up for being this much slower.
+_FAR_BEHIND = 3
 
 
 class _Planner(Planner):
@@ -44,6 +50,11 @@ class _Planner(Planner):
         if not self.wants_speed and target.dtype in HALVES and target.dtype != self.model.dtype:
             return "" if rewritten or backend.needs_typed_graph else "its file is the float32 one"
         return ""
+
+    def tuners(self, backend: Backend) -> Sequence[Tuner]:
+        may_gain = self.model.behaviour.has_attention or self.can_fix_size(Target(backend.name, "cpu", "float32"))
+        worthwhile = (one for one in backend.tuners() if (not self.model.is_small if one.is_slow else may_gain))
+        return list(worthwhile) if self.wants_speed else []
 
     def _failing_cell(self, target: Target) -> str:
         """A graph keeps single ops wide where it must. An eager model has one dtype, unless its own code casts."""
@@ -69,10 +80,11 @@ class _Planner(Planner):
                 return f"no gain: {target.cell(HEAVY_OPS[0]).id} and others run {slower:.0f}x slower"
         return ""
 
-    def _sort_key(self, plan: Plan) -> tuple[bool, bool, int]:
+    def _sort_key(self, plan: Plan) -> tuple[int, ...]:
         """Those that keep the precision come first: the others are made from them, and must beat them."""
         target, reference = plan.target, self.evaluator.own_target
-        return target != reference, target.dtype != reference.dtype, [None, *Quantization].index(target.quantization)
+        is_slow, scheme = bool(plan.tuner and plan.tuner.is_slow), [None, *Quantization].index(target.quantization)
+        return is_slow, target != reference, target.dtype != reference.dtype, scheme
 
     def in_order(self) -> list[Plan]:
         backends = [one for one in BACKENDS.values() if self.filters.admit(one.name)]
@@ -183,6 +195,18 @@ class _Selection:
                 return best
         return None
 
+    def at_other_sizes(self, winner: Evaluation) -> tuple[list[str], list[Finding]]:
+        """Against the best of each other runtime and dtype, unless it is hopeless."""
+        if self._by_size or self.is_crowded or self._problem.budget.is_spent:
+            return [], []
+        slowest_first = sorted(self._passing(), key=lambda one: (one is winner, -_timing(one).best))
+        by_kind = {
+            (BACKENDS[one.target.backend].runtime, one.target.device, one.target.kernel_dtype): one
+            for one in slowest_first
+        }
+        rivals = [one for one in by_kind.values() if _timing(one).best < _FAR_BEHIND * _timing(winner).best]
+        return other_sizes.compare(self._evaluator, winner, [one for one in rivals if one is not winner])
+
     def _why_it_lost(self, loser: Evaluation, winner: Evaluation | None) -> str:
         if self._is_original(loser):
             return "the original"
@@ -229,6 +253,12 @@ class _Selection:
 
     def caveats(self, winner: Evaluation) -> Iterator[Finding]:
         timing = _timing(winner)
+        if CompileOnLoad() in winner.candidate.recipes:
+            cause = (
+                "torch.compile builds its kernels at the first call, and again for a new size. That can take minutes."
+            )
+            fix = "Give the machine that loads it a C++ compiler, or Triton for a GPU."
+            yield Finding("compiles-on-load", Severity.WARNING, "The result compiles itself as it starts", cause, fix)
         if SaveCode() in winner.candidate.recipes:
             cause = "No export was right, so the folder runs your function again and gives it the measured weights."
             fix = "Keep the packages and data files that the function reads within its reach."
@@ -306,6 +336,8 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     search.run_all([one for one in plans if not one.reason])
     selection = _Selection(problem, search)
     winner = selection.winner()
+    if problem.goal.aim == "speed" and not (selection.is_crowded or problem.budget.is_spent):
+        explain_slowdowns(evaluator, search.with_their_bases())
     paths, cells = selection.paths(winner) + [one.path() for one in plans if one.reason], list(planner.cells.values())
     if winner is None or winner.model is None:
         findings = explaining.findings(
@@ -320,6 +352,8 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     timed = f"Timed in turns on one call ({shapes}), with {count(threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)
     verdict, changes = selection.verdict(winner, paths[0]), winner.model.changes
-    notes += [timed, *_in_service(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]
+    on_sizes, other_winners = selection.at_other_sizes(winner)
+    findings += other_winners
+    notes += [timed, *on_sizes, *_in_service(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]
     result = ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, notes, changes)
     return result._replace(scores=winner.scores, usage=problem.output.usage(winner))

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     import numpy as np
 
     from probes.api.behaviour import Behaviour, Frozen, Intermediates
-    from probes.api.recipes import Quantizer, Recipe
-    from probes.api.trials import Placement, Sample
+    from probes.api.recipes import Quantizer, Recipe, Tuner
+    from probes.api.trials import KernelTime, Placement, Sample
     from probes.case import Case
 
 EVERY_PASS = "graph optimizations"
@@ -74,7 +74,7 @@ class RunnerOptions(NamedTuple):
     device: Device
     dtype: str
     threads: int
-    inputs: list[str]
+    inputs: Sequence[TensorSpec]
     original: ModelSpec
     #: The size of each input, if the model may be compiled for that one size.
     usual_shapes: dict[str, list[int]] | None = None
@@ -85,6 +85,7 @@ class RunnerOptions(NamedTuple):
     release: tuple[int, ...] = ()
     #: The files of ONNX Runtime's custom-op libraries.
     custom_ops: Sequence[str] = ()
+    tuning: str = ""
 
 
 class Backend(ABC):
@@ -157,6 +158,9 @@ class Backend(ABC):
 
     def savers(self) -> Sequence[Recipe]:
         """The ways to write a model that it opens in its own format. With none, the model's file is copied."""
+        return ()
+
+    def tuners(self) -> Sequence[Tuner]:
         return ()
 
     def quantizers(self) -> Sequence[Quantizer]:
@@ -235,6 +239,10 @@ class Library(ABC):
     def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement | None:
         """Ask the runtime what it did with these calls, which the runner has run."""
         return None
+
+    def profile(self, config: RunnerConfig, call: str) -> list[KernelTime]:
+        """Where the time of that call goes, by the runtime's own profiler. Empty if it has none."""
+        return []
 
     def try_custom_ops(self) -> None:
         """Load the libraries in ``CUSTOM_OPS``, which every node that is opened by itself gets too."""

@@ -127,19 +127,14 @@ class Signature(NamedTuple):
 class Quantization(Enum):
     """What is rounded, and how the ranges of activations are found."""
 
-    WEIGHTS = "weights"
     DYNAMIC = "dynamic"
+    WEIGHTS = "weights"
     STATIC = "static"
     PALETTES = "palettes"
 
     @property
     def rounds_activations(self) -> bool:
         return self in (Quantization.DYNAMIC, Quantization.STATIC)
-
-    @property
-    def is_calibrated(self) -> bool:
-        """Its result is fitted to some inputs, and must be verified on others."""
-        return self in (Quantization.STATIC, Quantization.PALETTES)
 
 
 class Target(NamedTuple):
@@ -151,6 +146,15 @@ class Target(NamedTuple):
     quantization: Quantization | None = None
     #: In int8: the dtype of all that is not quantized.
     float_dtype: str = "float32"
+    #: The name of the ``Tuner`` that it went through, if it is not the plain model.
+    tuning: str = ""
+    #: A step before its quantizer read the calibration samples.
+    is_prepared: bool = False
+
+    @property
+    def is_calibrated(self) -> bool:
+        """It is fitted to some inputs, and must be verified on others."""
+        return self.is_prepared or self.quantization in (Quantization.STATIC, Quantization.PALETTES)
 
     @property
     def compute_dtype(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
@@ -71,18 +71,33 @@ class Recipe:
         raise NotImplementedError
 
 
-class Layers(NamedTuple):
-    """The names of a graph's layers with weights, by how much quantizing harms them, in running order."""
+class Tuner(Recipe):
+    """It gives up no precision, and may make the model faster on its runtime."""
 
-    all: list[str]
-    embeddings: list[str]
-    heads: list[str]
-    vocabularies: list[str]
-    matmuls: list[str]
-    convolutions: list[str]
-    #: What follows a feed-forward block's activation, which has the largest outliers.
-    down_projections: list[str]
+    #: What its path is called.
+    variant: ClassVar[str]
+    #: It takes so long that it is tried only where its runtime is the fastest so far.
+    is_slow: ClassVar[bool] = False
+
+
+class Layers(NamedTuple):
+    """How many layers with constant weights a graph has, by kind."""
+
+    products: int
+    convolutions: int
+    tables: int
     has_attention: bool = False
+
+
+class Layer(NamedTuple):
+    """Nodes that are rounded together, or kept in float together."""
+
+    nodes: tuple[str, ...]
+    #: Its multiplications in one call, and the number of its weights.
+    work: float
+    weights: int
+    #: The power of the error in the worst output when only it is rounded, as a share of that output's.
+    noise: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -92,24 +107,40 @@ class Quantizer(Recipe):
     quantization: ClassVar[Quantization]
     #: The devices that it is for. Empty means all.
     devices: ClassVar[tuple[str, ...]] = ()
-    #: The layers to leave in float, and what to call them.
+    #: The names of the nodes to leave in float.
     keep: tuple[str, ...] = ()
-    keep_description: str = ""
     #: Weights of 7 bits, whose products cannot saturate.
     seven_bits: bool = False
     #: The smallest file is wanted, also where that costs time.
     smallest: bool = False
 
     def describe(self) -> str:
-        steps = {"7-bit weights": self.seven_bits, f"{self.keep_description} kept in float": self.keep}
+        kept = "1 layer" if len(self.keep) == 1 else f"{len(self.keep)} layers"
+        steps = {"7-bit weights": self.seven_bits, f"{kept} kept in float": self.keep}
         return ", ".join(step for step, taken in steps.items() if taken)
-
-    def alternatives(self, layers: Layers) -> Sequence[Quantizer]:
-        """With other settings that cost no speed, and may round more finely."""
-        return ()
 
     def layers(self, model: ModelSpec) -> Layers:
         raise NotImplementedError
+
+    def unsuited(self, layers: Layers) -> str:
+        """Why it is not worth building for such a model, or nothing."""
+        return "" if any(layers[:3]) else "the model has no layer that it would quantize"
+
+    def preparation(self) -> tuple[Recipe, ...]:
+        """Steps before it that fit the float model to the calibration samples. Its tries share them."""
+        return ()
+
+    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+        """Values for its fields that cost no speed, and may round more finely. The likeliest come first."""
+        return ()
+
+    def coarser(self) -> Sequence[Quantizer]:
+        """Versions of it that may be faster."""
+        return ()
+
+    def sensitivity(self, request: BuildRequest) -> list[Layer]:
+        """Measures each layer that it would round. Raises ``BackendError`` if that cannot be done."""
+        return []
 
 
 def conversion_error(message: str, lacking: Sequence[tuple[str, str]], blamed: Sequence[Fault] = ()) -> BackendError:

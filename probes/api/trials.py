@@ -114,6 +114,19 @@ class Placement(NamedTuple):
     why_unwatched: str = ""
 
 
+class KernelTime(NamedTuple):
+    """What one node took in one call."""
+
+    op: str
+    #: A product or a convolution, a change of dtype or device, or anything else.
+    role: Literal["product", "conversion", "other"]
+    #: The narrowest that it computes in, with ``int8`` for any 8-bit integer.
+    dtype: str
+    milliseconds: float
+    #: The runtime's name for the code that ran it, if it tells.
+    implementation: str = ""
+
+
 class Service(NamedTuple):
     """What a model costs a process that has it to itself."""
 

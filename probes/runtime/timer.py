@@ -13,6 +13,8 @@ _SERIES_SECONDS, _SERIES_RUNS = 1.0, 200
 _USUAL_RUNS, _MOST_RUNS = 4, 50
 #: torch's and TensorRT's compilers settle only after a few runs.
 _WARM_UP_RUNS = 3
+#: For a runtime's own profiler, after one that warms up.
+PROFILED_RUNS = 3
 
 
 def _seconds(run: Callable[[], object]) -> float:

@@ -19,7 +19,7 @@ import numpy as np
 from probes.api.backend import Runner
 from probes.api.errors import BackendError, stage
 from probes.api.models import RunnerConfig
-from probes.api.trials import PERFECT, Placement, Sample, Service, Trial, TrialRequest
+from probes.api.trials import PERFECT, KernelTime, Placement, Sample, Service, Trial, TrialRequest
 from probes.backends import BACKENDS
 from probes.runtime import noise_floor, npz, timer
 from probes.runtime.cores import system_file
@@ -186,6 +186,11 @@ def run(request: TrialRequest) -> Trial:
         return _TrialRunner(request).run()
     finally:
         _release_memory()
+
+
+def profile(config: RunnerConfig, sample: Sample) -> list[KernelTime]:
+    with stage("run"):
+        return BACKENDS[config.runtime].library().profile(config, sample.inputs)
 
 
 def take_turn(config: RunnerConfig, sample: Sample, by_cpu_time: bool = False) -> float:

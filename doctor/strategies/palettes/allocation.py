@@ -4,38 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from doctor.strategies.knapsack import least_within
 from probes.backends.coreml.recipes import Layer
 
 #: The bits of each layer, in the layers' order.
 Allocation = tuple[int, ...]
 
-_STEPS = 4096
 _BALANCING_ROUNDS = 4
 #: What a palette adds to a package beside its entries: a header, padding and a longer op.
 _PALETTE_BYTES = 100
 #: Larger palettes may make a package this much larger than a uniform one of the same average.
 _SAME_SIZE = 1.01
-
-
-def _cheapest(costs: np.ndarray, noises: np.ndarray, budget: float) -> np.ndarray:
-    """An option for each row. Of the partial choices that cost about the same, only the least noisy goes on."""
-    costs, budget = costs - costs.min(1, keepdims=True), budget - costs.min(1).sum()
-    order, width = np.argsort(costs.max(1), kind="stable"), costs.shape[1]
-    cost, noise, trail = np.zeros(1), np.zeros(1), []
-    for row in order:
-        cost, noise = np.add.outer(cost, costs[row]).ravel(), np.add.outer(noise, noises[row]).ravel()
-        kept = np.lexsort((noise, cost))
-        kept = kept[cost[kept] <= budget]
-        kept = kept[noise[kept] < np.minimum.accumulate(np.append(np.inf, noise[kept][:-1]))]
-        if len(kept) > _STEPS:
-            step = np.ceil(cost[kept] * _STEPS / cost[kept[-1]])
-            kept = kept[np.append(step[1:] != step[:-1], True)]
-        cost, noise = cost[kept], noise[kept]
-        trail.append(kept)
-    chosen, at = np.zeros(len(costs), int), len(cost) - 1
-    for row, kept in zip(order[::-1], trail[::-1], strict=True):
-        at, chosen[row] = divmod(int(kept[at]), width)
-    return chosen
 
 
 class Allocator:
@@ -75,7 +54,7 @@ class Allocator:
         noises, rows = np.pad(noises, ((0, 0), (0, 1), (0, 0))), np.arange(len(options))
         weights, tried = np.ones(noises.shape[2]), []
         for _ in range(_BALANCING_ROUNDS if len(weights) > 1 else 1):
-            chosen = _cheapest(sizes * options + widths * entries, noises @ weights, budget * self.weights)
+            chosen = least_within(budget * self.weights, sizes * options + widths * entries, noises @ weights)
             totals = noises[rows, chosen].sum(0)
             tried.append((totals.max(), tuple(options[rows, chosen].tolist())))
             weights = weights * np.maximum(totals / (totals.max() or 1), 0.1)

@@ -10,6 +10,7 @@ from typing import NamedTuple, TextIO
 
 from doctor.diagnosis import gates
 from doctor.evaluation import output
+from doctor.evaluation.build_cache import BuildCache
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.destination import Destination
 from doctor.evaluation.evaluator import Evaluator
@@ -111,6 +112,7 @@ def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -
         folder = os.path.join(draft, name) if name else draft
         os.makedirs(folder, exist_ok=True)
         evaluator = Evaluator.of(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
+        evaluator.build_cache = BuildCache(session)
         problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name), budget)
         result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
         notes = [*result.notes[:1], *evaluator.scorecard.notes(), *result.notes[1:]]

@@ -57,7 +57,7 @@ class CoreMl(Backend):
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         """Core ML chooses its own threads."""
-        return {"compute_units": "CPU_ONLY", "inputs": options.inputs}
+        return {"compute_units": "CPU_ONLY", "inputs": [spec.name for spec in options.inputs]}
 
 
 BACKEND = CoreMl()

@@ -3,45 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from probes.api.backend import path_of
 from probes.api.errors import stage
 from probes.api.models import OPENVINO_IR, ModelSpec, Quantization
-from probes.api.recipes import Artifact, BuildRequest, Layers, Quantizer
-from probes.runtime import layers, npz
+from probes.api.recipes import Artifact, BuildRequest, Layer, Layers, Quantizer
+from probes.runtime import npz
 
-_ROLES = {
-    "MatMul": layers.MATMUL,
-    "Convolution": layers.CONVOLUTION,
-    "GroupConvolution": layers.CONVOLUTION,
-    "Gather": layers.EMBEDDING,
-}
-
-
-def _nodes(model: Any) -> list[layers.Node]:
-    nodes = []
-    constants: set[str] = set()
-    for op in model.get_ordered_ops():
-        kind, reads = op.get_type_name(), [value.get_node().get_name() for value in op.input_values()]
-        if kind == "Constant" or (reads and constants.issuperset(reads)):
-            constants.add(op.get_name())
-            continue
-        position = 0 if kind == "Gather" else 1
-        weight = op.input_value(position).get_partial_shape() if constants & set(reads[position : position + 1]) else ()
-        shape = [dim.get_min_length() for dim in weight]
-        shape = shape[::-1] if kind == "MatMul" and op.get_attributes()["transpose_b"] else shape
-        nodes.append(layers.Node(op.get_friendly_name(), _ROLES.get(kind, ""), shape, reads, [op.get_name()]))
-    return nodes
-
-
-def _has_attention(model: Any) -> bool:
-    """A softmax counts unless it only gives an output."""
-    softmaxes = [op for op in model.get_ops() if op.get_type_name() == "Softmax"]
-    readers = [reader.get_node().get_type_name() for op in softmaxes for reader in op.output(0).get_target_inputs()]
-    fused = any(op.get_type_name() == "ScaledDotProductAttention" for op in model.get_ops())
-    return fused or any(not kind.startswith("Result") for kind in readers)
+#: On the transformers that were measured, it is more faithful than NNCF's own 0.95.
+_USUAL_ALPHA = 0.8
 
 
 class _NncfQuantizer(Quantizer):
@@ -50,74 +22,107 @@ class _NncfQuantizer(Quantizer):
     title = "NNCF int8"
 
     def layers(self, model: ModelSpec) -> Layers:
-        from probes.backends.openvino import models
+        from probes.backends.openvino import graphs, models
 
-        graph = models.read(path_of(model))
-        return layers.groups(_nodes(graph))._replace(has_attention=_has_attention(graph))
+        return graphs.layers(models.read(path_of(model)))
 
-    def _quantize(self, model: Any, request: BuildRequest, **scope: Any) -> Any:
+    def _quantize(self, model: Any, request: BuildRequest) -> Any:
         raise NotImplementedError
 
-    def build(self, request: BuildRequest) -> Artifact:
+    def _with_fake_quantize(self, model: Any, request: BuildRequest) -> Any:
+        """In float, with a ``FakeQuantize`` for all that it would round."""
+        raise NotImplementedError
+
+    def _scope(self, more: Sequence[str] = ()) -> dict[str, Any]:
         import nncf
 
+        names = [*self.keep, *more]
+        return {"ignored_scope": nncf.IgnoredScope(names=names, validate=False)} if names else {}
+
+    def sensitivity(self, request: BuildRequest) -> list[Layer]:
+        from probes.backends.openvino import models
+        from probes.backends.openvino.switchboard import OpenVinoSwitchboard
+        from probes.runtime.sensitivity import measure
+
+        with stage("run"):
+            board = OpenVinoSwitchboard(self._with_fake_quantize(models.read(path_of(request.model)), request))
+            return measure(board, request.calibration or request.examples)
+
+    def build(self, request: BuildRequest) -> Artifact:
         from probes.backends.openvino import models
 
-        scope = {"ignored_scope": nncf.IgnoredScope(names=list(self.keep), validate=False)} if self.keep else {}
         with stage("convert"):
-            quantized = self._quantize(models.read(path_of(request.model)), request, **scope)
+            quantized = self._quantize(models.read(path_of(request.model)), request)
         return Artifact(models.save(quantized, request.folder), dtype="int8")
 
 
 class Int8Weights(_NncfQuantizer):
     quantization = Quantization.WEIGHTS
 
-    def _quantize(self, model: Any, request: BuildRequest, **scope: Any) -> Any:
+    def _quantize(self, model: Any, request: BuildRequest) -> Any:
         import nncf
 
-        return nncf.compress_weights(model, **scope)
+        return nncf.compress_weights(model, **self._scope())
+
+    def _with_fake_quantize(self, model: Any, request: BuildRequest) -> Any:
+        from probes.backends.openvino.switchboard import with_rounded_weights
+
+        return with_rounded_weights(model)
 
 
 @dataclass(frozen=True)
 class StaticInt8(_NncfQuantizer):
     quantization = Quantization.STATIC
-    #: For a transformer: how much of the activations' outliers SmoothQuant moves into the weights. NNCF's is 0.95.
-    alpha: float | None = None
+    #: For a transformer: how much of the activations' outliers SmoothQuant moves into the weights.
+    alpha: float = _USUAL_ALPHA
     #: Activations get a zero point of their own, so that those of one sign use all the levels.
     is_asymmetric: bool = False
     #: The ranges hold the largest values seen, and not the mean of each call's largest.
     has_whole_ranges: bool = False
+    corrects_biases: bool = True
 
     def describe(self) -> str:
         steps = {
-            f"SmoothQuant alpha {self.alpha}": self.alpha,
+            f"SmoothQuant alpha {self.alpha}": self.alpha != _USUAL_ALPHA,
             "mixed preset": self.is_asymmetric,
             "min-max ranges": self.has_whole_ranges,
+            "no bias correction": not self.corrects_biases,
         }
         return ", ".join(filter(None, [super().describe(), *(step for step, taken in steps.items() if taken)]))
 
-    def alternatives(self, layers: Layers) -> Sequence[Quantizer]:
-        if layers.has_attention:  # NNCF smooths only a transformer, and gives it the mixed preset by itself
-            return [replace(self, alpha=alpha) for alpha in (0.8, 0.6)]
-        return [replace(self, is_asymmetric=True, has_whole_ranges=whole) for whole in (False, True)]
+    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+        # NNCF smooths only a transformer, and gives it the mixed preset by itself.
+        own: list[dict[str, Any]] = [{"alpha": 0.6}, {"alpha": 0.95}]
+        own = own if layers.has_attention else [{"is_asymmetric": True}]
+        return [*own, {"has_whole_ranges": True}, {"corrects_biases": False}]
 
-    def _quantize(self, model: Any, request: BuildRequest, **scope: Any) -> Any:
+    def _quantize(self, model: Any, request: BuildRequest, **overrides: Any) -> Any:
         import nncf
         from nncf.quantization import advanced_parameters as advanced
         from nncf.quantization.range_estimator import RangeEstimatorParametersSet
 
-        calls = request.calibration or request.examples
-        options = {"overflow_fix": advanced.OverflowFix.ENABLE if self.seven_bits else advanced.OverflowFix.DISABLE}
-        if self.alpha:
+        from probes.backends.openvino import graphs
+
+        calls, attends = request.calibration or request.examples, graphs.has_attention(model)
+        options = {
+            "overflow_fix": advanced.OverflowFix.ENABLE if self.seven_bits else advanced.OverflowFix.DISABLE,
+            "disable_bias_correction": not self.corrects_biases,
+        }
+        if attends and hasattr(advanced, "AdvancedSmoothQuantParameters"):
             options["smooth_quant_alphas"] = advanced.AdvancedSmoothQuantParameters(matmul=self.alpha)
         if self.has_whole_ranges:
             options["activations_range_estimator_params"] = RangeEstimatorParametersSet.MINMAX
+        # Looking a row up takes no less time in int8.
+        tables = [op.get_friendly_name() for op in graphs.weighted_ops(model) if op.get_type_name() == graphs.TABLE]
         return nncf.quantize(
             model,
             nncf.Dataset(list(calls), npz.load),
             preset=nncf.QuantizationPreset.MIXED if self.is_asymmetric else None,
             subset_size=len(calls),
-            model_type=nncf.ModelType.TRANSFORMER if _has_attention(model) else None,
-            advanced_parameters=advanced.AdvancedQuantizationParameters(**options),
-            **scope,
+            model_type=nncf.ModelType.TRANSFORMER if attends else None,
+            advanced_parameters=advanced.AdvancedQuantizationParameters(**{**options, **overrides}),
+            **self._scope(() if self.smallest else tables),
         )
+
+    def _with_fake_quantize(self, model: Any, request: BuildRequest) -> Any:
+        return self._quantize(model, request, disable_bias_correction=True, backend_params={"compress_weights": False})

@@ -10,7 +10,7 @@ from probes.api.backend import EVERY_PASS, Backend, Device, RunnerOptions
 from probes.api.models import ONNX, RunnerSettings
 
 if TYPE_CHECKING:
-    from probes.api.recipes import Quantizer
+    from probes.api.recipes import Quantizer, Tuner
     from probes.case import Case
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -26,6 +26,15 @@ def device_of(provider: str) -> str:
 def provider_chain(provider: str) -> list[str]:
     """The provider, then those that take the nodes that it leaves."""
     return list(dict.fromkeys([provider, CUDA if device_of(provider) == "tensorrt" else CPU, CPU]))
+
+
+def _usual_sizes(options: RunnerOptions) -> dict[str, int]:
+    """By the name of a dynamic axis. A graph may give one name to axes that differ, and those stay dynamic."""
+    shapes = options.usual_shapes or {}
+    axes = ((spec.name, *axis) for spec in options.inputs if spec.name in shapes for axis in spec.dynamic_axes.items())
+    sizes = sorted({(name, shapes[given][axis]) for given, axis, name in axes if name})
+    names = [name for name, _ in sizes]
+    return {name: size for name, size in sizes if names.count(name) == 1}
 
 
 class OnnxRuntime(Backend):
@@ -71,13 +80,20 @@ class OnnxRuntime(Backend):
 
         return script(case, device)
 
-    def quantizers(self) -> Sequence[Quantizer]:
-        from .recipes import DynamicInt8
+    def tuners(self) -> Sequence[Tuner]:
+        from .recipes import FuseAttention
 
-        return (DynamicInt8(),)
+        return (FuseAttention(),)
+
+    def quantizers(self) -> Sequence[Quantizer]:
+        from .recipes import BlockInt8Weights, DynamicInt8, StaticQdq
+
+        return DynamicInt8(), BlockInt8Weights(), StaticQdq()
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         settings = {"providers": provider_chain(options.device.description), "threads": options.threads}
+        if sizes := _usual_sizes(options):
+            settings["usual_sizes"] = sizes
         if options.custom_ops:
             settings["custom_ops"] = list(options.custom_ops)
         if options.disabled_passes == (EVERY_PASS,):

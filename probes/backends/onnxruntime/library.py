@@ -10,7 +10,7 @@ import onnxruntime as ort
 from probes.api.backend import Device, Library, PreparedOp, Runner, path_of
 from probes.api.errors import BackendError, plain, stage
 from probes.api.models import RunnerConfig, Target
-from probes.api.trials import Placement
+from probes.api.trials import KernelTime, Placement
 from probes.backends.onnxruntime import BACKEND, CPU, CUDA, NOT_A_DEVICE, device_of, sessions
 from probes.backends.onnxruntime.ops import OpSession
 from probes.backends.onnxruntime.runner import Runner as SessionRunner
@@ -20,8 +20,26 @@ from probes.onnx_graph import expression
 from probes.ops import OPS
 from probes.runtime import npz
 from probes.runtime.capture import printed
+from probes.runtime.timer import PROFILED_RUNS
 
 _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost")
+_CONVERSIONS = (*_PLUMBING, "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
+#: Parts of the names of the ops that multiply matrices.
+_PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
+
+
+def _kernel_time(kernel: sessions.Kernel, runs: int) -> KernelTime:
+    is_product = any(part in kernel.op_type for part in _PRODUCTS)
+    narrow = [name for name in ("uint8", "int8", *HALVES) if name in kernel.types]
+    # Its prepacked weights are not listed, so a kernel that rounds its float input by itself shows only floats.
+    is_int8 = kernel.op_type.startswith(("DynamicQuantize", "QAttention", "MatMulNBits")) or "int8" in "".join(narrow)
+    return KernelTime(
+        kernel.op_type,
+        "product" if is_product else "conversion" if kernel.op_type in _CONVERSIONS else "other",
+        "int8" if is_int8 else next(iter(narrow), "float32"),
+        kernel.milliseconds / runs,
+        kernel.op_type if kernel.provider == CPU else kernel.provider,
+    )
 
 
 def placement_of(kernels: Sequence[sessions.Kernel], device: str, dtype: str) -> Placement:
@@ -63,6 +81,14 @@ class OnnxRuntimeLibrary(Library):
         for call in calls:
             profiled(npz.load(call))
         return placement_of(sessions.kernels_run(profiled.session), target.device, target.dtype)
+
+    def profile(self, config: RunnerConfig, call: str) -> list[KernelTime]:
+        profiled = SessionRunner(path_of(config.model), config.settings, config.outputs, sessions.options(profile=True))
+        feeds = npz.load(call)
+        for _ in range(1 + PROFILED_RUNS):
+            profiled(feeds)
+        kernels = sessions.kernels_run(profiled.session)
+        return [_kernel_time(kernel, PROFILED_RUNS) for kernel in kernels[len(kernels) // (1 + PROFILED_RUNS) :]]
 
     def try_custom_ops(self) -> None:
         sessions.with_custom_ops(sessions.options())

@@ -1,60 +1,245 @@
-"""Dynamic int8, which needs no calibration. Its integer convolution is slow and coarse, so only products."""
+"""ONNX Runtime's own fusions and quantizers."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from inspect import signature
+from typing import Any, ClassVar
 
 from probes.api.backend import path_of
-from probes.api.errors import stage
+from probes.api.errors import BackendError, stage
 from probes.api.models import ONNX, ModelSpec, Quantization
-from probes.api.recipes import Artifact, BuildRequest, Layers, Quantizer
-from probes.runtime import layers
+from probes.api.outcome import Status
+from probes.api.recipes import Artifact, BuildRequest, Layer, Layers, Quantizer, Recipe, Tuner
+from probes.runtime import npz, scratch
 
-_ROLES = {"MatMul": layers.MATMUL, "Gemm": layers.MATMUL, "Gather": layers.EMBEDDING}
-_MOST_PROTOBUF_BYTES = 2_000_000_000
-
-
-def _node(node: Any, shapes: dict[str, list[int]]) -> layers.Node:
-    weight = next(iter(node.input[0 if node.op_type == "Gather" else 1 :]), "")
-    shape = shapes.get(weight, [])
-    if any(attribute.name == "transB" and attribute.i for attribute in node.attribute):
-        shape = shape[::-1]
-    return layers.Node(node.name, _ROLES.get(node.op_type, ""), shape, node.input, node.output)
+_SMOOTHING_CALLS, _BLOCK_SIZE = 16, 128
 
 
-class DynamicInt8(Quantizer):
+class FuseAttention(Tuner):
+    """The transformer optimizer. What else it fuses, a session fuses too, so without attention it gains nothing."""
+
+    takes = gives = ONNX
+    tool = "onnxruntime"
+    title = "ONNX Runtime's transformer optimizer"
+    variant = "tuned"
+
+    def describe(self) -> str:
+        return "attention fused"
+
+    def build(self, request: BuildRequest) -> Artifact:
+        with stage("convert"):
+            from onnxruntime.transformers.fusion_options import FusionOptions
+            from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+            from probes.backends.onnxruntime import graphs
+
+            source, options = path_of(request.model), FusionOptions("bert")
+            options.enable_embed_layer_norm = False  # it takes the mask to have its padding on the right
+            fused = optimize_by_fusion(graphs.load(source), "bert", optimization_options=options)
+            if not any("Attention" in node.op_type for node in fused.model.graph.node):
+                raise BackendError(Status.SKIPPED, "convert", "its attention has no form that the optimizer fuses")
+            fused.topological_sort()
+            return Artifact(graphs.save(fused.model, request.folder, graphs.is_large(source)))
+
+
+@dataclass(frozen=True)
+class Smooth(Recipe):
     takes = gives = ONNX
     tool = "onnxruntime"
     title = "ONNX Runtime int8"
-    quantization = Quantization.DYNAMIC
-    devices = ("cpu",)
+    weight_levels: int = 127
+
+    def describe(self) -> str:
+        return "SmoothQuant by layer"
+
+    def build(self, request: BuildRequest) -> Artifact:
+        with stage("convert"):
+            from probes.backends.onnxruntime.smoothing import smooth
+
+            calls = request.calibration[:_SMOOTHING_CALLS]
+            return Artifact(smooth(path_of(request.model), request.folder, calls, self.weight_levels))
+
+
+@dataclass(frozen=True)
+class _OnnxQuantizer(Quantizer):
+    takes = gives = ONNX
+    tool = "onnxruntime"
+    title = "ONNX Runtime int8"
+    devices: ClassVar[tuple[str, ...]] = ("cpu",)
+    per_channel: bool = True
+
+    @property
+    def _kinds(self) -> list[str]:
+        return ["MatMul", "Gemm", "Attention", "Gather"] if self.smallest else ["MatMul", "Gemm", "Attention"]
+
+    @property
+    def _weight_levels(self) -> int:
+        return 63 if self.seven_bits else 127
+
+    def describe(self) -> str:
+        return ", ".join(filter(None, [super().describe(), "" if self.per_channel else "one scale for each weight"]))
 
     def layers(self, model: ModelSpec) -> Layers:
         with stage("convert"):
-            import onnx
+            from probes.backends.onnxruntime import graphs
 
-            graph = onnx.load(path_of(model), load_external_data=False).graph
-        shapes = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
-        constants = (node for node in graph.node if node.op_type == "Constant")
-        shapes.update({node.output[0]: list(node.attribute[0].t.dims) for node in constants})
-        return layers.groups([_node(node, shapes) for node in graph.node])
+            return graphs.layers(path_of(model))
+
+    def sensitivity(self, request: BuildRequest) -> list[Layer]:
+        with stage("run"):
+            from probes.backends.onnxruntime import graphs
+            from probes.backends.onnxruntime.switchboard import OnnxSwitchboard, rounded
+            from probes.runtime.sensitivity import measure
+
+            def round_weight(layer: graphs.WeightedNode) -> Any:
+                has_channels = self.per_channel and layer.node.op_type != graphs.TABLE
+                return rounded(layer.values, layer.output_axis if has_channels else None, self._weight_levels)
+
+            inputs, outputs = self.quantization.rounds_activations, self.quantization is Quantization.STATIC
+            board = OnnxSwitchboard(path_of(request.model), request.folder, self._kinds, round_weight, inputs, outputs)
+            return measure(board, request.calibration or request.examples)
+
+    def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def _copy_with_names(self, path: str) -> Iterator[str]:
+        """The quantizers write files beside the model, and leave nodes out by name."""
+        from probes.backends.onnxruntime import graphs
+
+        with tempfile.TemporaryDirectory(dir=scratch.folder()) as folder:
+            yield graphs.save(graphs.load(path), folder, graphs.is_large(path))
 
     def build(self, request: BuildRequest) -> Artifact:
-        """The quantizer writes a file beside the model, which must therefore be alone in a folder of ours."""
-        source, path = path_of(request.model), os.path.join(request.folder, "model.onnx")
-        size = sum(entry.stat().st_size for entry in os.scandir(os.path.dirname(source)))
-        with stage("convert"):
-            from onnxruntime.quantization import quantize_dynamic
+        path = os.path.join(request.folder, "model.onnx")
+        with stage("convert"), self._copy_with_names(path_of(request.model)) as source:
+            from probes.backends.onnxruntime import graphs
 
-            quantize_dynamic(
-                source,
-                path,
-                op_types_to_quantize=["MatMul", "Gemm", "Gather"] if self.smallest else ["MatMul", "Gemm"],
-                per_channel=True,
-                reduce_range=self.seven_bits,
-                # It turns a Gemm into a MatMul first, under a longer name.
-                nodes_to_exclude=[*self.keep, *(f"{name}_MatMul" for name in self.keep)],
-                use_external_data_format=size > _MOST_PROTOBUF_BYTES,
-            )
+            self._quantize(source, path, request, graphs.is_large(source))
         return Artifact(path, dtype="int8")
+
+
+@dataclass(frozen=True)
+class DynamicInt8(_OnnxQuantizer):
+    """It needs no calibration. Its integer convolution is slow and coarse, so only products."""
+
+    quantization = Quantization.DYNAMIC
+    is_smoothed: bool = False
+
+    def unsuited(self, layers: Layers) -> str:
+        return "" if layers.products or (self.smallest and layers.tables) else "the model has no matrix product"
+
+    def preparation(self) -> tuple[Recipe, ...]:
+        return (Smooth(self._weight_levels),) if self.is_smoothed else ()
+
+    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+        return [{"is_smoothed": True}]
+
+    def coarser(self) -> Sequence[Quantizer]:
+        return [replace(self, per_channel=False)]
+
+    def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
+        from onnxruntime.quantization import quantize_dynamic
+
+        quantize_dynamic(
+            source,
+            path,
+            op_types_to_quantize=self._kinds,
+            per_channel=self.per_channel,
+            reduce_range=self.seven_bits,
+            # It turns a Gemm into a MatMul first, under a longer name.
+            nodes_to_exclude=[*self.keep, *(f"{name}_MatMul" for name in self.keep)],
+            use_external_data_format=is_large,
+            extra_options={"DefaultTensorType": 1},  # float32, for what follows a fused op and so has no known type
+        )
+
+
+@dataclass(frozen=True)
+class StaticQdq(_OnnxQuantizer):
+    """Calibrated, in QuantizeLinear and DequantizeLinear nodes, which a session fuses into integer kernels."""
+
+    quantization = Quantization.STATIC
+    #: The ranges hold the mean of each call's largest value, and not the largest of all.
+    has_mean_ranges: bool = False
+
+    @property
+    def _kinds(self) -> list[str]:
+        return ["Conv", "Gemm", "MatMul"]
+
+    def describe(self) -> str:
+        return ", ".join(filter(None, [super().describe(), "mean ranges" if self.has_mean_ranges else ""]))
+
+    def unsuited(self, layers: Layers) -> str:
+        has_few = layers.convolutions < 2 and layers.convolutions <= layers.products
+        return "its work is in matrix products, which dynamic int8 rounds more finely" if has_few else ""
+
+    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+        return [{"has_mean_ranges": True}]
+
+    def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
+        from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static
+
+        from probes.backends.onnxruntime import graphs
+
+        taken = {one.name for one in graphs.load(source, with_weights=False).graph.input}
+        calls = (
+            {name: values for name, values in npz.load(call).items() if name in taken} for call in request.calibration
+        )
+
+        class Reader(CalibrationDataReader):
+            def get_next(self) -> Any:
+                return next(calls, None)
+
+        between = ["Add", "Relu", "Clip", "Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"]
+        quantize_static(
+            source,
+            path,
+            Reader(),
+            op_types_to_quantize=[*self._kinds, *between],
+            per_channel=self.per_channel,
+            reduce_range=self.seven_bits,
+            activation_type=QuantType.QUInt8,
+            nodes_to_exclude=list(self.keep),
+            use_external_data_format=is_large,
+            extra_options={"CalibMovingAverage": self.has_mean_ranges},
+        )
+
+
+@dataclass(frozen=True)
+class BlockInt8Weights(_OnnxQuantizer):
+    """``MatMulNBits``, with a scale for each block of a weight. It gains where reading the weights takes the time."""
+
+    quantization = Quantization.WEIGHTS
+
+    @property
+    def _kinds(self) -> list[str]:
+        return ["MatMul"]
+
+    def unsuited(self, layers: Layers) -> str:
+        return "" if layers.products else "the model has no matrix product"
+
+    def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
+        from probes.backends.onnxruntime import graphs
+
+        too_old = BackendError(Status.SKIPPED, "convert", "this ONNX Runtime has no MatMulNBits of 8 bits")
+        try:
+            from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+        except ImportError:
+            raise too_old from None
+        if "bits" not in signature(nbits.DefaultWeightOnlyQuantConfig).parameters:
+            raise too_old
+        # Level 4 rounds the activations too, which made-up inputs would flatter.
+        level = 4 if request.calibration else 1
+        config = nbits.DefaultWeightOnlyQuantConfig(_BLOCK_SIZE, is_symmetric=True, accuracy_level=level, bits=8)
+        quantizer = nbits.MatMulNBitsQuantizer(
+            graphs.load(source), nodes_to_exclude=list(self.keep), algo_config=config
+        )
+        quantizer.process()
+        if not any(node.op_type == "MatMulNBits" for node in quantizer.model.model.graph.node):
+            raise BackendError(Status.SKIPPED, "convert", "it takes only MatMul nodes with constant weights")
+        quantizer.model.save_model_to_file(path, is_large)

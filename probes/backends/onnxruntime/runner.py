@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
@@ -45,30 +46,50 @@ def _from_value(value: Any) -> Any:
     return (bits.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
 
 
+def _open(path: str, settings: Mapping[str, Any], sizes: Mapping[str, int], options: Any = None) -> Any:
+    options = options or onnxruntime.SessionOptions()
+    options.intra_op_num_threads = settings["threads"]
+    if not settings.get("optimize_graph", True):
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for library in settings.get("custom_ops", ()):
+        options.register_custom_ops_library(os.path.join(os.path.dirname(path), library))
+    for name, size in sizes.items():
+        options.add_free_dimension_override_by_name(name, size)
+    disabled = settings.get("disabled_optimizers", ())
+    session = onnxruntime.InferenceSession(path, options, settings["providers"], disabled_optimizers=set(disabled))
+    if settings["providers"][0] not in session.get_providers():
+        raise RuntimeError(f"{settings['providers'][0]} does not load here")
+    session.disable_fallback()
+    return session
+
+
 class Runner:
+    """At its usual size, all that depends on sizes alone is computed once. Other sizes get a session when they come."""
+
     def __init__(self, path: str, settings: Mapping[str, Any], outputs: Sequence[str], options: Any = None) -> None:
         preload(settings["providers"])
-        options = options or onnxruntime.SessionOptions()
-        options.intra_op_num_threads = settings["threads"]
-        if not settings.get("optimize_graph", True):
-            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-        for library in settings.get("custom_ops", ()):
-            options.register_custom_ops_library(os.path.join(os.path.dirname(os.path.abspath(path)), library))
-        disabled = settings.get("disabled_optimizers", ())
-        session = onnxruntime.InferenceSession(path, options, settings["providers"], disabled_optimizers=set(disabled))
-        self.session = session
-        if settings["providers"][0] not in session.get_providers():
-            raise RuntimeError(f"{settings['providers'][0]} does not load here")
-        session.disable_fallback()
-        self._outputs = outputs
+        self._path, self._settings, self._outputs = os.path.abspath(path), settings, outputs
+        self.session = session = _open(self._path, settings, settings.get("usual_sizes", {}), options)
+        self._for_any_size = None if settings.get("usual_sizes") else session
+        self._lock = threading.Lock()
+        self._shapes = {one.name: one.shape for one in session.get_inputs()}
         self._types = {one.name: one.type for one in (*session.get_inputs(), *session.get_overridable_initializers())}
         self._needs_values = any(_numpy_lacks(one.type) for one in (*session.get_inputs(), *session.get_outputs()))
+
+    def _session_for(self, inputs: dict[str, Any]) -> Any:
+        sizes = (pair for name in inputs for pair in zip(self._shapes.get(name, ()), inputs[name].shape))
+        if self._for_any_size is self.session or all(dim == size for dim, size in sizes if isinstance(dim, int)):
+            return self.session
+        with self._lock:
+            self._for_any_size = self._for_any_size or _open(self._path, self._settings, {})
+        return self._for_any_size
 
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
         # An export drops the inputs that the model does not use.
         used = {name: array for name, array in inputs.items() if name in self._types}
+        session = self._session_for(used)
         if self._needs_values:
             values = {name: _to_value(array, self._types[name]) for name, array in used.items()}
-            return dict(zip(self._outputs, map(_from_value, self.session.run_with_ort_values(None, values))))
+            return dict(zip(self._outputs, map(_from_value, session.run_with_ort_values(None, values))))
         arrays = {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in used.items()}
-        return dict(zip(self._outputs, self.session.run(None, arrays)))
+        return dict(zip(self._outputs, session.run(None, arrays)))

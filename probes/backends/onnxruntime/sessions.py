@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import onnxruntime as ort
 
@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
     provider: str
     #: ONNX Runtime's names for the element types of its inputs and outputs.
     types: frozenset[str]
+    milliseconds: float = 0.0
 
 
 @lru_cache(maxsize=None)
@@ -66,6 +67,14 @@ def open_session(model: bytes | str, device: str, settings: Any) -> Any:
     return session
 
 
+def function_of(path: str) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    """A graph on the CPU, from its inputs by name to its outputs by name. It passes over inputs that it lacks."""
+    session = open_session(path, "cpu", with_custom_ops(options()))
+    taken = {one.name for one in (*session.get_inputs(), *session.get_overridable_initializers())}
+    outputs = [one.name for one in session.get_outputs()]
+    return lambda feeds: dict(zip(outputs, session.run(None, {name: feeds[name] for name in taken & set(feeds)})))
+
+
 def kernels_run(session: Any) -> list[Kernel]:
     """End a profiled session's profile, and list the kernels in it."""
     path = session.end_profiling()
@@ -79,4 +88,4 @@ def _kernel(event: dict[str, Any]) -> Kernel:
     args = event["args"]
     tensors = [*args.get("input_type_shape", ()), *args.get("output_type_shape", ())]
     types = frozenset(name for tensor in tensors for name in tensor)
-    return Kernel(event["name"][: -len("_kernel_time")], args["op_name"], args["provider"], types)
+    return Kernel(event["name"][: -len("_kernel_time")], args["op_name"], args["provider"], types, event["dur"] / 1000)

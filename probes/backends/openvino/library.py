@@ -6,17 +6,19 @@ from collections.abc import Sequence
 from typing import Any, Callable
 
 from probes import dtypes
-from probes.api.backend import Device, Library, PreparedOp, Runner
+from probes.api.backend import Device, Library, PreparedOp, Runner, path_of
 from probes.api.errors import stage
 from probes.api.models import RunnerConfig, Target
-from probes.api.trials import Placement
+from probes.api.trials import KernelTime, Placement
 from probes.backends.openvino import BACKEND, runtime
 from probes.backends.openvino.ops import CompiledOp, from_torch
 from probes.backends.openvino.runner import Runner as CompiledRunner
-from probes.backends.openvino.runner import to_array
+from probes.backends.openvino.runner import names_of, to_array
 from probes.case import Case
 from probes.onnx_graph.expression import build
 from probes.ops import OPS
+from probes.runtime import npz
+from probes.runtime.timer import PROFILED_RUNS
 
 
 def _default_dtype(listed: str) -> str:
@@ -51,6 +53,15 @@ class OpenVinoLibrary(Library):
         if used & ({"int8", "uint8"} if asked == "int8" else {asked}):
             return None
         return Placement(runtime.substitute(asked, used & set(dtypes.FLOATS)))
+
+    def profile(self, config: RunnerConfig, call: str) -> list[KernelTime]:
+        settings = {**config.settings, "config": {**config.settings["config"], "PERF_COUNT": "YES"}}
+        request = CompiledRunner(path_of(config.model), settings, config.outputs).compiled.create_infer_request()
+        feeds = npz.load(call)
+        arrays = [feeds[min(names_of(port, at) & set(feeds))] for at, port in enumerate(request.model_inputs)]
+        for _ in range(2 * PROFILED_RUNS):  # it gives the mean of all its runs, the cold one too
+            request.infer(arrays)
+        return runtime.kernel_times(request)
 
     def open_node(self, model: bytes, device: str) -> Callable[[dict[str, Any]], list[Any]]:
         compiled = runtime.compile_for(runtime.read(model), device, "float32")

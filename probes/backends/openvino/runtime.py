@@ -9,6 +9,7 @@ from typing import Any
 from probes import dtypes
 from probes.api.errors import BackendError, stage
 from probes.api.outcome import Status
+from probes.api.trials import KernelTime
 from probes.backends.openvino import FUSED, PLUMBING, PRODUCTS, precision_hint
 from probes.backends.openvino.runner import api, compile_model
 
@@ -58,6 +59,26 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
         apart = {dtype for kind, dtype in work if kind != FUSED}
         return (products or apart) & set(dtypes.FLOATS) or {own}
     return {dtype for _, dtype in work} & set(dtypes.ALL)
+
+
+def kernel_times(request: Any) -> list[KernelTime]:
+    """Of a request that ran with ``PERF_COUNT``."""
+    layers = {
+        op.get_friendly_name(): op.get_rt_info() for op in request.get_compiled_model().get_runtime_model().get_ops()
+    }
+    found = []
+    for step in request.profiling_info:
+        if milliseconds := 1000 * step.real_time.total_seconds():
+            told = layers.get(step.node_name, {})
+            kind = _text(told["layerType"]) if "layerType" in told else step.node_type
+            dtype = dtypes.canonical(_text(told["runtimePrecision"])) if "runtimePrecision" in told else "float32"
+            is_product, converts = (
+                kind in PRODUCTS or "Attention" in kind,
+                kind in ("Reorder", "Convert", "FakeQuantize"),
+            )
+            role: Any = "product" if is_product else "conversion" if converts else "other"
+            found.append(KernelTime(kind, role, "int8" if dtype == "uint8" else dtype, milliseconds, step.exec_type))
+    return found
 
 
 def own_precision(compiled: Any) -> str:

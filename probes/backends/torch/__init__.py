@@ -12,7 +12,7 @@ from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, Runner
 
 if TYPE_CHECKING:
     from probes.api.behaviour import Behaviour, Frozen, Intermediates
-    from probes.api.recipes import Recipe
+    from probes.api.recipes import Recipe, Tuner
     from probes.api.trials import Sample
     from probes.case import Case
 
@@ -54,10 +54,16 @@ class Torch(Backend):
 
         return SaveTrace(), SaveProgram(), SaveCode()
 
+    def tuners(self) -> Sequence[Tuner]:
+        from .recipes import CompileOnLoad
+
+        return (CompileOnLoad(),)
+
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         device, dtype, threads, inputs, original = options[:5]
         builder = {"function": original.function} if isinstance(original, ModelFunction) else {}
-        return {"device": device.name, "dtype": dtype, "threads": threads, "inputs": inputs, **builder}
+        names, compiled = [spec.name for spec in inputs], {"compile": True} if options.tuning else {}
+        return {"device": device.name, "dtype": dtype, "threads": threads, "inputs": names, **builder, **compiled}
 
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
         return f"model = model.to({device.name!r}, torch.{dtype}).eval()  # and its float inputs likewise"

@@ -9,11 +9,15 @@ import torch
 from probes.api.backend import Device, Library, PreparedOp, Runner
 from probes.api.errors import stage
 from probes.api.models import MODULE, RunnerConfig, Target
-from probes.api.trials import Placement
+from probes.api.trials import KernelTime, Placement
 from probes.backends.torch import BACKEND
 from probes.backends.torch.ops import EagerOp, sent_to_cpu
 from probes.case import Case
 from probes.runtime import npz
+from probes.runtime.timer import PROFILED_RUNS
+
+#: The ends of the names of the ops that multiply matrices.
+_PRODUCTS = ("mm", "linear", "convolution", "_forward", "attention", "attention_for_cpu", "rnn_layer")
 
 
 class TorchLibrary(Library):
@@ -54,6 +58,26 @@ class TorchLibrary(Library):
         with sent_to_cpu(target.device) as ops:
             runner(npz.load(calls[0]))
         return Placement(on_cpu=ops)
+
+    def profile(self, config: RunnerConfig, call: str) -> list[KernelTime]:
+        if config.settings["device"] != "cpu":  # the CPU's clock would only show the launches
+            return []
+        runner, feeds = self.open(config), npz.load(call)
+        runner(feeds)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+            for _ in range(PROFILED_RUNS):
+                runner(feeds)
+        return [
+            KernelTime(
+                event.key,
+                "product" if event.key.endswith(_PRODUCTS) else "conversion" if "copy" in event.key else "other",
+                config.settings["dtype"],
+                event.self_cpu_time_total / 1000 / PROFILED_RUNS,
+                event.key,
+            )
+            for event in profiler.key_averages()
+            if event.key.startswith("aten::")
+        ]
 
 
 LIBRARY = TorchLibrary(BACKEND)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from probes.api.models import MODULE, ONNX, Format, Target, TensorSpec
-from probes.api.recipes import Artifact, BuildRequest, Recipe
+from probes.api.recipes import Artifact, BuildRequest, Recipe, Tuner
 
 OPSET = 17
 _EVAL = "import torch\nmodel = model.eval()\n"
@@ -106,6 +106,16 @@ class SaveProgram(SaveTrace):
 
     def describe(self) -> str:
         return "saved with torch.export"
+
+
+class CompileOnLoad(SaveProgram, Tuner):
+    """AOTInductor would tie the result to this CPU's instructions, so the machine that loads it compiles it."""
+
+    variant = "compiled"
+    is_slow = True
+
+    def describe(self) -> str:
+        return "torch.compile as it loads"
 
 
 class SaveCode(Recipe):

@@ -41,6 +41,8 @@ class Runner:
     def __init__(self, model: str | Callable[..., Any], settings: Mapping[str, Any], outputs: Sequence[str]) -> None:
         torch.set_num_threads(settings["threads"])
         self._model = _loaded(model, settings) if isinstance(model, str) else model
+        if settings.get("compile"):
+            self._model = torch.compile(self._model)
         self._device, self._dtype = settings["device"], getattr(torch, settings["dtype"])
         self._inputs, self._outputs = settings["inputs"], outputs
 

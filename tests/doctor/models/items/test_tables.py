@@ -114,7 +114,7 @@ def test_a_backslash_that_escapes_nothing_stays(read, text):
     assert sorted(found.drawn) == sorted([Item(text, "1"), Item("other", "0")])
 
 
-@pytest.mark.parametrize(("encoding", "shown"), [("mac_roman", "cafŽ?"), ("cp850", "caf‚?"), ("cp1252", "café?")])
+@pytest.mark.parametrize(("encoding", "shown"), [("mac_roman", "cafŽ?"), ("cp850", "caf\u201a?"), ("cp1252", "café?")])
 def test_a_code_page_is_named_with_a_word_to_judge_it_by(read, encoding, shown):
     assert f"Windows-1252, with words such as {shown!r}" in read("t.csv", CLEAN.encode(encoding)).doubt
     assert not read("t.csv", CLEAN.encode("utf-16")).doubt
