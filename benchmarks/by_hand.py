@@ -23,16 +23,18 @@ class Case(NamedTuple):
     #: The repository of its ONNX file, if that is what is optimized.
     onnx: str = ""
     pictures: bool = False
+    #: For a transformer: its name in ONNX Runtime's optimizer.
+    architecture: str = "bert"
 
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 CASES = {
     "minilm": Case(MINILM, "AutoModel"),
     "minilm-onnx": Case(MINILM, "AutoModel", onnx="Xenova/all-MiniLM-L6-v2"),
-    "resnet": Case("microsoft/resnet-50", "AutoModelForImageClassification", pictures=True),
-    "t5": Case("google-t5/t5-small", "T5EncoderModel", ("--component", "encoder")),
-    "distilgpt2": Case("distilbert/distilgpt2", "AutoModelForCausalLM"),
-    "dinov2": Case("facebook/dinov2-small", "AutoModel", pictures=True),
+    "resnet": Case("microsoft/resnet-50", "AutoModelForImageClassification", pictures=True, architecture=""),
+    "t5": Case("google-t5/t5-small", "T5EncoderModel", ("--component", "encoder"), architecture="t5"),
+    "distilgpt2": Case("distilbert/distilgpt2", "AutoModelForCausalLM", architecture="gpt2"),
+    "dinov2": Case("facebook/dinov2-small", "AutoModel", pictures=True, architecture="vit"),
     "sst2": Case("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "AutoModelForSequenceClassification"),
 }
 
@@ -104,11 +106,11 @@ class ByHand:
         """An ONNX file has its own order of inputs, and a converted module has no names."""
         return call if self.case.onnx else [call[name] for name in self.names]
 
-    def _on_openvino(self, model):
+    def _on_openvino(self, model, **config):
         import openvino
 
         openvino.save_model(model, self.folder / "by_hand.xml", compress_to_fp16=False)
-        request = openvino.Core().compile_model(model, "CPU").create_infer_request()
+        request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
         return lambda call: list(request.infer(self._feeds(call)).values())
 
     def _on_onnxruntime(self, path):
@@ -150,18 +152,80 @@ class ByHand:
     def onnxruntime_dynamic_per_channel(self):
         return self.onnxruntime_dynamic(per_channel=True, op_types_to_quantize=["MatMul", "Gemm"])
 
-    def nncf_int8(self, floats: int = 0):
+    def onnxruntime_dynamic_per_channel_7_bits(self):
+        return self.onnxruntime_dynamic(per_channel=True, reduce_range=True, op_types_to_quantize=["MatMul", "Gemm"])
+
+    def onnxruntime_fused_dynamic(self):
+        from onnxruntime.quantization import quantize_dynamic
+        from onnxruntime.transformers.optimizer import optimize_model
+
+        if not self.case.architecture:
+            return None
+        fused, path = self.folder / "fused.onnx", self.folder / "dynamic.onnx"
+        optimize_model(self.onnx, self.case.architecture, opt_level=0).save_model_to_file(str(fused))
+        options = {"op_types_to_quantize": ["MatMul", "Attention"], "extra_options": {"DefaultTensorType": 1}}
+        quantize_dynamic(fused, path, per_channel=True, **options)
+        return self._on_onnxruntime(path)
+
+    def onnxruntime_matmul_nbits(self):
+        import onnx
+        from onnxruntime.quantization.matmul_nbits_quantizer import DefaultWeightOnlyQuantConfig, MatMulNBitsQuantizer
+
+        if not self.case.architecture:
+            return None
+        config = DefaultWeightOnlyQuantConfig(is_symmetric=True, accuracy_level=4, bits=8)
+        quantizer = MatMulNBitsQuantizer(onnx.load(self.onnx), algo_config=config)
+        quantizer.process()
+        quantizer.model.save_model_to_file(str(self.folder / "nbits.onnx"))
+        return self._on_onnxruntime(self.folder / "nbits.onnx")
+
+    def openvino_untuned(self):
+        """In bfloat16 on a CPU that has it."""
+        return self._on_openvino(self._graph())
+
+    def openvino_float32(self):
+        return self._on_openvino(self._graph(), INFERENCE_PRECISION_HINT="f32")
+
+    def nncf_int8(self, floats: int = 0, types: tuple[str, ...] = (), **options):
         import nncf
 
         model = self._graph()
         first = [op.get_friendly_name() for op in model.get_ordered_ops() if op.get_type_name() == "Convolution"]
         data = nncf.Dataset(self.calibration, self._feeds)
         kind = None if len(first) > 5 else nncf.ModelType.TRANSFORMER
-        ignored = nncf.IgnoredScope(names=first[:floats])
-        return self._on_openvino(nncf.quantize(model, data, model_type=kind, ignored_scope=ignored))
+        ignored = nncf.IgnoredScope(names=first[:floats], types=list(types), validate=False)
+        return self._on_openvino(nncf.quantize(model, data, model_type=kind, ignored_scope=ignored, **options))
+
+    def _with_alpha(self, alpha: float):
+        from nncf.quantization import advanced_parameters as advanced
+
+        options = advanced.AdvancedQuantizationParameters(
+            overflow_fix=advanced.OverflowFix.DISABLE,
+            smooth_quant_alphas=advanced.AdvancedSmoothQuantParameters(matmul=alpha),
+        )
+        return self.nncf_int8(types=("Gather",), advanced_parameters=options) if self.case.architecture else None
+
+    def nncf_int8_alpha_95(self):
+        return self._with_alpha(0.95)
+
+    def nncf_int8_alpha_80(self):
+        return self._with_alpha(0.8)
+
+    def nncf_int8_alpha_65(self):
+        return self._with_alpha(0.65)
+
+    def nncf_int8_mixed_min_max(self):
+        import nncf
+        from nncf.quantization.range_estimator import RangeEstimatorParametersSet
+
+        ranges = nncf.AdvancedQuantizationParameters(
+            activations_range_estimator_params=RangeEstimatorParametersSet.MINMAX
+        )
+        options = {"preset": nncf.QuantizationPreset.MIXED, "advanced_parameters": ranges}
+        return None if self.case.architecture else self.nncf_int8(5, **options)
 
     def nncf_int8_five_convolutions_float(self):
-        return self.nncf_int8(5) if self.case.pictures else None
+        return None if self.case.architecture else self.nncf_int8(5)
 
     def openvino_int8_weights(self):
         import nncf

@@ -18,6 +18,16 @@ from timing import DOCTOR, seconds, table, watched
 import doctor
 
 GATE_DB, AGREEMENT, ROUNDS = 20, 0.95, 15
+USUAL = ("minilm", "resnet", "t5", "sst2", "dinov2")
+#: What is built by hand for each advice that ``doctor`` may give.
+FLOAT_PATHS = {
+    ("torch", "float32"): "torch_eager",
+    ("torch", "bfloat16"): "torch_bfloat16",
+    ("onnxruntime", "float32"): "onnxruntime_float32",
+    ("openvino", "float32"): "openvino_float32",
+    ("openvino", "bfloat16"): "openvino_untuned",
+    ("openvino", "float16"): "openvino_untuned",
+}
 
 
 def _softmax(values):
@@ -56,67 +66,96 @@ def turn(run, call):
     return statistics.median(times[1:])
 
 
-def passing(hand, calls, expected):
-    """The paths that pass the gate, with their dB. One that is three times slower than eager is not judged."""
-    found, eager = {}, turn(hand.torch_eager(), calls[0])
+def built(hand, calls, expected):
+    """The float paths and those that pass the gate, and the names of the latter. A very slow one is not judged."""
+    runs, passing, eager = {}, [], turn(hand.torch_eager(), calls[0])
     for name in PATHS:
         if run := getattr(hand, name)():
             slow = turn(run, calls[0]) > 3 * eager
             snr_db, agreement = (0, 0) if slow else fidelity(run, calls, expected, hand.outputs)
             print(f"{name}: {'too slow' if slow else f'{snr_db:.1f} dB, {agreement:.0%}'}", file=sys.stderr)
             if snr_db >= GATE_DB and agreement >= AGREEMENT:
-                found[name] = run, snr_db
-    return found
+                passing.append(name)
+            if name in passing or (name in FLOAT_PATHS.values() and not slow):
+                runs[name] = run
+    return runs, passing
+
+
+def optimized(case, inputs, output, *flags):
+    """The command's seconds, its peak memory, and what it chose."""
+    model = onnx_file(case) if case.onnx else case.hub
+    took, peak, printed = watched(
+        [*DOCTOR, "optimize", model, *case.flags, "--inputs", inputs, "-o", output, *flags, "--json"]
+    )
+    return took, peak, json.loads(printed)["chosen"]
+
+
+def as_function(folder):
+    loaded = doctor.load(folder)
+    return lambda call: list(loaded(**call).values())
 
 
 def compare(name, folder):
+    """Its row of the table, its ratio, and further lines."""
     case = CASES[name]
     inputs = samples.write(folder, case.pictures, 96 if case.pictures else 64)
-    model = onnx_file(case) if case.onnx else case.hub
-    command = [
-        *DOCTOR,
-        "optimize",
-        model,
-        *case.flags,
-        "--inputs",
-        inputs,
-        "-o",
-        folder / "out",
-        "--no-cache",
-        "--json",
-    ]
-    took, peak, printed = watched(command)
-    chosen, loaded = json.loads(printed)["chosen"], doctor.load(folder / "out")
+    took, peak, chosen = optimized(case, inputs, folder / "out")
+    ours, lines = {"ours": as_function(folder / "out")}, []
+    if name == "minilm":
+        again, _, _ = optimized(case, inputs, folder / "strict", "--fidelity", "strict")
+        lines.append(f"minilm, once more with --fidelity strict: {again:.0f} s")
+        for repeat in ("second", "third"):
+            optimized(case, inputs, folder / repeat, "--no-cache")
+            ours[repeat] = as_function(folder / repeat)
     hand = ByHand(case, folder)
     calls = hand.calls(48 if case.pictures else 64, unseen=True)
     expected = list(map(hand.torch_eager(), calls))
-    others = passing(hand, calls, expected)
-    runs = {"ours": lambda call: list(loaded(**call).values()), **{path: run for path, (run, _) in others.items()}}
+    others, passing = built(hand, calls, expected)
+    runs = {**ours, **others}
     snr_db, agreement = fidelity(runs["ours"], calls, expected, hand.outputs)
-    rounds = [{path: turn(run, calls[0]) for path, run in runs.items()} for _ in range(ROUNDS)]
-    gain = {path: statistics.median(times["torch_eager"] / times[path] for times in rounds) for path in runs}
-    best = max(others, key=gain.__getitem__)
+    typical = sorted(calls, key=lambda call: sum(values.size for values in call.values()))[len(calls) // 2]
+    rounds = [{path: turn(run, typical) for path, run in runs.items()} for _ in range(ROUNDS)]
+
+    def speed(path, over):
+        return statistics.median(times[over] / times[path] for times in rounds)
+
+    gain = {path: speed(path, "torch_eager") for path in runs}
+    best = max(passing, key=gain.__getitem__)
     low, middle, high = statistics.quantiles([times[best] / times["ours"] for times in rounds], n=4)
-    alone = (
-        seconds([sys.executable, str(Path(__file__).with_name("by_hand.py")), name, best]) if name == "minilm" else 0
-    )
-    return (
+    lines.append(f"{name}, over OpenVINO untuned: {speed('ours', 'openvino_untuned'):.2f}×")
+    if not case.onnx:
+        advice = json.loads(watched([*DOCTOR, "--json"])[2])["chosen"]
+        advised = FLOAT_PATHS[advice["backend"], advice["dtype"]]
+        fastest = max((path for path in FLOAT_PATHS.values() if path in runs), key=gain.__getitem__)
+        lines.append(f"{name}, `doctor`'s advice ({advised}) over {fastest}: {speed(advised, fastest):.2f}×")
+    if name == "minilm":
+        alone = seconds([sys.executable, str(Path(__file__).with_name("by_hand.py")), name, best])
+        lines.append(f"minilm, the command over a script that builds only {best}: {took / alone:.1f}×")
+        lines.append(f"minilm, three runs: {', '.join(f'{gain[path]:.2f}×' for path in ours)}")
+    row = (
         name,
-        f"`{chosen['id']}`, {gain['ours']:.2f}×",
+        f"`{chosen['id']}`",
+        f"{chosen['speedup']:.2f}×, {gain['ours']:.2f}×",
         f"{best.replace('_', ' ')}, {gain[best]:.2f}×",
         f"{middle:.2f}× ({low:.2f} to {high:.2f})",
-        f"{chosen['snr_db']:.1f}",
-        f"{snr_db:.1f}" + f", {agreement:.0%}" * ("logits" in hand.outputs),
-        f"{took:.0f} s" + (f", {took / alone:.1f}× the script" if alone else ""),
+        f"{chosen['snr_db']:.1f}, {snr_db:.1f}" + (f" ({agreement:.0%})" if "logits" in hand.outputs else ""),
+        f"{took:.0f} s",
         f"{peak / 1e9:.1f} GB",
     )
+    return row, middle, lines
 
 
 if __name__ == "__main__":
-    rows = []
-    for wanted in sys.argv[1:] or CASES:
+    results = []
+    for wanted in sys.argv[1:] or USUAL:
         with tempfile.TemporaryDirectory() as scratch, redirect_stdout(sys.stderr):  # NNCF prints tables
-            rows.append(compare(wanted, Path(scratch)))
-            print(rows[-1], file=sys.stderr)
-    head = ("Model", "Chosen", "Best by hand", "Ratio (quartiles)", "dB claimed", "dB unseen", "Command", "Memory")
-    table(head, *rows)
+            results.append(compare(wanted, Path(scratch)))
+            print(results[-1], file=sys.stderr)
+    rows, ratios, lines = zip(*results, strict=True)
+    head = ("Model", "Chosen", "Speed-up claimed, measured", "Best by hand", "Ratio (quartiles)", "dB claimed, unseen")
+    table((*head, "Command", "Memory"), *rows)
+    print(
+        f"Geometric mean: {statistics.geometric_mean(ratios):.2f}×",
+        *(line for each in lines for line in each),
+        sep="\n",
+    )

@@ -11,10 +11,15 @@ from probes.api.jobs import Reply
 from probes.api.models import Target
 from probes.api.outcome import Outcome, Status, works
 from probes.backends import BACKENDS
+from probes.dtypes import HALVES
 from probes.runtime import cells as matrix_jobs
 
 #: A 16-bit path gives up precision, so it must be this much faster than float32 to be chosen.
 WORTH_A_NARROWER_DTYPE = 1.15
+HOPELESSLY_SLOWER = 5
+_WORTH_ANOTHER_PATH = 1.15
+#: The test models, and what each stands for.
+_WORKLOADS = {"transformer": "transformers", "convolutional": "convolutional nets"}
 
 
 def describe(path: Path) -> str:
@@ -63,28 +68,54 @@ def usable(path: Path, native: bool = False) -> bool:
     return works(path.status, path.runs_as, native)
 
 
-def time_workload(session: Session, target: Target, rows: int = 1) -> Reply[float]:
+def _time_workload(session: Session, target: Target, name: str, rows: int = 1) -> Reply[float]:
     """One at a time, so that no other worker competes for the cores."""
-    key = f"workload {target.backend}/{target.device}/{target.dtype} {rows}"
-    return session.run_one_cached(key, Job(target.backend, Call(matrix_jobs.time_workload, target, rows)))
+    key = f"workload {name} {target.backend}/{target.device}/{target.dtype} {rows}"
+    return session.run_one_cached(key, Job(target.backend, Call(matrix_jobs.time_workload, target, name, rows)))
+
+
+def hopeless_slowdown(session: Session, target: Target) -> float | None:
+    """For 16 bits on a CPU: how many times float32's time the small test model takes, if that is hopeless."""
+    if target.dtype not in HALVES or target.device != "cpu":
+        return None
+    narrow, full = (_time_workload(session, one, "small").value for one in (target, target._replace(dtype="float32")))
+    return narrow / full if narrow and full and narrow > HOPELESSLY_SLOWER * full else None
 
 
 def _timed(session: Session, path: Path, rows: int) -> Path:
-    reply = time_workload(session, Target(path.backend, path.device, path.dtype), rows)
-    if reply.error:
-        reason = f"fails on the test workload: {gist(reply.error.message, 100)}"
-        return path._replace(status=reply.error.status, reason=reason)
-    return path._replace(milliseconds=reply.value)
+    target, times = Target(path.backend, path.device, path.dtype), {}
+    for name in _WORKLOADS:
+        if error := (reply := _time_workload(session, target, name, rows)).error:
+            return path._replace(status=error.status, reason=f"fails on the test workload: {gist(error.message, 100)}")
+        times[name] = reply.result()
+    return path._replace(milliseconds=sum(times.values()), measured={"workloads_ms": times})
 
 
 def with_timings(session: Session, paths: Sequence[Path]) -> list[Path]:
-    # On a single row, an accelerator would show only what its launches and copies cost.
-    rows = 64 if any(usable(path) and path.device != "cpu" for path in paths) else 1
+    """A dtype that is hopeless beside its own backend's float32 is spared the large models."""
+    # On a single row, an accelerator would show mostly what its launches and copies cost.
+    rows = 8 if any(usable(path) and path.device != "cpu" for path in paths) else 1
+    in_float32 = {path[:2] for path in paths if usable(path) and path.dtype == "float32"}
+
+    def timed(path: Path) -> Path:
+        slower = path[:2] in in_float32 and hopeless_slowdown(session, Target(*path[:3]))
+        return path._replace(reason=f"{slower:.0f}x slower than in float32") if slower else _timed(session, path, rows)
+
     for level in (0, 1):
-        paths = [_timed(session, path, rows) if usable(path) and tier(path) == level else path for path in paths]
+        paths = [timed(path) if usable(path) and tier(path) == level else path for path in paths]
         if any(path.milliseconds for path in paths):
             break
     return list(paths)
+
+
+def exceptions(paths: Sequence[Path], winner: Path) -> list[str]:
+    """For each kind of model on which another path is clearly faster than the winner: what to use there."""
+    timed, found = [path for path in paths if path.milliseconds and tier(path) == tier(winner)], []
+    for name, kind in _WORKLOADS.items() if winner.milliseconds else ():
+        times = [path._replace(milliseconds=(path.measured or {})["workloads_ms"][name]) for path in (winner, *timed)]
+        if _WORTH_ANOTHER_PATH * _cost(best := min(times, key=_cost))[1] < _cost(times[0])[1]:
+            found.append(f"for {kind}, {describe(best)}")
+    return found
 
 
 def _cost(path: Path) -> tuple[int, float]:

@@ -29,6 +29,8 @@ _MARGIN_DB, _SURPLUS_DB = 0.5, 2.0
 _STEP_DB, _LARGEST_STEP_DB = 3.0, 20.0
 #: A mix is built only if it should be this much better than the best so far.
 _WORTH_A_MIX = 1.08
+#: A coarser version is tried only with so many dB to spare.
+_COARSER_DB = 6.0
 #: What is not quantized stays in 16 bits while that costs less than this.
 _NARROW_REST_DB = 1.0
 
@@ -136,10 +138,11 @@ class QuantizerSearch:
         return best
 
     def _with_coarser_options(self, best: Evaluation) -> Evaluation:
-        for quantizer in _quantizer_of(best).coarser():
-            if self._shortfall_db(best) < -2 * _STEP_DB and not self._search.by_size and not self._search.must_stop():
-                evaluation = self._try(quantizer)
-                best = evaluation if self._search.passes(evaluation) and self._search.beats(evaluation, best) else best
+        search = self._search
+        has_room = self._shortfall_db(best) < -_COARSER_DB and not (search.by_size or search.must_stop())
+        for quantizer in _quantizer_of(best).coarser() if has_room else ():
+            if search.could_win(best) and search.passes(other := self._try(quantizer)) and search.beats(other, best):
+                best = other
         return best
 
     def _search_from(self, quantizer: Quantizer) -> Evaluation:

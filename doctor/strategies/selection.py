@@ -34,7 +34,6 @@ _FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
 #: Paths that are this close are as good as each other, and the more faithful one wins.
 _TIE = 0.02
 _NOISY = 0.15
-_HOPELESSLY_SLOWER = 5
 #: No other size makes up for being this much slower.
 _FAR_BEHIND = 3
 
@@ -73,11 +72,8 @@ class _Planner(Planner):
             return ""
         if reason := self._failing_cell(target):
             return reason
-        if target.dtype in HALVES and target.device == "cpu" and self.needs_gain and not plan.runs_as:
-            narrow = ranking.time_workload(self.session, target)
-            full = ranking.time_workload(self.session, target._replace(dtype="float32"))
-            if narrow.value and full.value and (slower := narrow.value / full.value) > _HOPELESSLY_SLOWER:
-                return f"no gain: {target.cell(HEAVY_OPS[0]).id} and others run {slower:.0f}x slower"
+        if self.needs_gain and not plan.runs_as and (slower := ranking.hopeless_slowdown(self.session, target)):
+            return f"no gain: {target.cell(HEAVY_OPS[0]).id} and others run {slower:.0f}x slower"
         return ""
 
     def _sort_key(self, plan: Plan) -> tuple[int, ...]:
@@ -134,7 +130,7 @@ class _Selection:
         if self._by_size or self._problem.budget.is_spent or not finalists:
             return
         for one in (one for one in self._rivals() if one not in finalists and one.timing):
-            if _timing(one).best < _HOPELESSLY_SLOWER * _timing(finalists[0]).best:
+            if _timing(one).best < ranking.HOPELESSLY_SLOWER * _timing(finalists[0]).best:
                 one.timing = min(_timing(one), *self._benchmark([one], 1), key=lambda timing: timing.best)
 
     def _time(self, finalists: list[Evaluation]) -> list[Evaluation]:

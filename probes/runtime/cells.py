@@ -10,7 +10,7 @@ def run_cell(cell: Cell) -> Outcome:
     return run(cell)
 
 
-def time_workload(target: Target, rows: int) -> float:
+def time_workload(target: Target, name: str, rows: int) -> float:
     from probes.workload import measure
 
-    return measure(target.backend, target.device, target.dtype, rows)
+    return measure(target.backend, target.device, target.dtype, name, rows)

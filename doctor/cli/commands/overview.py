@@ -11,13 +11,13 @@ from matrix.environment import Environment
 from probes.api.outcome import Status
 
 
-def _verdict(chosen: Path | None, environment: Environment) -> str:
+def _verdict(chosen: Path | None, paths: list[Path], environment: Environment) -> str:
     if chosen is None:
         installed = any(info.installed for info in environment.backends.values())
         return "No path works here" if installed else "No path works here: no backend is installed"
     if chosen.status == Status.UNVERIFIED:
         return f"{ranking.describe(chosen)} converts, and cannot be run here"
-    return f"Use {ranking.describe(chosen)}"
+    return "; ".join([f"Use {ranking.describe(chosen)}", *ranking.exceptions(paths, chosen)])
 
 
 def run(options: Namespace) -> Report:
@@ -31,7 +31,7 @@ def run(options: Namespace) -> Report:
     return Report(
         "doctor",
         ok=not failure and (chosen is not None or not considered),
-        verdict=failure or (_verdict(chosen, session.environment) if considered else tally(outcomes)),
+        verdict=failure or (_verdict(chosen, considered, session.environment) if considered else tally(outcomes)),
         environment=session.environment,
         findings=diagnose(session.environment, outcomes, session.catalog),
         cells=outcomes,

@@ -100,10 +100,11 @@ def test_two_dicts_that_share_a_key_stay_apart():
 
 
 @pytest.mark.parametrize("backend", ["torch", "onnxruntime", "openvino"])
-def test_the_workload_for_accelerators_is_right_too(backend):
+@pytest.mark.parametrize("name", ["transformer", "convolutional"])
+def test_the_workload_for_accelerators_is_right_too(backend, name):
     threads = torch.get_num_threads()
     with quietly():
-        assert measure(backend, "cpu", "float32", rows=64) > 0  # it raises if the result is off
+        assert measure(backend, "cpu", "float32", name, rows=8) > 0  # it raises if the result is off
     torch.set_num_threads(threads)
 
 
