@@ -27,7 +27,7 @@ _EXACT_EQUAL = 0.999
 _CALL_SLACK_DB = 6.0
 #: A quantized model loses more on an edge case, which is unlike the inputs that it was fitted to.
 _QUANTIZED_EDGE_SLACK_DB = 12.0
-#: A model that is this far under the gate on the first few samples is not run on the others.
+#: A model that is this far under the gate on the first few samples, and mere noise, is not run on the others.
 _EARLY_STOP_DB = 6.0
 #: A conversion that is this much worse at other sizes than at its own, and under the cap, froze a size.
 _FROZEN_DB, _FROZEN_CAP_DB = 15.0, 35.0
@@ -168,7 +168,7 @@ class Criteria:
     @property
     def early_stop_db(self) -> float:
         spares_none = self.promised_db is not None or self.drop_replaces_gate
-        return -PERFECT if spares_none else self.gate.snr_db - _EARLY_STOP_DB
+        return -PERFECT if spares_none else min(self.gate.snr_db - _EARLY_STOP_DB, NOISE_DB)
 
     def _miss_on_metric(self, trial: Trial) -> str:
         """A drop within its own error of the limit would miss on other inputs."""

@@ -12,12 +12,22 @@ _MANY_ROWS, _SMALL_ROW = 67, 4096
 
 
 def left_padded(call: Feeds) -> Iterator[Feeds]:
-    """A converted decoder may give NaN where a position has nothing to attend to."""
+    """A converted decoder may give NaN where a position has nothing to attend to.
+
+    The first row moves to the right, and keeps its first and last token: without them it is no text that a model
+    could be calibrated for.
+    """
     mask = call.get("attention_mask")
     if mask is not None and mask.dtype.kind in "iu" and mask.ndim == 2 and mask.shape[1] > 1:
-        padded = np.ones_like(mask)
-        padded[0, : max(mask.shape[1] // 4, 1)] = 0
-        yield {**call, "attention_mask": padded}
+        length = mask.shape[1]
+        real = np.flatnonzero(mask[0]) if mask[0].any() else np.arange(length)
+        kept = [*real[:-1][: length - max(length // 4, 1) - 1], real[-1]]
+        order = [*np.setdiff1d(np.arange(length), kept), *kept]
+        moved = {name: values.copy() for name, values in call.items() if values.shape[:2] == mask.shape}
+        for values in moved.values():
+            values[0] = values[0, order]
+        moved["attention_mask"][0] = np.arange(length) >= length - len(kept)
+        yield {**call, **moved}
 
 
 def other_batches(call: Feeds, model: Model) -> Iterator[Feeds]:

@@ -72,7 +72,9 @@ class QuantizerSearch:
         found, preparation = [], quantizer.preparation()
         for dtype in self._float_dtypes:
             target = self._target._replace(float_dtype=dtype, is_prepared=bool(preparation))
-            found.append(self._search.evaluate(self._base.candidate.then(target, *preparation, quantizer)))
+            candidate = self._base.candidate.then(target, *preparation, quantizer)
+            disabled = (*candidate.disabled_passes, *quantizer.disabled_passes())
+            found.append(self._search.evaluate(candidate._replace(disabled_passes=disabled)))
             if self._search.passes(found[-1]):
                 break
         self.tried += found

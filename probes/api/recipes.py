@@ -130,6 +130,10 @@ class Quantizer(Recipe):
         """Steps before it that fit the float model to the calibration samples. Its tries share them."""
         return ()
 
+    def disabled_passes(self) -> tuple[str, ...]:
+        """The runtime's graph passes that would undo what it did."""
+        return ()
+
     def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
         """Values for its fields that cost no speed, and may round more finely. The likeliest come first."""
         return ()

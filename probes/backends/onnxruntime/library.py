@@ -28,7 +28,7 @@ _CONVERSIONS = (*_PLUMBING, "QuantizeLinear", "DequantizeLinear", "DynamicQuanti
 _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
 
 
-def _kernel_time(kernel: sessions.Kernel, runs: int) -> KernelTime:
+def _kernel_time(kernel: sessions.Kernel, milliseconds: float) -> KernelTime:
     is_product = any(part in kernel.op_type for part in _PRODUCTS)
     narrow = [name for name in ("uint8", "int8", *HALVES) if name in kernel.types]
     # Its prepacked weights are not listed, so a kernel that rounds its float input by itself shows only floats.
@@ -37,7 +37,7 @@ def _kernel_time(kernel: sessions.Kernel, runs: int) -> KernelTime:
         kernel.op_type,
         "product" if is_product else "conversion" if kernel.op_type in _CONVERSIONS else "other",
         "int8" if is_int8 else next(iter(narrow), "float32"),
-        kernel.milliseconds / runs,
+        milliseconds,
         kernel.op_type if kernel.provider == CPU else kernel.provider,
     )
 
@@ -88,7 +88,12 @@ class OnnxRuntimeLibrary(Library):
         for _ in range(1 + PROFILED_RUNS):
             profiled(feeds)
         kernels = sessions.kernels_run(profiled.session)
-        return [_kernel_time(kernel, PROFILED_RUNS) for kernel in kernels[len(kernels) // (1 + PROFILED_RUNS) :]]
+        by_node: dict[str, list[sessions.Kernel]] = {}
+        for kernel in kernels[len(kernels) // (1 + PROFILED_RUNS) :]:
+            by_node.setdefault(kernel.node, []).append(kernel)
+        return [
+            _kernel_time(runs[0], sum(one.milliseconds for one in runs) / PROFILED_RUNS) for runs in by_node.values()
+        ]
 
     def try_custom_ops(self) -> None:
         sessions.with_custom_ops(sessions.options())

@@ -39,7 +39,9 @@ class FuseAttention(Tuner):
             from probes.backends.onnxruntime import graphs
 
             source, options = path_of(request.model), FusionOptions("bert")
-            options.enable_embed_layer_norm = False  # it takes the mask to have its padding on the right
+            # Left alone, both take the mask to have its padding on the right.
+            options.use_raw_attention_mask(True)
+            options.enable_embed_layer_norm = False
             fused = optimize_by_fusion(graphs.load(source), "bert", optimization_options=options)
             if not any("Attention" in node.op_type for node in fused.model.graph.node):
                 raise BackendError(Status.SKIPPED, "convert", "its attention has no form that the optimizer fuses")
@@ -180,6 +182,10 @@ class StaticQdq(_OnnxQuantizer):
 
     def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
         return [{"has_mean_ranges": True}]
+
+    def disabled_passes(self) -> tuple[str, ...]:
+        """A session would round the weights of a float layer that lies between two quantized ones."""
+        return ("WeightBiasQuantization",) if self.keep else ()
 
     def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
         from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_static

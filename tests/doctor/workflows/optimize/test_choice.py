@@ -62,8 +62,9 @@ def test_a_busy_machine_is_noticed(with_costs):
 
 def test_a_path_that_just_misses_names_the_flag_that_chooses_it(run, mlp, data, out):
     arguments = "optimize", mlp, "-o", out, "--inputs", data(), *ORT, "--goal", "size"
-    smallest = run(*arguments)["chosen"]
-    strict = run(*arguments, "--fidelity", smallest["snr_db"] + 2)
+    usual = run(*arguments)
+    smallest, most_db = usual["chosen"], max(one["snr_db"] or 0 for one in usual["paths"] if one["dtype"] == "int8")
+    strict = run(*arguments, "--fidelity", most_db + 8)
     assert strict["chosen"]["size_bytes"] > smallest["size_bytes"]
     assert len({path["id"] for path in strict["paths"]}) == len(strict["paths"])
     missed = min((path for path in strict["paths"] if "passes_with" in path), key=lambda path: path["size_bytes"])
@@ -112,16 +113,20 @@ def test_a_result_takes_the_cores_of_the_machine_that_loads_it(run, mlp, out, mo
     assert asked == [3]
 
 
-@pytest.mark.parametrize(("middle", "settings"), [("Softmax", "SmoothQuant alpha 0.6"), ("Relu", "min-max ranges")])
-def test_settings_that_cost_no_speed_come_before_layers_in_float(doctor, model, data, normal, out, middle, settings):
-    body = f"a = MatMul(x, w1)  b = {middle}(a)  c = MatMul(b, w2)  y = MatMul(c, w3)"
-    path = model(
-        f"m (float[N, 256] x) => (float[N, 256] y) {{ {body} }}", **{f"w{at}": normal(256, 256) / 16 for at in "123"}
-    )
-    done = doctor(
-        "optimize", path, "-o", out, "--inputs", data(), "--backend", "nncf", "--goal", "size", "--fidelity", 90
-    )
-    tries = [line for line in done.err.splitlines() if line.startswith("nncf/")]
-    assert all(" dB; under 90 dB" in line for line in tries), tries
-    assert "kept in float" not in next(line for line in tries if settings in line)
-    assert "kept in float" in tries[-1]
+@pytest.mark.parametrize("rows_of_the_largest", [40, 4])
+def test_it_says_if_the_winner_changes_with_size(doctor, in_workers, mlp, data, normal, out, rows_of_the_largest):
+    """int8 costs by the row, and float32 by the call."""
+    by_the_row = COSTS.replace("+ self.cost", "+ (self.cost < 0.01 and len(arguments[1]['x']) or 1) * self.cost")
+    rows = iter([1, *[4] * 37, rows_of_the_largest, 4])
+    inputs = data(make=lambda: {"x": normal(next(rows), 256)})
+    environment = in_workers(by_the_row.format(int8=0.002, float=0.018))
+    done = doctor("optimize", mlp, "-o", out, "--inputs", inputs, *ORT, "--json", env=environment)
+    assert done.json["chosen"]["id"] == INT8
+    if "noisy-timing" in done.findings:
+        pytest.skip("other sizes are not timed on a busy machine")
+    assert "No other path is clearly faster at 1x256." in done.json["notes"]
+    if rows_of_the_largest == 4:
+        assert "winner-changes" not in done.findings
+    else:
+        assert done.findings["winner-changes"]["title"].startswith("At 40x256, onnxruntime/cpu/")
+        assert done.findings["winner-changes"]["command"] == "--shape x=40x256"

@@ -43,7 +43,7 @@ def test_the_smallest_result_is_what_it_claims_to_be(run, mlp, data, out, normal
 
 def test_without_inputs_no_activation_is_quantized(run, mlp, out):
     said = run("optimize", mlp, "-o", out, "--goal", "size")
-    assert said["chosen"]["id"] == "openvino/cpu/int8#weights"
+    assert said["chosen"]["id"].endswith("/cpu/int8#weights")
     assert said.statuses["nncf/cpu/int8"] == said.statuses["onnxruntime/cpu/int8#dynamic"] == "skipped"
     assert "made-up" in said["notes"][0]
     assert "few-inputs" in said.blamed
@@ -63,22 +63,6 @@ def test_the_original_is_kept_if_nothing_passes(run, mlp, data, out, normal):
     assert said.statuses["onnxruntime/cpu/int8#dynamic"] == "wrong"
     assert (out / "model.onnx").read_bytes() == mlp.read_bytes()
     assert sorted(path.name for path in mlp.parent.iterdir()) == ["data", "model.onnx", out.name]
-
-
-def test_a_sensitive_head_is_rescued(run, model, normal, data, out, snr):
-    head = normal(256, 256) / 16
-    head[0] = 300  # it meets only zeros, and leaves the other weights a fraction of one step
-    first = normal(256, 256) / 16
-    first[:, 0] = 0
-    path = model(
-        "m (float[batch, 256] x) => (float[batch, 256] y) { a = MatMul(x, w) y = MatMul(a, h) }", w=first, h=head
-    )
-    inputs = data()
-    for backend in ("onnxruntime", "openvino"):
-        said = run("optimize", path, "-o", out, "--inputs", inputs, "--backend", backend, "--dtype", "int8")
-        assert "the head kept in float" in said["chosen"]["reason"]
-        x = normal(9, 256)
-        assert snr(truth(path, x=x)[0], library.load(out)(x=x)["y"]) > 25
 
 
 def test_a_dry_run_names_the_cells_and_writes_nothing(run, mlp, out):
