@@ -41,6 +41,7 @@ class PrecisionSearch(RouteSearch):
         self._refinements: list[Evaluation] = []
         #: The tuned models that beat the plain ones, and so are what gets quantized.
         self._faster_bases: dict[Evaluation, Evaluation] = {}
+        self._inaccurate_at_any_size: set[Target] = set()
         self._is_cut_short = False
         #: What the others are timed against: the original on its own backend, or else its first form that works.
         self.baseline: Evaluation | None = None
@@ -110,10 +111,20 @@ class PrecisionSearch(RouteSearch):
         is_as_given = candidate.target == self.evaluator.own_target
         evaluation = self.evaluator.evaluate(candidate._replace(for_usual_size=not is_as_given), time_to_beat=to_beat)
         if evaluation.run and evaluation.status in (Status.UNSUPPORTED, Status.WRONG, Status.CRASHED):
-            fixed, evaluation = evaluation, self.evaluator.evaluate(candidate, time_to_beat=to_beat)
-            if evaluation.is_right and _is_broken_beside(fixed, evaluation):
-                evaluation.warnings.append(Fault("tuning-bug", fixed.path().reason, target=title_of(candidate.target)))
+            evaluation = self._without_fixed_size(evaluation, candidate, to_beat)
         return self._announced(evaluation)
+
+    def _without_fixed_size(self, fixed: Evaluation, candidate: Candidate, time_to_beat: float) -> Evaluation:
+        """Once a quantizer has been as inaccurate both ways, its later tries are spared that."""
+        if fixed.miss and candidate.target in self._inaccurate_at_any_size:
+            return fixed
+        dynamic = self.evaluator.evaluate(candidate, time_to_beat=time_to_beat)
+        if dynamic.is_right and _is_broken_beside(fixed, dynamic):
+            dynamic.warnings.append(Fault("tuning-bug", fixed.path().reason, target=title_of(candidate.target)))
+        if candidate.target.quantization and fixed.miss and dynamic.miss and not _is_broken_beside(fixed, dynamic):
+            self._inaccurate_at_any_size.add(candidate.target)
+            return fixed
+        return dynamic
 
     def _repaired(self, target: Target, tried: Sequence[Evaluation]) -> Evaluation | None:
         """By the first route that gave an ONNX graph, if any did."""
