@@ -15,8 +15,11 @@ _INSTRUCTIONS = {
 }
 #: With a smaller share of the time in products, even twice their speed is hardly seen.
 _FEW_PRODUCTS = 1 / 3
-#: Products that take less than this share of float32's time did gain.
-_GAINED = 0.8
+#: The share of the products' time that a lower precision should save at least.
+_USUAL_GAIN = 0.25
+#: As shares of the time: a loss that outweighs there being few products, and one that is worth naming at all.
+_NOTICEABLE, _LEAST_LOSS = 0.25, 0.03
+_ROLES = ("product", "conversion", "other")
 
 
 class Slowdown(NamedTuple):
@@ -51,25 +54,26 @@ def explain(
     """None if the profiles show nothing. ``cpu_features`` is empty where the system does not list them."""
     if not (_time(lower) and _time(full)):
         return None
-    products, others = ([one for one in lower if one.role == role] for role in ("product", "other"))
-    converting = (_time(lower, "conversion") - _time(full, "conversion")) / _time(lower)
-    conversions = [one for one in lower if one.role == "conversion"]
-    if (share := _time(full, "product") / _time(full)) < _FEW_PRODUCTS and converting < _FEW_PRODUCTS and others:
-        detail = f"only {share:.0%} of the time is in products, and most of the rest in {_slowest(others)}"
-        return Slowdown("elsewhere", detail)
+    products, conversions, others = ([one for one in lower if one.role == role] for role in _ROLES)
+    total, full_products = _time(lower), _time(full, "product")
+    # The milliseconds that each part takes beyond what it should.
+    lost = {role: _time(lower, role) - _time(full, role) for role in _ROLES}
+    share, worst = full_products / _time(full), max(lost.values())
+    if share < _FEW_PRODUCTS and worst < _NOTICEABLE * total and others:
+        return Slowdown(
+            "elsewhere", f"only {share:.0%} of the time is in products, and most of the rest in {_slowest(others)}"
+        )
     wide = [one for one in products if one.dtype != target.dtype and target.quantization is not Quantization.WEIGHTS]
+    lost["product"] += _USUAL_GAIN * full_products
+    role = max(lost, key=lost.__getitem__)
+    if lost[role] < _LEAST_LOSS * total:
+        return None
+    if role == "conversion":
+        detail = f"{len(conversions)} conversions between layers, most of all {_slowest(conversions)}"
+        return Slowdown("conversions", f"{detail}, take {_time(conversions) / total:.0%} of the time")
+    if role == "other":
+        return Slowdown("elsewhere", f"the other ops got slower, and most of their time is in {_slowest(others)}")
     if 2 * _time(wide) > _time(products):
         detail = f"{len(wide)} of its {len(products)} products run in {_slowest(wide, 'dtype')}"
-        return Slowdown("fallback", f"{detail}, and take {_time(wide) / _time(lower):.0%} of the time")
-    ratio = _time(products) / max(_time(full, "product"), 1e-9)
-    lost_in_products = (ratio - _GAINED) * _time(full, "product") / _time(lower)
-    lost_elsewhere = (_time(others) - _time(full, "other")) / _time(lower)
-    if conversions and converting > max(lost_in_products, lost_elsewhere, 0):
-        detail = f"{len(conversions)} conversions between layers, most of all {_slowest(conversions)}"
-        return Slowdown("conversions", f"{detail}, take {_time(conversions) / _time(lower):.0%} of the time")
-    if products and lost_in_products > 0 and lost_in_products >= lost_elsewhere:
-        return _of_kernels(target, products, ratio, cpu_features)
-    if not others:
-        return None
-    detail = f"{_time(others) / _time(lower):.0%} of its time is not in products, most of all in {_slowest(others)}"
-    return Slowdown("elsewhere", detail)
+        return Slowdown("fallback", f"{detail}, and take {_time(wide) / total:.0%} of the time")
+    return _of_kernels(target, products, _time(products) / full_products, cpu_features) if full_products else None

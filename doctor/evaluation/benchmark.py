@@ -25,7 +25,7 @@ class Timing(NamedTuple):
     speedup: float = 1.0
     #: How far a round's own speed-up usually lies from the rounds' median, as a fraction of it.
     spread: float = 0.0
-    beats_original: bool = False
+    is_clearly_faster: bool = False
 
 
 class BenchmarkError(Exception):

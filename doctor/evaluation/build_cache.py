@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
 
+from doctor.evaluation.evaluation import size_of
 from doctor.models.dataset import digest_of_call
 from doctor.models.model import Model
 from matrix import cache
@@ -32,14 +33,11 @@ def _files(folder: str | Path) -> list[Path]:
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
 
 
-def _size(folder: str | Path) -> int:
-    return sum(path.stat().st_size for path in _files(folder))
-
-
-def _digest(folder: str | Path) -> str:
-    digest = sha256()
-    for path in _files(folder):
-        digest.update(os.fsencode(path.relative_to(folder)))
+def _digest(paths: Iterable[Path], text: str = "") -> str:
+    """Of these files' names and contents, and of that text."""
+    digest = sha256(text.encode())
+    for path in paths:
+        digest.update(os.fsencode(path.name))
         with open(path, "rb") as file:
             while block := file.read(1 << 20):
                 digest.update(block)
@@ -51,7 +49,7 @@ def _make_room(folder: Path) -> None:
     total = 0
     entries = [entry for entry in folder.iterdir() if (entry / _RECORD).exists()]
     for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime, reverse=True):
-        total += _size(entry)
+        total += size_of(str(entry))
         if total > MOST_BYTES or time.time() - entry.stat().st_mtime > cache.KEPT_SECONDS:
             shutil.rmtree(entry, ignore_errors=True)
 
@@ -67,7 +65,7 @@ class BuildCache:
         """Empty for a model that is code, since nothing says all that it reads."""
         if model.parent:
             if model not in self._digests:
-                self._digests[model] = _digest(model.folder)
+                self._digests[model] = _digest(_files(model.folder))
             return self._digests[model]
         spec = model.spec
         is_pinned = isinstance(spec, HubModel) and model.commit and not (spec.trust or spec.recorded_arguments)
@@ -77,14 +75,15 @@ class BuildCache:
         if not (self._session.cache_key and (identity := self._identity(model))):
             return None
         calls = [list(map(digest_of_call, group)) for group in (request.examples, request.calibration)]
-        parts = self._session.cache_key, self._session.settings.custom_ops, identity, step, request.inputs, calls
+        custom_ops = _digest(map(Path, self._session.settings.custom_ops))
+        parts = self._session.cache_key, custom_ops, identity, step, request.inputs, calls
         return self._folder / sha256(repr(parts).encode()).hexdigest()[:32]
 
     def _restore(self, entry: Path, folder: str) -> Any:
         with suppress(OSError, ValueError, LookupError, TypeError):
             record = json.loads((entry / _RECORD).read_bytes())
             shutil.copytree(entry / _FILES, folder, dirs_exist_ok=True)
-            if _digest(folder) == record["digest"]:
+            if _digest(_files(folder), json.dumps(record["result"])) == record["digest"]:
                 os.utime(entry)
                 result = wire.decode(record["result"])
                 return (
@@ -102,11 +101,13 @@ class BuildCache:
                 files = Path(draft := temporary.subfolder(), _FILES)
                 files.mkdir()
                 if isinstance(result, Artifact):
-                    if 4 * _size(folder) > MOST_BYTES:
+                    if 4 * size_of(folder) > MOST_BYTES:
                         return
                     shutil.copytree(folder, files, dirs_exist_ok=True)
                     result = result._replace(path=os.path.relpath(result.path, folder))
-                Path(draft, _RECORD).write_text(json.dumps({"digest": _digest(files), "result": wire.encode(result)}))
+                encoded = wire.encode(result)
+                record = {"digest": _digest(_files(files), json.dumps(encoded)), "result": encoded}
+                Path(draft, _RECORD).write_text(json.dumps(record))
                 os.rename(draft, entry)
             _make_room(self._folder)
 

@@ -25,7 +25,7 @@ from probes.api.models import Quantization, Target, TensorSpec
 from probes.api.outcome import ELSEWHERE, RIGHT, Status, works
 from probes.api.recipes import Quantizer, Recipe
 from probes.api.tasks import Score
-from probes.api.trials import PERFECT, Corner, Fidelity, Service
+from probes.api.trials import PERFECT, Corner, Fidelity, ServingStats
 from probes.backends import BACKENDS
 
 
@@ -99,9 +99,9 @@ class Evaluation:
     #: For a lower precision that is no faster than float32.
     slowdown: Slowdown | None = None
     #: For a result that was written.
-    service: Service | None = None
+    service: ServingStats | None = None
     #: Other programs took the cores. Unless it was then timed by CPU time, its timing is spoilt, and not shown.
-    is_crowded: bool = False
+    is_machine_busy: bool = False
     is_timing_spoilt: bool = False
     #: Of the files that were built, in bytes.
     size: int = 0
@@ -202,7 +202,7 @@ class Evaluation:
         if self.slowdown:
             measured["why_slower"] = self.slowdown._asdict()
         if self.service:
-            times = {} if self.is_crowded else self.service._asdict()
+            times = {} if self.is_machine_busy else self.service._asdict()
             measured.update({name: float(f"{times[name]:.4g}") for name in times if name.endswith("_ms")})
             measured["peak_bytes"] = self.service.peak_bytes
         no_gain = self.slowdown and f"no gain over float32, as {self.slowdown.detail}"

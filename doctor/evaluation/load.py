@@ -7,6 +7,8 @@ import psutil
 
 #: So much of a core may go to the system's own chores.
 _CHORES = 0.25
+#: A core's second hardware thread adds about this much of a core.
+_SIBLING = 0.25
 
 
 def _allowed() -> list[int]:
@@ -32,7 +34,8 @@ class LoadMeter:
     def __init__(self) -> None:
         self._began, self._before = time.monotonic(), _seconds_of_others()
 
-    def is_crowded(self, threads: int) -> bool:
+    def is_machine_busy(self, threads: int) -> bool:
         """Whether the others left fewer cores free than so many threads need."""
         taken = (_seconds_of_others() - self._before) / max(time.monotonic() - self._began, 0.5)
-        return taken > max(len(_allowed()) - threads, 0) + _CHORES
+        logical, physical = len(_allowed()), min(psutil.cpu_count(logical=False) or len(_allowed()), len(_allowed()))
+        return taken > max(physical - threads, 0) + _SIBLING * (logical - physical) + _CHORES

@@ -121,7 +121,7 @@ class OutputFolder:
             "goal": dict(self._goal),
             "measurements": {
                 **measured,
-                "threads": evaluator.trials.threads,
+                "threads": 1 if evaluation.is_machine_busy else evaluator.trials.threads,
                 "inputs": verified_on(evaluator.dataset, evaluation.target),
             },
             "versions": {"python": environment["python"], **environment["packages"]},

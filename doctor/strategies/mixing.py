@@ -40,5 +40,5 @@ class Mixer:
     def cheapest(self, gain_db: float) -> Mix:
         return self._mix(least_within(10 ** (-gain_db / 10), self._noises, self._costs))
 
-    def quietest(self, cost: float) -> Mix:
+    def most_accurate_within(self, cost: float) -> Mix:
         return self._mix(least_within(cost, self._costs, self._noises))

@@ -12,7 +12,7 @@ from doctor.wording import listed, typed
 from probes.api.trials import Sample
 from probes.runtime import npz
 
-#: A call is of another size if it has this many times the values, or the fewer.
+#: A call is of another size if the larger of two has this many times the values.
 _OTHER_SIZE = 1.3
 _ROUNDS = 3
 #: Less than this is not worth choosing again for.
@@ -24,9 +24,9 @@ def _values(sample: Sample) -> int:
 
 
 def _other_calls(dataset: Dataset) -> list[Sample]:
-    smallest, *_, largest = sorted(2 * dataset.everything, key=lambda sample: os.path.getsize(sample.inputs))
+    by_size = sorted(dataset.everything, key=lambda sample: os.path.getsize(sample.inputs))
     found: list[Sample] = []
-    for sample in (smallest, largest):
+    for sample in (by_size[0], by_size[-1]):
         ratios = (_values(sample) / _values(other) for other in (dataset.timed, *found))
         if all(max(ratio, 1 / ratio) > _OTHER_SIZE for ratio in ratios):
             found.append(sample)
@@ -51,7 +51,7 @@ def compare(evaluator: Evaluator, winner: Evaluation, rivals: Sequence[Evaluatio
         except BenchmarkError:
             continue
         timing, rival = max(zip(timings, rivals, strict=True), key=lambda pair: pair[0].speedup)
-        if not (timing.beats_original and timing.speedup > _CLEAR_GAIN):
+        if not (timing.is_clearly_faster and timing.speedup > _CLEAR_GAIN):
             holds_at.append(_size_in_words(sample))
             continue
         title = f"At {_size_in_words(sample)}, {rival.path().id} is {timing.speedup:.1f}x as fast as the result"

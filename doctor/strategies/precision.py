@@ -81,7 +81,7 @@ class PrecisionSearch(RouteSearch):
             return False
         for evaluation, timing in zip((other, one), timings, strict=True):
             evaluation.timing = (
-                Timing(timing.best, timing.best) if timing.best < evaluation.cost(False) else evaluation.timing
+                Timing(timing.best, timing.best) if timing.best < evaluation.cost(by_size=False) else evaluation.timing
             )
         return timings[1].speedup > LEAST_GAIN
 
@@ -148,7 +148,7 @@ class PrecisionSearch(RouteSearch):
         if has_own and len(tried) == 1 and not self.by_size:
             tried += map(self.evaluate, candidates[1:2])
         if passing := [one for one in tried if self.passes(one)]:
-            best = min(passing, key=lambda one: one.timing.best if one.timing else math.inf)
+            best = min(passing, key=lambda one: one.cost(by_size=False))
         elif cured := self._without_bad_pass(tried):
             best = cured
         elif (repaired := self._repaired(target, tried)) and (self.passes(repaired) or self.evaluator.model.graph):
@@ -179,16 +179,24 @@ class PrecisionSearch(RouteSearch):
             return Evaluation(Candidate(target), Status.SKIPPED, remark=remark)
         start = base.candidate._replace(recipes=()) if tuner.takes == MODULE else base.candidate
         evaluation = self.evaluate(start.then(target, tuner))
-        if evaluation.status is Status.SKIPPED and self.planner.can_fix_size(base.target):
+        if not self.passes(evaluation) and self.planner.can_fix_size(base.target):
             evaluation = self.evaluate(base.candidate.then(target))
         if self.passes(evaluation) and self.beats(evaluation, base):
             self._faster_bases[base] = evaluation
         return evaluation
 
+    def _base_to_quantize(self, base: Evaluation) -> Evaluation:
+        return self._faster_bases.get(base, base)
+
     def quantized(self, plan: Plan, base: Evaluation, quantizer: Quantizer) -> Evaluation:
-        search = QuantizerSearch(self, plan.target, self._faster_bases.get(base, base))
+        search = QuantizerSearch(self, plan.target, self._base_to_quantize(base))
         best = search.run(quantizer)
         self._refinements += [one for one in search.tried if one.miss]
+        # Another device's result may have the very same files.
+        needed = {model for one in (*self.found, best, base) if one.model for model in one.model.lineage}
+        needed.update(one.model for one in self._faster_bases.values() if one.model)
+        for model in {model for one in search.tried if one.model for model in one.model.lineage} - needed:
+            self.evaluator.builder.discard(model)
         return best
 
     def run(self, plan: Plan) -> Evaluation:
@@ -199,7 +207,7 @@ class PrecisionSearch(RouteSearch):
         lower = [one for one in self.found if one.timing and one.target.dtype != self.evaluator.model.dtype]
         runtimes = [Target(BACKENDS[one.target.backend].runtime, one.target.device, "float32") for one in lower]
         bases = [(one, self._bases.get(runtime)) for one, runtime in zip(lower, runtimes, strict=True)]
-        return [(one, self._faster_bases.get(base, base)) for one, base in bases if base]
+        return [(one, self._base_to_quantize(base) if one.target.quantization else base) for one, base in bases if base]
 
     def run_all(self, plans: Sequence[Plan]) -> None:
         reference = self.evaluator.own_target

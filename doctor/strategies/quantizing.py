@@ -25,7 +25,7 @@ _SATURATION = "int8_saturation"
 _MOST_MIXES = 4
 #: In dB: how far above the gate a mix aims, and the surplus that is worth a try with less.
 _MARGIN_DB, _SURPLUS_DB = 0.5, 2.0
-#: In dB: the step where something else than they decides, and the largest. A mix may promise one step too little.
+#: In dB: what to add after a miss that no dB measure, such as a metric's, and the most to add at once.
 _STEP_DB, _LARGEST_STEP_DB = 3.0, 20.0
 #: A mix is built only if it should be this much better than the best so far.
 _WORTH_A_MIX = 1.08
@@ -128,7 +128,8 @@ class QuantizerSearch:
                 break
             wanted_db = wanted_db if missing_db < wanted_db < passing_db else (missing_db + passing_db) / 2
             if (mix := mixer.cheapest(wanted_db)).cost > affordable:
-                mix = mixer.quietest(affordable)
+                mix = mixer.most_accurate_within(affordable)
+            # One that promises a little too little is still built, since errors do not add up exactly.
             if not max(missing_db, wanted_db - _STEP_DB) < mix.gain_db < passing_db:
                 break
             if self._search.passes(evaluation := self._try(replace(quantizer, keep=mix.keep))):
@@ -168,9 +169,6 @@ class QuantizerSearch:
     def run(self, quantizer: Quantizer) -> Evaluation:
         """The best that passes, or else the closest."""
         try:
-            best = self._search_from(replace(quantizer, smallest=self._search.by_size))
+            return self._search_from(replace(quantizer, smallest=self._search.by_size))
         except BackendError as error:
             return Evaluation(Candidate(self._target), error.status, remark=gist(error.message, 160))
-        for model in {one.model for one in self.tried if one.model and one.model is not best.model}:
-            self._evaluator.builder.discard(model)
-        return best

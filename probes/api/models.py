@@ -125,7 +125,7 @@ class Signature(NamedTuple):
 
 
 class Quantization(Enum):
-    """What is rounded, and how the ranges of activations are found."""
+    """What is rounded, and how the ranges of activations are found. The search takes them in this order."""
 
     DYNAMIC = "dynamic"
     WEIGHTS = "weights"

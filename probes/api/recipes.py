@@ -80,7 +80,7 @@ class Tuner(Recipe):
     is_slow: ClassVar[bool] = False
 
 
-class Layers(NamedTuple):
+class LayerCounts(NamedTuple):
     """How many layers with constant weights a graph has, by kind."""
 
     products: int
@@ -114,17 +114,21 @@ class Quantizer(Recipe):
     #: The smallest file is wanted, also where that costs time.
     smallest: bool = False
 
-    def describe(self) -> str:
+    def _settings(self) -> dict[str, bool]:
+        """What each is called, and whether it is on."""
         kept = "1 layer" if len(self.keep) == 1 else f"{len(self.keep)} layers"
-        steps = {"7-bit weights": self.seven_bits, f"{kept} kept in float": self.keep}
-        return ", ".join(step for step, taken in steps.items() if taken)
+        return {"7-bit weights": self.seven_bits, f"{kept} kept in float": bool(self.keep)}
 
-    def layers(self, model: ModelSpec) -> Layers:
+    def describe(self) -> str:
+        return ", ".join(name for name, is_on in self._settings().items() if is_on)
+
+    def layers(self, model: ModelSpec) -> LayerCounts:
         raise NotImplementedError
 
-    def unsuited(self, layers: Layers) -> str:
+    def unsuited(self, layers: LayerCounts) -> str:
         """Why it is not worth building for such a model, or nothing."""
-        return "" if any(layers[:3]) else "the model has no layer that it would quantize"
+        has_weights = layers.products or layers.convolutions or layers.tables
+        return "" if has_weights else "the model has no layer that it would quantize"
 
     def preparation(self) -> tuple[Recipe, ...]:
         """Steps before it that fit the float model to the calibration samples. Its tries share them."""
@@ -134,7 +138,7 @@ class Quantizer(Recipe):
         """The runtime's graph passes that would undo what it did."""
         return ()
 
-    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+    def finer_options(self, layers: LayerCounts) -> Sequence[dict[str, Any]]:
         """Values for its fields that cost no speed, and may round more finely. The likeliest come first."""
         return ()
 

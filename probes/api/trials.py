@@ -127,9 +127,10 @@ class KernelTime(NamedTuple):
     implementation: str = ""
 
 
-class Service(NamedTuple):
+class ServingStats(NamedTuple):
     """What a model costs a process that has it to itself."""
 
+    #: With what the first call takes beyond a usual one, since a runtime may compile only then.
     load_ms: float
     median_ms: float
     p95_ms: float
@@ -153,7 +154,7 @@ class TrialRequest(NamedTuple):
     timed: Sample | None = None
     turns: int = 1
     time_to_beat: float = math.inf
-    #: In a fresh process: the sample on which its ``Service`` is measured, before any other has run.
+    #: In a fresh process: the sample on which its ``ServingStats`` is measured, before any other has run.
     served: Sample | None = None
     scoring: Scoring | None = None
     #: An output of another length than the original's, such as one box fewer, is left for the metric to judge.
@@ -182,4 +183,4 @@ class Trial(NamedTuple):
     #: The task's metrics on the samples. None if it was not scored, and empty with a reason if that failed.
     scores: Sequence[Score] | None = None
     why_unscored: str = ""
-    service: Service | None = None
+    service: ServingStats | None = None

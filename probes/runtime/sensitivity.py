@@ -22,7 +22,7 @@ WORK_OF_A_VALUE = 32
 _LEAST_NOISE, _MOST_NOISE = 1e-12, 100.0
 
 
-class Switchboard(Protocol):
+class QuantizationSimulator(Protocol):
     """A float model in which any layers can be made to round as a quantizer would, without building it again."""
 
     def layers(self, feeds: Mapping[str, Any]) -> list[Layer]:
@@ -32,11 +32,12 @@ class Switchboard(Protocol):
         """With the layers at these positions switched on."""
 
 
-def measure(board: Switchboard, calls: Sequence[str]) -> list[Layer]:
+def measure(simulator: QuantizationSimulator, calls: Sequence[str]) -> list[Layer]:
     """Of a model too large to run once for each layer, neighbouring layers are measured together."""
     by_size = sorted(calls, key=os.path.getsize)
+    # The smaller calls cost less, and the smallest third may be unlike the rest, so it comes last.
     by_size = by_size[len(by_size) // 3 :] + by_size[: len(by_size) // 3]
-    if not (layers := board.layers(npz.load(by_size[0]))):
+    if not (layers := simulator.layers(npz.load(by_size[0]))):
         return []
     runs = _WORK / max(sum(layer.work for layer in layers), 1)
     step = math.ceil(len(layers) / min(max(runs, _FEWEST_GROUPS), _MOST_GROUPS))
@@ -44,9 +45,9 @@ def measure(board: Switchboard, calls: Sequence[str]) -> list[Layer]:
     # After softmax, only the few inputs on which the model is unsure would count.
     meters = [Meter(has_softmax=False) for _ in groups]
     for feeds in map(npz.load, by_size[: min(max(int(runs / len(groups)), 1), _MOST_CALLS)]):
-        true = board.run(feeds, ())
+        true = simulator.run(feeds, ())
         for group, meter in zip(groups, meters):
-            meter.add(Comparison(feeds, true, board.run(feeds, group)))
+            meter.add(Comparison(feeds, true, simulator.run(feeds, group)))
     return [
         Layer(
             tuple(name for position in group for name in layers[position].nodes),

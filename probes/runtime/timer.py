@@ -17,7 +17,7 @@ _WARM_UP_RUNS = 3
 PROFILED_RUNS = 3
 
 
-def _seconds(run: Callable[[], object]) -> float:
+def seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
@@ -35,15 +35,15 @@ def turn_by_cpu_time(run: Callable[[], object]) -> float:
 def warm_up(run: Callable[[], object]) -> None:
     """A run that takes a second is not repeated."""
     for _ in range(_WARM_UP_RUNS):
-        if _seconds(run) > 1:
+        if seconds(run) > 1:
             return
 
 
 def turn(run: Callable[[], object]) -> float:
     """The milliseconds of the best of a few runs, which other programs and cold caches disturbed least."""
-    times = [_seconds(run)]
+    times = [seconds(run)]
     while len(times) < _MOST_RUNS and sum(times) < (_SHORT_SECONDS if len(times) >= _USUAL_RUNS else _LONG_SECONDS):
-        times.append(_seconds(run))
+        times.append(seconds(run))
     return 1000 * min(times)
 
 
@@ -52,8 +52,8 @@ def series(run: Callable[[], object]) -> list[float]:
     warm_up(run)
     times: list[float] = []
     while len(times) < _USUAL_RUNS or (len(times) < _SERIES_RUNS and sum(times) < _SERIES_SECONDS):
-        times.append(_seconds(run))
-    return [1000 * seconds for seconds in times]
+        times.append(seconds(run))
+    return [1000 * one for one in times]
 
 
 def wait_until_idle() -> None:

@@ -19,7 +19,7 @@ import numpy as np
 from probes.api.backend import Runner
 from probes.api.errors import BackendError, stage
 from probes.api.models import RunnerConfig
-from probes.api.trials import PERFECT, KernelTime, Placement, Sample, Service, Trial, TrialRequest
+from probes.api.trials import PERFECT, KernelTime, Placement, Sample, ServingStats, Trial, TrialRequest
 from probes.backends import BACKENDS
 from probes.runtime import noise_floor, npz, timer
 from probes.runtime.cores import system_file
@@ -132,12 +132,13 @@ class _TrialRunner:
             return min(timer.turn(run) for _ in range(turns))
         return None
 
-    def _service(self) -> Service | None:
+    def _service(self) -> ServingStats | None:
         if self._request.served:
             with suppress(BackendError):  # the sample will fail again, and be named
-                times = timer.series(partial(self._call, npz.load(self._request.served.inputs)))
+                run = partial(self._call, npz.load(self._request.served.inputs))
+                first_ms, times = 1000 * timer.seconds(run), timer.series(run)
                 median, slow = np.percentile(times, (50, 95)).tolist()
-                return Service(self._load_ms, median, slow, _peak_bytes())
+                return ServingStats(self._load_ms + max(first_ms - median, 0), median, slow, _peak_bytes())
         return None
 
     def run(self) -> Trial:

@@ -25,7 +25,7 @@ from doctor.models.spec import function_named, place_of
 from doctor.privacy import scrubbed
 from doctor.report import Path, Report
 from doctor.reports.text import tell
-from doctor.strategies import selection
+from doctor.strategies import planning, selection
 from doctor.strategies.goal import Budget, Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
 from doctor.wording import gist, literal, typed
@@ -88,11 +88,11 @@ def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tu
 
 
 def _best_path(problem: Problem) -> ModelResult:
-    planner, plans = selection.plan(problem)
+    planner, plans = planning.plan(problem)
     if not all(plan.reason for plan in plans) and (refusal := original.refusal(problem.evaluator)):
         return refusal
     if problem.goal.dry_run:
-        return selection.dry_run(planner, plans)
+        return planning.dry_run(planner, plans)
     if all(plan.reason for plan in plans):
         return ModelResult("has no path that can be built here", [plan.path() for plan in plans])
     result = selection.optimize(problem, planner, plans)

@@ -9,7 +9,7 @@ from typing import Any
 from probes.api.backend import path_of
 from probes.api.errors import stage
 from probes.api.models import OPENVINO_IR, ModelSpec, Quantization
-from probes.api.recipes import Artifact, BuildRequest, Layer, Layers, Quantizer
+from probes.api.recipes import Artifact, BuildRequest, Layer, LayerCounts, Quantizer
 from probes.runtime import npz
 
 #: On the transformers that were measured, it is more faithful than NNCF's own 0.95.
@@ -21,10 +21,11 @@ class _NncfQuantizer(Quantizer):
     tool = "nncf"
     title = "NNCF int8"
 
-    def layers(self, model: ModelSpec) -> Layers:
+    def layers(self, model: ModelSpec) -> LayerCounts:
         from probes.backends.openvino import graphs, models
 
-        return graphs.layers(models.read(path_of(model)))
+        with stage("convert"):
+            return graphs.layers(models.read(path_of(model)))
 
     def _quantize(self, model: Any, request: BuildRequest) -> Any:
         raise NotImplementedError
@@ -37,16 +38,17 @@ class _NncfQuantizer(Quantizer):
         import nncf
 
         names = [*self.keep, *more]
-        return {"ignored_scope": nncf.IgnoredScope(names=names, validate=False)} if names else {}
+        lenient = {"validate": False} if hasattr(nncf.IgnoredScope, "validate") else {}
+        return {"ignored_scope": nncf.IgnoredScope(names=names, **lenient)} if names else {}
 
     def sensitivity(self, request: BuildRequest) -> list[Layer]:
         from probes.backends.openvino import models
-        from probes.backends.openvino.switchboard import OpenVinoSwitchboard
+        from probes.backends.openvino.simulator import OpenVinoSimulator
         from probes.runtime.sensitivity import measure
 
         with stage("run"):
-            board = OpenVinoSwitchboard(self._with_fake_quantize(models.read(path_of(request.model)), request))
-            return measure(board, request.calibration or request.examples)
+            simulator = OpenVinoSimulator(self._with_fake_quantize(models.read(path_of(request.model)), request))
+            return measure(simulator, request.calibration or request.examples)
 
     def build(self, request: BuildRequest) -> Artifact:
         from probes.backends.openvino import models
@@ -65,7 +67,7 @@ class Int8Weights(_NncfQuantizer):
         return nncf.compress_weights(model, **self._scope())
 
     def _with_fake_quantize(self, model: Any, request: BuildRequest) -> Any:
-        from probes.backends.openvino.switchboard import with_rounded_weights
+        from probes.backends.openvino.simulator import with_rounded_weights
 
         return with_rounded_weights(model)
 
@@ -78,23 +80,23 @@ class StaticInt8(_NncfQuantizer):
     #: Activations get a zero point of their own, so that those of one sign use all the levels.
     is_asymmetric: bool = False
     #: The ranges hold the largest values seen, and not the mean of each call's largest.
-    has_whole_ranges: bool = False
+    uses_min_max: bool = False
     corrects_biases: bool = True
 
-    def describe(self) -> str:
-        steps = {
+    def _settings(self) -> dict[str, bool]:
+        return {
+            **super()._settings(),
             f"SmoothQuant alpha {self.alpha}": self.alpha != _USUAL_ALPHA,
             "mixed preset": self.is_asymmetric,
-            "min-max ranges": self.has_whole_ranges,
+            "min-max ranges": self.uses_min_max,
             "no bias correction": not self.corrects_biases,
         }
-        return ", ".join(filter(None, [super().describe(), *(step for step, taken in steps.items() if taken)]))
 
-    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+    def finer_options(self, layers: LayerCounts) -> Sequence[dict[str, Any]]:
         # NNCF smooths only a transformer, and gives it the mixed preset by itself.
         own: list[dict[str, Any]] = [{"alpha": 0.6}, {"alpha": 0.95}]
         own = own if layers.has_attention else [{"is_asymmetric": True}]
-        return [*own, {"has_whole_ranges": True}, {"corrects_biases": False}]
+        return [*own, {"uses_min_max": True}, {"corrects_biases": False}]
 
     def _quantize(self, model: Any, request: BuildRequest, **overrides: Any) -> Any:
         import nncf
@@ -110,17 +112,17 @@ class StaticInt8(_NncfQuantizer):
         }
         if attends and hasattr(advanced, "AdvancedSmoothQuantParameters"):
             options["smooth_quant_alphas"] = advanced.AdvancedSmoothQuantParameters(matmul=self.alpha)
-        if self.has_whole_ranges:
+        if self.uses_min_max:
             options["activations_range_estimator_params"] = RangeEstimatorParametersSet.MINMAX
         # Looking a row up takes no less time in int8.
         tables = [op.get_friendly_name() for op in graphs.weighted_ops(model) if op.get_type_name() == graphs.TABLE]
         return nncf.quantize(
             model,
             nncf.Dataset(list(calls), npz.load),
-            preset=nncf.QuantizationPreset.MIXED if self.is_asymmetric else None,
             subset_size=len(calls),
             model_type=nncf.ModelType.TRANSFORMER if attends else None,
             advanced_parameters=advanced.AdvancedQuantizationParameters(**{**options, **overrides}),
+            **({"preset": nncf.QuantizationPreset.MIXED} if self.is_asymmetric else {}),
             **self._scope(() if self.smallest else tables),
         )
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from probes.api.recipes import Layers
+from probes.api.recipes import LayerCounts
 
 #: ``Attention`` is ONNX Runtime's fused one, which holds the weights of query, key and value.
 PRODUCTS, CONVOLUTION, TABLE = ("MatMul", "Gemm", "Attention"), "Conv", "Gather"
@@ -58,8 +59,13 @@ def load(path: str, with_weights: bool = True) -> Any:
 
 def save(model: Any, folder: str, is_large: bool) -> str:
     path = os.path.join(folder, "model.onnx")
+    model = copy.deepcopy(model) if is_large else model  # saving would take its weights out
     onnx.save(model, path, save_as_external_data=is_large, location="model.onnx.data")
     return path
+
+
+def fused_attentions(graph: Any) -> int:
+    return sum(node.domain == "com.microsoft" and "Attention" in node.op_type for node in graph.node)
 
 
 def weighted_nodes(graph: Any) -> list[WeightedNode]:
@@ -78,7 +84,7 @@ def weighted_nodes(graph: Any) -> list[WeightedNode]:
     return found
 
 
-def layers(path: str) -> Layers:
+def layers(path: str) -> LayerCounts:
     graph = load(path, with_weights=False).graph
     kinds = [one.node.op_type for one in weighted_nodes(graph)]
-    return Layers(sum(kind in PRODUCTS for kind in kinds), kinds.count(CONVOLUTION), kinds.count(TABLE))
+    return LayerCounts(sum(kind in PRODUCTS for kind in kinds), kinds.count(CONVOLUTION), kinds.count(TABLE))

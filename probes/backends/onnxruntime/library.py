@@ -30,13 +30,13 @@ _PRODUCTS = ("MatMul", "Gemm", "Conv", "Attention", "Einsum", "LSTM", "GRU")
 
 def _kernel_time(kernel: sessions.Kernel, milliseconds: float) -> KernelTime:
     is_product = any(part in kernel.op_type for part in _PRODUCTS)
-    narrow = [name for name in ("uint8", "int8", *HALVES) if name in kernel.types]
-    # Its prepacked weights are not listed, so a kernel that rounds its float input by itself shows only floats.
-    is_int8 = kernel.op_type.startswith(("DynamicQuantize", "QAttention", "MatMulNBits")) or "int8" in "".join(narrow)
+    # Prepacked weights are not listed, so a kernel that rounds its float input by itself shows only floats.
+    rounds_by_itself = kernel.op_type.startswith(("DynamicQuantize", "MatMulNBits"))
+    is_int8 = rounds_by_itself or not kernel.types.isdisjoint(("int8", "uint8"))
     return KernelTime(
         kernel.op_type,
         "product" if is_product else "conversion" if kernel.op_type in _CONVERSIONS else "other",
-        "int8" if is_int8 else next(iter(narrow), "float32"),
+        "int8" if is_int8 else next((half for half in HALVES if half in kernel.types), "float32"),
         milliseconds,
         kernel.op_type if kernel.provider == CPU else kernel.provider,
     )
@@ -77,7 +77,8 @@ class OnnxRuntimeLibrary(Library):
         """In a session of its own, since the profiler would slow the one that is timed."""
         if target.device == "cpu" and target.dtype not in HALVES:
             return None
-        profiled = SessionRunner(path_of(config.model), config.settings, config.outputs, sessions.options(profile=True))
+        settings = {**config.settings, "usual_sizes": {}}  # or calls of other sizes would go to another session
+        profiled = SessionRunner(path_of(config.model), settings, config.outputs, sessions.options(profile=True))
         for call in calls:
             profiled(npz.load(call))
         return placement_of(sessions.kernels_run(profiled.session), target.device, target.dtype)

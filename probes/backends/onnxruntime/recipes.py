@@ -14,7 +14,7 @@ from probes.api.backend import path_of
 from probes.api.errors import BackendError, stage
 from probes.api.models import ONNX, ModelSpec, Quantization
 from probes.api.outcome import Status
-from probes.api.recipes import Artifact, BuildRequest, Layer, Layers, Quantizer, Recipe, Tuner
+from probes.api.recipes import Artifact, BuildRequest, Layer, LayerCounts, Quantizer, Recipe, Tuner
 from probes.runtime import npz, scratch
 
 _SMOOTHING_CALLS, _BLOCK_SIZE = 16, 128
@@ -32,21 +32,24 @@ class FuseAttention(Tuner):
         return "attention fused"
 
     def build(self, request: BuildRequest) -> Artifact:
-        with stage("convert"):
+        try:
             from onnxruntime.transformers.fusion_options import FusionOptions
             from onnxruntime.transformers.optimizer import optimize_by_fusion
-
+        except ImportError as error:
+            raise BackendError(Status.SKIPPED, "convert", f"this release's optimizer needs {error.name}") from None
+        with stage("convert"):
             from probes.backends.onnxruntime import graphs
 
             source, options = path_of(request.model), FusionOptions("bert")
-            # Left alone, both take the mask to have its padding on the right.
+            # With its defaults, the fused nodes would be wrong for padding on the left.
             options.use_raw_attention_mask(True)
             options.enable_embed_layer_norm = False
-            fused = optimize_by_fusion(graphs.load(source), "bert", optimization_options=options)
-            if not any("Attention" in node.op_type for node in fused.model.graph.node):
-                raise BackendError(Status.SKIPPED, "convert", "its attention has no form that the optimizer fuses")
-            fused.topological_sort()
-            return Artifact(graphs.save(fused.model, request.folder, graphs.is_large(source)))
+            model = graphs.load(source)
+            before = graphs.fused_attentions(model.graph)
+            fused = optimize_by_fusion(model, "bert", optimization_options=options).model
+            if graphs.fused_attentions(fused.graph) == before:
+                raise BackendError(Status.SKIPPED, "convert", "it has no attention that the optimizer can fuse")
+            return Artifact(graphs.save(fused, request.folder, graphs.is_large(source)))
 
 
 @dataclass(frozen=True)
@@ -83,10 +86,10 @@ class _OnnxQuantizer(Quantizer):
     def _weight_levels(self) -> int:
         return 63 if self.seven_bits else 127
 
-    def describe(self) -> str:
-        return ", ".join(filter(None, [super().describe(), "" if self.per_channel else "one scale for each weight"]))
+    def _settings(self) -> dict[str, bool]:
+        return {**super()._settings(), "one scale for each weight": not self.per_channel}
 
-    def layers(self, model: ModelSpec) -> Layers:
+    def layers(self, model: ModelSpec) -> LayerCounts:
         with stage("convert"):
             from probes.backends.onnxruntime import graphs
 
@@ -95,7 +98,7 @@ class _OnnxQuantizer(Quantizer):
     def sensitivity(self, request: BuildRequest) -> list[Layer]:
         with stage("run"):
             from probes.backends.onnxruntime import graphs
-            from probes.backends.onnxruntime.switchboard import OnnxSwitchboard, rounded
+            from probes.backends.onnxruntime.simulator import OnnxSimulator, rounded
             from probes.runtime.sensitivity import measure
 
             def round_weight(layer: graphs.WeightedNode) -> Any:
@@ -103,8 +106,11 @@ class _OnnxQuantizer(Quantizer):
                 return rounded(layer.values, layer.output_axis if has_channels else None, self._weight_levels)
 
             inputs, outputs = self.quantization.rounds_activations, self.quantization is Quantization.STATIC
-            board = OnnxSwitchboard(path_of(request.model), request.folder, self._kinds, round_weight, inputs, outputs)
-            return measure(board, request.calibration or request.examples)
+            with tempfile.TemporaryDirectory(dir=scratch.folder()) as folder:
+                return measure(
+                    OnnxSimulator(path_of(request.model), folder, self._kinds, round_weight, inputs, outputs),
+                    request.calibration or request.examples,
+                )
 
     def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
         raise NotImplementedError
@@ -133,13 +139,13 @@ class DynamicInt8(_OnnxQuantizer):
     quantization = Quantization.DYNAMIC
     is_smoothed: bool = False
 
-    def unsuited(self, layers: Layers) -> str:
+    def unsuited(self, layers: LayerCounts) -> str:
         return "" if layers.products or (self.smallest and layers.tables) else "the model has no matrix product"
 
     def preparation(self) -> tuple[Recipe, ...]:
         return (Smooth(self._weight_levels),) if self.is_smoothed else ()
 
-    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+    def finer_options(self, layers: LayerCounts) -> Sequence[dict[str, Any]]:
         return [{"is_smoothed": True}]
 
     def coarser(self) -> Sequence[Quantizer]:
@@ -173,14 +179,14 @@ class StaticQdq(_OnnxQuantizer):
     def _kinds(self) -> list[str]:
         return ["Conv", "Gemm", "MatMul"]
 
-    def describe(self) -> str:
-        return ", ".join(filter(None, [super().describe(), "mean ranges" if self.has_mean_ranges else ""]))
+    def _settings(self) -> dict[str, bool]:
+        return {**super()._settings(), "mean ranges": self.has_mean_ranges}
 
-    def unsuited(self, layers: Layers) -> str:
+    def unsuited(self, layers: LayerCounts) -> str:
         has_few = layers.convolutions < 2 and layers.convolutions <= layers.products
         return "its work is in matrix products, which dynamic int8 rounds more finely" if has_few else ""
 
-    def finer_options(self, layers: Layers) -> Sequence[dict[str, Any]]:
+    def finer_options(self, layers: LayerCounts) -> Sequence[dict[str, Any]]:
         return [{"has_mean_ranges": True}]
 
     def disabled_passes(self) -> tuple[str, ...]:
@@ -226,7 +232,7 @@ class BlockInt8Weights(_OnnxQuantizer):
     def _kinds(self) -> list[str]:
         return ["MatMul"]
 
-    def unsuited(self, layers: Layers) -> str:
+    def unsuited(self, layers: LayerCounts) -> str:
         return "" if layers.products else "the model has no matrix product"
 
     def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:

@@ -37,12 +37,10 @@ def _observed(model: Any, names: Sequence[str], calls: Sequence[str], is_large: 
     outputs, own = model.graph.output, len(model.graph.output)
     given = {output.name for output in outputs}
     outputs.extend(helper.make_empty_tensor_value_info(name) for name in names if name not in given)
-    watched = type(model)()
-    watched.CopyFrom(model)  # saving a large model takes its weights out
-    del outputs[own:]
     rows: dict[str, list[Any]] = defaultdict(list)
     with tempfile.TemporaryDirectory(dir=scratch.folder()) as folder:
-        run = sessions.function_of(graphs.save(watched, folder, is_large))
+        run = sessions.function_of(graphs.save(model, folder, is_large))
+        del outputs[own:]
         for call in calls:
             found = run(npz.load(call))
             for name in (name for name in names if found[name].size):

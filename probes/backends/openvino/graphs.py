@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from probes.api.recipes import Layers
+from probes.api.recipes import LayerCounts
 
 PRODUCT, CONVOLUTIONS, TABLE = "MatMul", ("Convolution", "GroupConvolution"), "Gather"
 
@@ -37,7 +37,7 @@ def has_attention(model: Any) -> bool:
     return fused or any(not kind.startswith("Result") for kind in readers)
 
 
-def layers(model: Any) -> Layers:
+def layers(model: Any) -> LayerCounts:
     kinds = [op.get_type_name() for op in weighted_ops(model)]
     convolutions = sum(kind in CONVOLUTIONS for kind in kinds)
-    return Layers(kinds.count(PRODUCT), convolutions, kinds.count(TABLE), has_attention(model))
+    return LayerCounts(kinds.count(PRODUCT), convolutions, kinds.count(TABLE), has_attention(model))

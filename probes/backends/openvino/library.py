@@ -13,7 +13,7 @@ from probes.api.trials import KernelTime, Placement
 from probes.backends.openvino import BACKEND, runtime
 from probes.backends.openvino.ops import CompiledOp, from_torch
 from probes.backends.openvino.runner import Runner as CompiledRunner
-from probes.backends.openvino.runner import names_of, to_array
+from probes.backends.openvino.runner import in_order, input_names, to_array
 from probes.case import Case
 from probes.onnx_graph.expression import build
 from probes.ops import OPS
@@ -56,12 +56,11 @@ class OpenVinoLibrary(Library):
 
     def profile(self, config: RunnerConfig, call: str) -> list[KernelTime]:
         settings = {**config.settings, "config": {**config.settings["config"], "PERF_COUNT": "YES"}}
-        request = CompiledRunner(path_of(config.model), settings, config.outputs).compiled.create_infer_request()
-        feeds = npz.load(call)
-        arrays = [feeds[min(names_of(port, at) & set(feeds))] for at, port in enumerate(request.model_inputs)]
+        compiled = CompiledRunner(path_of(config.model), settings, config.outputs).compiled
+        request, arrays = compiled.create_infer_request(), in_order(input_names(compiled), npz.load(call))
         for _ in range(2 * PROFILED_RUNS):  # it gives the mean of all its runs, the cold one too
             request.infer(arrays)
-        return runtime.kernel_times(request)
+        return runtime.kernel_times(compiled, request)
 
     def open_node(self, model: bytes, device: str) -> Callable[[dict[str, Any]], list[Any]]:
         compiled = runtime.compile_for(runtime.read(model), device, "float32")

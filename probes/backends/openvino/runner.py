@@ -27,8 +27,13 @@ def compile_model(core: Any, model: Any, device: str, config: Mapping[str, str])
     return core.compile_model(model, device, unhinted)
 
 
-def names_of(port: Any, position: int) -> set[str]:
-    return set(port.get_names()) or {f"port_{position}"}
+def input_names(model: Any) -> list[set[str]]:
+    """Each input may have several."""
+    return [set(port.get_names()) or {f"port_{position}"} for position, port in enumerate(model.inputs)]
+
+
+def in_order(inputs: Sequence[set[str]], by_name: Mapping[str, Any]) -> list[Any]:
+    return [by_name[min(names & set(by_name) or names)] for names in inputs]
 
 
 def to_array(tensor: Any) -> np.ndarray:
@@ -44,8 +49,8 @@ class Runner:
     def __init__(self, path: str, settings: Mapping[str, Any], outputs: Sequence[str]) -> None:
         self._core, self._path, self._settings, self._outputs = api.Core(), path, settings, outputs
         model = self._core.read_model(path)
-        self._names = [names_of(port, position) for position, port in enumerate(model.inputs)]
-        self._usual = self._in_order(settings["usual_shapes"]) if settings["usual_shapes"] else None
+        self._names = input_names(model)
+        self._usual = in_order(self._names, settings["usual_shapes"]) if settings["usual_shapes"] else None
         if self._usual:
             model.reshape(dict(enumerate(self._usual)))
         self.compiled = self._compile(model)
@@ -56,11 +61,8 @@ class Runner:
         threads = {"INFERENCE_NUM_THREADS": str(self._settings["threads"])} if "threads" in self._settings else {}
         return compile_model(self._core, model, self._settings["device"], {**self._settings["config"], **threads})
 
-    def _in_order(self, by_name: Mapping[str, Any]) -> list[Any]:
-        return [by_name[min(names & set(by_name) or names)] for names in self._names]
-
     def __call__(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        arrays = self._in_order(inputs)
+        arrays = in_order(self._names, inputs)
         for name, values in inputs.items():
             if values.dtype == np.int64 and not np.array_equal(values.astype(np.int32), values):
                 raise ValueError(f"{name} does not fit 32 bits, in which OpenVINO computes with integers")

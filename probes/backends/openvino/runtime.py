@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache
 from importlib import import_module
-from typing import Any
+from typing import Any, Literal
 
 from probes import dtypes
 from probes.api.errors import BackendError, stage
@@ -61,23 +61,23 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
     return {dtype for _, dtype in work} & set(dtypes.ALL)
 
 
-def kernel_times(request: Any) -> list[KernelTime]:
+def _role(layer_type: str, op_names: str) -> Literal["product", "conversion", "other"]:
+    """Attention may be one fused layer, which only the names of the ops in it give away."""
+    if layer_type in PRODUCTS or "Attention" in layer_type or (layer_type == FUSED and "MatMul" in op_names):
+        return "product"
+    return "conversion" if layer_type in ("Reorder", "Convert", "FakeQuantize") else "other"
+
+
+def kernel_times(compiled: Any, request: Any) -> list[KernelTime]:
     """Of a request that ran with ``PERF_COUNT``."""
-    layers = {
-        op.get_friendly_name(): op.get_rt_info() for op in request.get_compiled_model().get_runtime_model().get_ops()
-    }
+    layers = {op.get_friendly_name(): op.get_rt_info() for op in compiled.get_runtime_model().get_ops()}
     found = []
     for step in request.profiling_info:
-        if milliseconds := 1000 * step.real_time.total_seconds():
-            told = layers.get(step.node_name, {})
-            kind = _text(told["layerType"]) if "layerType" in told else step.node_type
-            dtype = dtypes.canonical(_text(told["runtimePrecision"])) if "runtimePrecision" in told else "float32"
-            is_product, converts = (
-                kind in PRODUCTS or "Attention" in kind,
-                kind in ("Reorder", "Convert", "FakeQuantize"),
-            )
-            role: Any = "product" if is_product else "conversion" if converts else "other"
-            found.append(KernelTime(kind, role, "int8" if dtype == "uint8" else dtype, milliseconds, step.exec_type))
+        if (milliseconds := 1000 * step.real_time.total_seconds()) and step.node_name in layers:
+            fields = ("layerType", "runtimePrecision", "originalLayersNames")
+            layer_type, precision, op_names = (_text(layers[step.node_name][field]) for field in fields)
+            dtype = dtypes.canonical(precision).replace("uint8", "int8")
+            found.append(KernelTime(layer_type, _role(layer_type, op_names), dtype, milliseconds, step.exec_type))
     return found
 
 

@@ -73,5 +73,16 @@ def test_instructions_are_blamed_only_where_the_cpu_lacks_them(target, features,
     assert "(ref) take 1.6x" in found.detail
 
 
+def test_slow_products_are_blamed_even_if_they_were_few():
+    gelu, target = KernelTime("Gelu", "other", "float32", 7.0), Target("torch", "cpu", "bfloat16")
+    full, lower = KernelTime("mm", "product", "float32", 3.0), KernelTime("mm", "product", "bfloat16", 60.0)
+    assert explain(target, [lower, gelu], [full, gelu], "avx2").cause == "no-instructions"
+
+
+def test_a_profile_that_shows_a_gain_blames_nothing():
+    relu, full = KernelTime("Relu", "other", "float32", 0.1), KernelTime("MatMul", "product", "float32", 10.0)
+    assert explain(INT8, [full._replace(dtype="int8", milliseconds=5.0), relu], [full, relu], "avx2") is None
+
+
 def test_without_a_profile_nothing_is_claimed():
     assert explain(INT8, [], [], "avx2") is None

@@ -21,4 +21,4 @@ def test_no_cheaper_choice_gains_as_much(gain_db, by_size):
     mixer = Mixer(layers, by_size)
     assert (mix := mixer.cheapest(gain_db)).keep == tuple(layer.nodes[0] for layer in best)
     assert mix.gain_db >= gain_db
-    assert mixer.quietest(mix.cost + 1e-9).keep == mix.keep
+    assert mixer.most_accurate_within(mix.cost + 1e-9).keep == mix.keep

@@ -1,6 +1,6 @@
 """The search for an int8 that passes: its settings, the layers that it keeps in float, and its cache."""
 
-import json
+from dataclasses import replace
 
 import numpy as np
 import onnxruntime
@@ -8,6 +8,15 @@ import pytest
 
 import doctor as library
 from doctor.evaluation import build_cache
+from matrix.session import Session, Settings
+from probes.api.backend import RunnerOptions
+from probes.api.models import ModelFile, RunnerConfig
+from probes.api.recipes import BuildRequest
+from probes.api.trials import Sample
+from probes.backends import BACKENDS
+from probes.backends.onnxruntime.recipes import Smooth
+from probes.backends.openvino.recipes import SaveIr
+from probes.runtime import trial
 
 SMALLEST_INT8 = ("--dtype", "int8", "--goal", "size")
 CHAIN = """m (float[N, 256] x) => (float[N, 256] y) {
@@ -49,7 +58,7 @@ def test_the_convolution_to_blame_is_found(run, model, data, normal, out):
     inputs = data(make=lambda: {"x": normal(1, 32, 8, 8)})
     said = run("optimize", path, "-o", out, "--inputs", inputs, "--backend", "onnxruntime", *SMALLEST_INT8)
     assert said["chosen"]["id"] == "onnxruntime/cpu/int8#static"
-    assert said["chosen"]["float_layers"] in (["b"], ["a", "b"])
+    assert set(said["chosen"]["float_layers"]) - {"s"} == {"b"}  # the sum costs no room
 
 
 def test_loud_channels_are_smoothed_and_verified_on_other_inputs(run, model, data, normal, out, snr):
@@ -126,21 +135,30 @@ class TestBuildCache:
         assert builds() == []
 
     def test_it_stays_within_its_room(self, builds, tmp_path, monkeypatch):
-        monkeypatch.setattr(build_cache, "MOST_BYTES", 2_500_000)
+        (old := tmp_path / "cache" / "builds" / "old").mkdir(parents=True)
+        (old / "record.json").write_bytes(bytes(20_000_000))
+        monkeypatch.setattr(build_cache, "MOST_BYTES", 20_000_001)
         builds()
-        files = [path for path in (tmp_path / "cache" / "builds").rglob("*") if path.is_file()]
-        assert 0 < sum(path.stat().st_size for path in files) <= 2_500_000
+        assert not old.exists()
+        assert builds() == []
 
 
-def test_a_graph_is_compiled_for_its_one_size_and_still_takes_others(run, model, data, normal, out, snr):
-    """What depends on the input's size alone is most of its work."""
-    body = """size = Shape(x)  ones = ConstantOfShape<value = float[1] {1.0}>(size)
-        tall = Tile(ones, repeats)  a = MatMul(tall, w)  b = Tanh(a)  c = MatMul(b, w)
-        bias = ReduceMean<axes = [0]>(c)  y = Add(x, bias)"""
-    text = f"m (float[N, 256] x) => (float[N, 256] y) {{ {body} }}"
-    path = model(text, w=normal(256, 256) / 16, repeats=np.int64([200, 1]))
-    said = run("optimize", path, "-o", out, "--inputs", data(), "--backend", "onnxruntime", "--dtype", "fp32")
-    assert said["chosen"]["id"] == "onnxruntime/cpu/float32#tuned"
-    assert json.loads((out / "manifest.json").read_text())["settings"]["usual_sizes"] == {"N": 4}
-    result = library.load(out)
-    assert all(snr(truth(path, x), result(x=x)["y"]) > 100 for x in (normal(4, 256), normal(7, 256), normal(4, 256)))
+@pytest.mark.parametrize("backend", ["onnxruntime", "nncf"])
+def test_the_recipes_work_on_the_2023_stack(stack, delicate, data, backend):
+    calls, quantizer = sorted(map(str, data(8).iterdir())), BACKENDS[backend].int8_quantizer()
+    with Session(Settings(stack("2023"))) as session:
+
+        def request(path):
+            return BuildRequest(ModelFile(str(path), quantizer.takes), (), session.workspace(), calls[:1], calls)
+
+        run = session.executor(backend).run
+        prepared = run((Smooth() if backend == "onnxruntime" else SaveIr()).build, request(delicate)).path
+        assert max(run(quantizer.sensitivity, request(prepared)), key=lambda layer: layer.noise).nodes == ("c",)
+        built = run(replace(quantizer, keep=("c",)).build, request(prepared)).path
+        runtime = BACKENDS[BACKENDS[backend].runtime]
+        settings = runtime.settings(RunnerOptions(session.backend(runtime.name).device("cpu"), "float32", 1, (), None))
+        config = RunnerConfig(runtime.name, ModelFile(built, quantizer.gives), settings, ("y",))
+        products = [
+            kernel.dtype for kernel in run(trial.profile, config, Sample(calls[0], "")) if kernel.role == "product"
+        ]
+    assert sorted(products) == ["float32", *["int8"] * 4]

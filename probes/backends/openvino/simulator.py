@@ -11,7 +11,7 @@ import numpy as np
 
 from probes.api.recipes import Layer
 from probes.backends.openvino import graphs, models, runtime
-from probes.backends.openvino.runner import api, names_of, to_array
+from probes.backends.openvino.runner import api, in_order, input_names, to_array
 from probes.runtime.sensitivity import WORK_OF_A_VALUE
 
 ops: Any = import_module(f"{api.__name__}.opset9")
@@ -72,10 +72,10 @@ def _work_of_a_value(op: Any, second_shape: Sequence[int]) -> int:
     return WORK_OF_A_VALUE
 
 
-class OpenVinoSwitchboard:
+class OpenVinoSimulator:
     def __init__(self, model: Any) -> None:
         self._outputs, self._layers = models.signature(model).outputs, _layers(model)
-        self._inputs = [names_of(port, position) for position, port in enumerate(model.inputs)]
+        self._inputs = input_names(model)
         weighted = graphs.weighted_ops(model)
         self._weights = {op.get_friendly_name(): math.prod(graphs.weight_port(op).get_shape()) for op in weighted}
         switches, shapes = [ops.parameter([], api.Type.boolean) for _ in self._layers], []
@@ -94,7 +94,7 @@ class OpenVinoSwitchboard:
 
     def _all_outputs(self, feeds: Mapping[str, Any], rounding: Sequence[int]) -> list[np.ndarray]:
         switches = [np.array(position in rounding) for position in range(len(self._layers))]
-        self._request.infer([*(feeds[min(names & set(feeds))] for names in self._inputs), *switches])
+        self._request.infer([*in_order(self._inputs, feeds), *switches])
         return [to_array(tensor) for tensor in self._request.output_tensors]
 
     def layers(self, feeds: Mapping[str, Any]) -> list[Layer]:

@@ -47,7 +47,7 @@ def _sums_after(graph: Any, layers: Sequence[graphs.WeightedNode]) -> list[Any]:
     return [node for node in sums if not results.isdisjoint(node.input)]
 
 
-class OnnxSwitchboard:
+class OnnxSimulator:
     """Weights become inputs with a default, so that one layer's rounded ones can be fed.
 
     ``inputs`` and ``outputs`` say which activations of a layer are rounded. ``round_weight`` does that to a weight.
@@ -69,7 +69,6 @@ class OnnxSwitchboard:
         sums = {node.name for node in _sums_after(graph, list(self._weighted.values()))} if outputs else set()
         switched = [node for node in graph.node if node.name in self._weighted or node.name in sums]
         self._names = [node.name for node in switched]
-        self._kinds = {node.name: node.op_type for node in switched}
         activations = {node.input[0]: node for node in graph.node if node.op_type in _ACTIVATIONS}
         before: dict[str, list[Any]] = {}
         after: dict[str, list[Any]] = {}
@@ -93,9 +92,7 @@ class OnnxSwitchboard:
                 graph.input.append(helper.make_tensor_value_info(weight.name, TensorProto.FLOAT, weight.dims))
         nodes = [one for node in graph.node for one in (*before.get(node.name, ()), node, *after.get(node.name, ()))]
         graphs.replace_nodes(graph, nodes)
-        saved = type(model)()
-        saved.CopyFrom(model)  # saving a large model takes its weights out
-        self._run = sessions.function_of(graphs.save(saved, folder, graphs.is_large(path)))
+        self._run = sessions.function_of(graphs.save(model, folder, graphs.is_large(path)))
 
     def _all_outputs(self, feeds: Mapping[str, Any], rounding: Sequence[int]) -> dict[str, Any]:
         chosen = [self._names[position] for position in rounding]
@@ -108,7 +105,7 @@ class OnnxSwitchboard:
         for name in self._names:
             layer, size = self._weighted.get(name), int(outputs[f"{name}/size"])
             weights = math.prod(layer.weight.dims) if layer else 0
-            multiplies = layer and self._kinds[name] != graphs.TABLE
+            multiplies = layer and layer.node.op_type != graphs.TABLE
             each = weights / layer.weight.dims[layer.output_axis] if layer and multiplies else WORK_OF_A_VALUE
             found.append(Layer((name,), size * each, weights))
         return found

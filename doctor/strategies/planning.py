@@ -1,0 +1,87 @@
+"""Which targets ``optimize`` builds, and in which order."""
+
+import sys
+from collections.abc import Sequence
+
+from doctor.evaluation import ranking
+from doctor.evaluation.planning import Plan, Planner
+from doctor.evaluation.results import ModelResult
+from doctor.strategies.goal import Problem
+from doctor.wording import count
+from matrix.errors import UsageError
+from matrix.selection import HEAVY_OPS
+from probes.api.backend import Backend
+from probes.api.models import MODULE, Quantization, Target
+from probes.api.outcome import FAILURES
+from probes.api.recipes import Tuner
+from probes.backends import BACKENDS
+from probes.dtypes import HALVES
+
+
+class _Planner(Planner):
+    def rule_out(self, target: Target) -> str:
+        backend = BACKENDS[target.backend]
+        if backend.platform not in ("", sys.platform):
+            return f"it cannot be run here; --backend {backend.name} converts for it"
+        if target.quantization and target.quantization.rounds_activations and not self.evaluator.dataset.calibration:
+            return "it needs 8 or more real inputs from --inputs"
+        rewritten = any(one.for_target(target) != one for one in (*backend.savers(), *backend.converters()))
+        if not self.wants_speed and target.dtype in HALVES and target.dtype != self.model.dtype:
+            return "" if rewritten or backend.needs_typed_graph else "its file is the float32 one"
+        return ""
+
+    def tuners(self, backend: Backend) -> Sequence[Tuner]:
+        may_gain = self.model.behaviour.has_attention or self.can_fix_size(Target(backend.name, "cpu", "float32"))
+        if not self.wants_speed:
+            return []
+        quick = [one for one in backend.tuners() if not one.is_slow] if may_gain else []
+        return quick + ([] if self.model.is_small else [one for one in backend.tuners() if one.is_slow])
+
+    def _failing_cell(self, target: Target) -> str:
+        """A graph keeps single ops wide where it must. An eager model has one dtype, unless its own code casts."""
+        eager = self.model.spec.format == MODULE and target.backend == self.evaluator.own_target.backend
+        ops = self.ops if eager else [op for op in HEAVY_OPS if op in self.ops]
+        failed = [outcome for outcome in self.outcomes(target, ops) if outcome.status in FAILURES]
+        if failed and (
+            not eager or self.evaluator.hazards.scan(self.model, target, self.evaluator.dataset.samples[:1])
+        ):
+            return f"{failed[0].cell.id} is {failed[0].status}"
+        return ""
+
+    def rule_out_by_cells(self, plan: Plan) -> str:
+        target = plan.target
+        if target.dtype == self.model.dtype:  # a repair may mend what fails there
+            return ""
+        if reason := self._failing_cell(target):
+            return reason
+        if self.needs_gain and not plan.runs_as and (slower := ranking.hopeless_slowdown(self.session, target)):
+            return f"no gain: {target.cell(HEAVY_OPS[0]).id} and others run {slower:.0f}x slower"
+        return ""
+
+    def _sort_key(self, plan: Plan) -> tuple[int, ...]:
+        """Those that keep the precision come first: the others are made from them, and must beat them."""
+        target, reference = plan.target, self.evaluator.own_target
+        is_slow, scheme = bool(plan.tuner and plan.tuner.is_slow), [None, *Quantization].index(target.quantization)
+        return is_slow, target != reference, target.dtype != reference.dtype, scheme
+
+    def in_order(self) -> list[Plan]:
+        backends = [one for one in BACKENDS.values() if self.filters.admit(one.name)]
+        names = [one.name for one in backends if self.reaches(one) or one.name in self.filters.backends]
+        return sorted((plan for name in names for plan in self.plans(name)), key=self._sort_key)
+
+
+def plan(problem: Problem) -> tuple[Planner, list[Plan]]:
+    planner, model = _Planner(problem.evaluator, problem.filters, problem.goal.aim == "speed"), problem.evaluator.model
+    if not (plans := planner.in_order()):
+        raise UsageError(f"no path fits {model.name}, which is in {model.dtype}, and these filters.")
+    return planner, plans
+
+
+def dry_run(planner: Planner, plans: Sequence[Plan]) -> ModelResult:
+    paths = [
+        one.path()._replace(reason=one.reason or "would be built", measured={"planned": not one.reason})
+        for one in plans
+    ]
+    wanted = sum(not one.reason for one in plans)
+    verdict = f"has {count(wanted, 'path')} worth building, of {len(plans)}"
+    return ModelResult(verdict, paths, cells=list(planner.cells.values()), planned=wanted > 0)
