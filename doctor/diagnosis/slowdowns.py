@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from doctor.wording import count
 from probes.api.models import Quantization, Target
 from probes.api.trials import KernelTime
 
@@ -20,6 +21,10 @@ _USUAL_GAIN = 0.25
 #: As shares of the time: a loss that outweighs there being few products, and one that is worth naming at all.
 _NOTICEABLE, _LEAST_LOSS = 0.25, 0.03
 _ROLES = ("product", "conversion", "other")
+#: A profile gives these the time of all the ops in their bodies.
+_CONTROL_FLOW = ("If", "Loop", "Scan", "TensorIterator")
+#: Weights of 8 bits take a quarter of the room. A file with more than this share has hardly any.
+_MOSTLY_FLOAT = 0.8
 
 
 class Slowdown(NamedTuple):
@@ -49,9 +54,13 @@ def _of_kernels(target: Target, products: Sequence[KernelTime], ratio: float, cp
 
 
 def explain(
-    target: Target, lower: Sequence[KernelTime], full: Sequence[KernelTime], cpu_features: str
+    target: Target, lower: Sequence[KernelTime], full: Sequence[KernelTime], cpu_features: str, size_share: float = 0.0
 ) -> Slowdown | None:
-    """None if the profiles show nothing. ``cpu_features`` is empty where the system does not list them."""
+    """None if the profiles show nothing. ``cpu_features`` is empty where the system does not list them.
+
+    ``size_share`` is its files' size over that of the float32 model's.
+    """
+    lower, full = ([one for one in kernels if one.op not in _CONTROL_FLOW] for kernels in (lower, full))
     if not (_time(lower) and _time(full)):
         return None
     products, conversions, others = ([one for one in lower if one.role == role] for role in _ROLES)
@@ -69,11 +78,13 @@ def explain(
     if lost[role] < _LEAST_LOSS * total:
         return None
     if role == "conversion":
-        detail = f"{len(conversions)} conversions between layers, most of all {_slowest(conversions)}"
-        return Slowdown("conversions", f"{detail}, take {_time(conversions) / total:.0%} of the time")
+        detail = f"{count(len(conversions), 'conversion')} between layers, most of all {_slowest(conversions)}"
+        return Slowdown("conversions", f"{_time(conversions) / total:.0%} of the time goes to {detail}")
     if role == "other":
         return Slowdown("elsewhere", f"the other ops got slower, and most of their time is in {_slowest(others)}")
     if 2 * _time(wide) > _time(products):
         detail = f"{len(wide)} of its {len(products)} products run in {_slowest(wide, 'dtype')}"
         return Slowdown("fallback", f"{detail}, and take {_time(wide) / total:.0%} of the time")
+    if target.quantization is Quantization.WEIGHTS and size_share > _MOSTLY_FLOAT:
+        return Slowdown("fallback", f"most of its weights were left in float: it has {size_share:.0%} of the size")
     return _of_kernels(target, products, _time(products) / full_products, cpu_features) if full_products else None

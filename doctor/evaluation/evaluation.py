@@ -99,7 +99,8 @@ class Evaluation:
     #: For a lower precision that is no faster than float32.
     slowdown: Slowdown | None = None
     #: For a result that was written.
-    service: ServingStats | None = None
+    serving: ServingStats | None = None
+    is_serving_spoilt: bool = False
     #: Other programs took the cores. Unless it was then timed by CPU time, its timing is spoilt, and not shown.
     is_machine_busy: bool = False
     is_timing_spoilt: bool = False
@@ -201,10 +202,10 @@ class Evaluation:
             measured["float_layers"] = kept
         if self.slowdown:
             measured["why_slower"] = self.slowdown._asdict()
-        if self.service:
-            times = {} if self.is_machine_busy else self.service._asdict()
+        if self.serving:
+            times = {} if self.is_serving_spoilt else self.serving._asdict()
             measured.update({name: float(f"{times[name]:.4g}") for name in times if name.endswith("_ms")})
-            measured["peak_bytes"] = self.service.peak_bytes
+            measured["peak_bytes"] = self.serving.peak_bytes
         no_gain = self.slowdown and f"no gain over float32, as {self.slowdown.detail}"
         reason = "; ".join(filter(None, (path.reason or remark, ", ".join(self.steps()), no_gain)))
         return path._replace(reason=reason, measured=measured)

@@ -179,7 +179,7 @@ class OutputFolder:
         config = run.config._replace(model=copy, script=run_script)
         again = self._evaluator.narrowed(model.inputs).verify(evaluation.candidate, model, config, criteria)
         evaluation.fidelity = again.fidelity or evaluation.fidelity
-        evaluation.service = again.run.trial.service if again.run else None
+        evaluation.serving = again.run.trial.serving if again.run else None
         evaluation.scores = again.scores or evaluation.scores
         if not again.is_right:
             evaluation.fail(again.status, again.faults, f"from its folder: {again.path().reason}")

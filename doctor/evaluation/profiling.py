@@ -1,5 +1,6 @@
 """Ask a runtime's profiler why a lower precision is no faster than float32."""
 
+import math
 from collections.abc import Sequence
 from functools import cache
 
@@ -26,6 +27,6 @@ def explain_slowdowns(evaluator: Evaluator, pairs: Sequence[tuple[Evaluation, Ev
             return []
 
     for lower, full in pairs:
-        if lower.timing and full.timing and LEAST_GAIN * lower.timing.best > full.timing.best:
-            features = evaluator.session.machine.cpu_features
-            lower.slowdown = slowdowns.explain(lower.target, profile(lower), profile(full), features)
+        if lower.timing and full.timing and lower.timing.speedup < LEAST_GAIN * full.timing.speedup:
+            features, size_share = evaluator.session.machine.cpu_features, lower.size / (full.size or math.inf)
+            lower.slowdown = slowdowns.explain(lower.target, profile(lower), profile(full), features, size_share)

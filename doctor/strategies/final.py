@@ -19,6 +19,8 @@ _FINALISTS, _FINAL_SECONDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 10, 5, 15
 TIE = 0.02
 #: No other size makes up for being this much slower.
 _FAR_BEHIND = 3
+#: A call that takes this many times its time in the final has probably waited for a core.
+_HELD_UP = 1.5
 
 
 def timing_or_worst(evaluation: Evaluation) -> Timing:
@@ -110,6 +112,11 @@ class Final:
         tied = [one for one in rivals if worth[one] >= (1 - TIE) * max(worth.values())]
         return max(tied, key=lambda one: (one is original, one.fidelity and min(one.fidelity.snr_db, 60), worth[one]))
 
+    def _was_held_up(self, published: Evaluation, meter: LoadMeter) -> bool:
+        """Writing its folder is a load too, so the calls must also have been slow."""
+        is_slow = published.serving and published.serving.median_ms > _HELD_UP * timing_or_worst(published).milliseconds
+        return bool(is_slow) and meter.is_machine_busy(self._evaluator.trials.threads)
+
     def winner(self) -> Evaluation | None:
         """Whoever fails in the final, or from its folder, drops out, and the others are timed again."""
         while self.passing():
@@ -123,13 +130,15 @@ class Final:
                 continue
             best = self._best(finalists)
             self._problem.say(f"loading {best.path().id} from its folder in a fresh process")
+            meter = LoadMeter()
             if self._problem.output.publish(best, self._evaluator.criteria):
+                best.is_serving_spoilt = self.is_machine_busy or self._was_held_up(best, meter)
                 self._problem.output.describe(best, best.measured_path())
                 return best
         return None
 
     def at_other_sizes(self, winner: Evaluation) -> tuple[list[str], list[Finding]]:
-        """Against the best of each other runtime and dtype, unless it is hopeless."""
+        """Against the original, and the best of each other runtime and dtype unless it is hopeless."""
         if self.by_size or self.is_machine_busy or self._problem.budget.is_spent:
             return [], []
         slowest_first = sorted(self.passing(), key=lambda one: (one is winner, -_best_turn(one)))
@@ -138,4 +147,5 @@ class Final:
             for one in slowest_first
         }
         rivals = [one for one in by_kind.values() if _best_turn(one) < _FAR_BEHIND * _best_turn(winner)]
+        rivals += [one for one in self.passing() if self.is_original(one) and one not in rivals]
         return other_sizes.compare(self._evaluator, winner, [one for one in rivals if one is not winner])

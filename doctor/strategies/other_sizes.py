@@ -58,6 +58,11 @@ def compare(evaluator: Evaluator, winner: Evaluation, rivals: Sequence[Evaluatio
         cause = (
             f"The result is the fastest at {_size_in_words(evaluator.dataset.timed)}, and your calls differ in size."
         )
+        on_own_target = (
+            other for other, one in zip(timings, rivals, strict=True) if one.target == evaluator.own_target
+        )
+        if (original := next(on_own_target, None)) and original.is_clearly_faster:
+            cause += f" At this size it is slower than the original, with {1 / original.speedup:.2f}x its speed."
         flags = " ".join(f"--shape {typed(f'{name}={shape}')}" for name, shape in _shapes(sample).items())
         findings.append(
             Finding("winner-changes", Severity.WARNING, title, cause, "To choose for that size, add:", flags)

@@ -42,7 +42,7 @@ class PrecisionSearch(RouteSearch):
         #: The tuned models that beat the plain ones, and so are what gets quantized.
         self._faster_bases: dict[Evaluation, Evaluation] = {}
         self._inaccurate_at_any_size: set[Target] = set()
-        self._is_cut_short = False
+        self.is_cut_short = False
         #: What the others are timed against: the original on its own backend, or else its first form that works.
         self.baseline: Evaluation | None = None
 
@@ -55,13 +55,11 @@ class PrecisionSearch(RouteSearch):
 
     def must_stop(self) -> bool:
         """The budget holds once there is something to keep."""
-        self._is_cut_short |= self._problem.budget.is_spent and any(map(self.passes, self.found))
-        return self._is_cut_short
+        self.is_cut_short |= self._problem.budget.is_spent and any(map(self.passes, self.found))
+        return self.is_cut_short
 
     def notes(self) -> list[str]:
-        return (
-            [f"The search stopped at its budget of {self._problem.budget.seconds:g} s."] if self._is_cut_short else []
-        )
+        return [f"The search stopped at its budget of {self._problem.budget.seconds:g} s."] if self.is_cut_short else []
 
     def cost(self, evaluation: Evaluation | None) -> float:
         return evaluation.cost(self.by_size) if evaluation else math.inf
@@ -178,8 +176,9 @@ class PrecisionSearch(RouteSearch):
             remark = f"{best.path().id} is faster than {target.backend}; --backend {target.backend} tries it"
             return Evaluation(Candidate(target), Status.SKIPPED, remark=remark)
         start = base.candidate._replace(recipes=()) if tuner.takes == MODULE else base.candidate
-        evaluation = self.evaluate(start.then(target, tuner))
-        if not self.passes(evaluation) and self.planner.can_fix_size(base.target):
+        has_work = self.evaluator.model.behaviour.has_attention or not tuner.needs_attention
+        evaluation = self.evaluate(start.then(target, tuner)) if has_work else self.evaluate(start.then(target))
+        if has_work and not self.passes(evaluation) and self.planner.can_fix_size(base.target):
             evaluation = self.evaluate(base.candidate.then(target))
         if self.passes(evaluation) and self.beats(evaluation, base):
             self._faster_bases[base] = evaluation

@@ -35,8 +35,9 @@ def _why_it_lost(final: Final, loser: Evaluation, winner: Evaluation | None) -> 
     if loser.is_timing_spoilt:
         return "not timed"
     if timing_or_worst(loser).speedup < (1 - TIE) * timing_or_worst(winner).speedup:
-        return "slower"
-    return "faster only within the noise" if final.is_original(winner) else "no faster"
+        return "slower than the result"
+    seems_faster = final.is_original(winner) and timing_or_worst(loser).speedup > 1 + TIE
+    return "faster only within the noise" if seems_faster else "no faster"
 
 
 def _paths(final: Final, search: PrecisionSearch, winner: Evaluation | None) -> list[Path]:
@@ -58,13 +59,16 @@ def _paths(final: Final, search: PrecisionSearch, winner: Evaluation | None) -> 
     return paths
 
 
-def _verdict(final: Final, winner: Evaluation, path: Path) -> str:
+def _verdict(final: Final, search: PrecisionSearch, winner: Evaluation, path: Path) -> str:
     if final.is_original(winner):
         how = "as repaired" if winner.model and winner.model.changes else "as it is"
+        if search.is_cut_short:
+            return f"is kept {how}: the budget was spent before a better path was found"
         wins = "is smaller" if final.by_size else "beats it by more than the noise"
         return f"is kept {how}: no path that passes {wins}"
     fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
-    gain = f"takes {size(winner.size)}" if final.by_size else f"runs {timing_or_worst(winner).speedup:.2f}x as fast"
+    speedup = (path.measured or {}).get("speedup") or 0  # as the table rounds it
+    gain = f"takes {size(winner.size)}" if final.by_size else f"runs {speedup:.2f}x as fast"
     if final.is_machine_busy and not final.by_size:
         gain = f"{gain} on one thread" if final.is_by_cpu_time else "runs, at a speed that was not measured,"
     if winner.fidelity and winner.fidelity.equal is not None and path.snr_db != PERFECT:
@@ -115,13 +119,13 @@ def _sizes_refused(winner: Evaluation) -> list[str]:
     return [f"{kept}: no export was right at other sizes. It takes {takes}, and refuses the rest."]
 
 
-def _in_service(winner: Evaluation) -> list[str]:
-    if not (service := winner.service):
+def _when_served(winner: Evaluation) -> list[str]:
+    if not (serving := winner.serving):
         return []
-    told = [f"loads in {duration(service.load_ms)}"]
-    told += [f"takes {duration(service.median_ms)} a call ({duration(service.p95_ms)} at the 95th percentile)"]
-    told = [] if winner.is_machine_busy else told
-    told += [f"peaks at {size(service.peak_bytes)}"] if service.peak_bytes else []
+    told = [f"loads in {duration(serving.load_ms)}"]
+    told += [f"takes {duration(serving.median_ms)} a call ({duration(serving.p95_ms)} at the 95th percentile)"]
+    told = [] if winner.is_serving_spoilt else told
+    told += [f"peaks at {size(serving.peak_bytes)}"] if serving.peak_bytes else []
     return [f"By itself in a fresh process, it {listed(told)}."] if told else []
 
 
@@ -154,9 +158,9 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     threads = 1 if final.is_by_cpu_time else evaluator.trials.threads
     timed = f"Timed in turns on one call ({shapes}), with {count(threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)
-    verdict, changes = _verdict(final, winner, paths[0]), winner.model.changes
+    verdict, changes = _verdict(final, search, winner, paths[0]), winner.model.changes
     on_sizes, other_winners = final.at_other_sizes(winner)
     findings += other_winners
-    notes += [timed, *on_sizes, *_in_service(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]
+    notes += [timed, *on_sizes, *_when_served(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]
     result = ModelResult(verdict, paths, paths[0], findings + few_inputs, cells, notes, changes)
     return result._replace(scores=winner.scores, usage=problem.output.usage(winner))

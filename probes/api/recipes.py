@@ -78,6 +78,8 @@ class Tuner(Recipe):
     variant: ClassVar[str]
     #: It takes so long that it is tried only where its runtime is the fastest so far.
     is_slow: ClassVar[bool] = False
+    #: It changes nothing in a model without attention.
+    needs_attention: ClassVar[bool] = False
 
 
 class LayerCounts(NamedTuple):

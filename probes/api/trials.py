@@ -183,4 +183,4 @@ class Trial(NamedTuple):
     #: The task's metrics on the samples. None if it was not scored, and empty with a reason if that failed.
     scores: Sequence[Score] | None = None
     why_unscored: str = ""
-    service: ServingStats | None = None
+    serving: ServingStats | None = None

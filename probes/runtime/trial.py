@@ -132,7 +132,7 @@ class _TrialRunner:
             return min(timer.turn(run) for _ in range(turns))
         return None
 
-    def _service(self) -> ServingStats | None:
+    def _serving(self) -> ServingStats | None:
         if self._request.served:
             with suppress(BackendError):  # the sample will fail again, and be named
                 run = partial(self._call, npz.load(self._request.served.inputs))
@@ -142,7 +142,7 @@ class _TrialRunner:
         return None
 
     def run(self) -> Trial:
-        service = self._service()
+        serving = self._serving()
         request, samples, early = self._request, self._request.samples, None
         if math.isfinite(request.time_to_beat):
             with suppress(BackendError):  # the sample will fail again, and be named
@@ -177,7 +177,7 @@ class _TrialRunner:
             self._noise_floor_db,
             scores,
             why_unscored,
-            service,
+            serving,
         )
 
 

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from probes.api.recipes import LayerCounts
 
 #: ``Attention`` is ONNX Runtime's fused one, which holds the weights of query, key and value.
-PRODUCTS, CONVOLUTION, TABLE = ("MatMul", "Gemm", "Attention"), "Conv", "Gather"
+PRODUCTS, CONVOLUTION, TABLE, RECURRENT = ("MatMul", "Gemm", "Attention"), "Conv", "Gather", "LSTM"
 _MOST_PROTOBUF_BYTES = 1_500_000_000
 
 
@@ -69,17 +69,17 @@ def fused_attentions(graph: Any) -> int:
 
 
 def weighted_nodes(graph: Any) -> list[WeightedNode]:
-    """Products, convolutions and tables with a constant float32 weight, in running order."""
+    """Products, LSTMs, convolutions and tables with a constant float32 weight, in running order."""
     weights = {one.name: one for one in graph.initializer if one.data_type == onnx.TensorProto.FLOAT}
     found = []
     for node in graph.node:
-        if node.op_type not in (*PRODUCTS, CONVOLUTION, TABLE):
+        if node.op_type not in (*PRODUCTS, RECURRENT, CONVOLUTION, TABLE):
             continue
         weight = weights.get(node.input[0 if node.op_type == TABLE else 1])
         flags = {attribute.name for attribute in node.attribute if attribute.i}
         if weight is None or len(weight.dims) < 2:
             continue
-        if node.op_type == CONVOLUTION or (len(weight.dims) == 2 and "transA" not in flags):
+        if node.op_type in (CONVOLUTION, RECURRENT) or (len(weight.dims) == 2 and "transA" not in flags):
             found.append(WeightedNode(node, weight, 0 if node.op_type == CONVOLUTION or "transB" in flags else 1))
     return found
 
@@ -87,4 +87,5 @@ def weighted_nodes(graph: Any) -> list[WeightedNode]:
 def layers(path: str) -> LayerCounts:
     graph = load(path, with_weights=False).graph
     kinds = [one.node.op_type for one in weighted_nodes(graph)]
-    return LayerCounts(sum(kind in PRODUCTS for kind in kinds), kinds.count(CONVOLUTION), kinds.count(TABLE))
+    products = sum(kind in (*PRODUCTS, RECURRENT) for kind in kinds)
+    return LayerCounts(products, kinds.count(CONVOLUTION), kinds.count(TABLE))

@@ -27,6 +27,7 @@ class FuseAttention(Tuner):
     tool = "onnxruntime"
     title = "ONNX Runtime's transformer optimizer"
     variant = "tuned"
+    needs_attention = True
 
     def describe(self) -> str:
         return "attention fused"
@@ -80,11 +81,16 @@ class _OnnxQuantizer(Quantizer):
 
     @property
     def _kinds(self) -> list[str]:
-        return ["MatMul", "Gemm", "Attention", "Gather"] if self.smallest else ["MatMul", "Gemm", "Attention"]
+        return ["MatMul", "Gemm", "Attention", "LSTM", *(["Gather"] if self.smallest else [])]
 
     @property
     def _weight_levels(self) -> int:
         return 63 if self.seven_bits else 127
+
+    @property
+    def _kept_nodes(self) -> list[str]:
+        """A Gemm that is turned into a MatMul first gets a longer name."""
+        return [*self.keep, *(f"{name}_MatMul" for name in self.keep)]
 
     def _settings(self) -> dict[str, bool]:
         return {**super()._settings(), "one scale for each weight": not self.per_channel}
@@ -160,8 +166,7 @@ class DynamicInt8(_OnnxQuantizer):
             op_types_to_quantize=self._kinds,
             per_channel=self.per_channel,
             reduce_range=self.seven_bits,
-            # It turns a Gemm into a MatMul first, under a longer name.
-            nodes_to_exclude=[*self.keep, *(f"{name}_MatMul" for name in self.keep)],
+            nodes_to_exclude=self._kept_nodes,
             use_external_data_format=is_large,
             extra_options={"DefaultTensorType": 1},  # float32, for what follows a fused op and so has no known type
         )
@@ -230,7 +235,7 @@ class BlockInt8Weights(_OnnxQuantizer):
 
     @property
     def _kinds(self) -> list[str]:
-        return ["MatMul"]
+        return ["MatMul", "Gemm"]
 
     def unsuited(self, layers: LayerCounts) -> str:
         return "" if layers.products else "the model has no matrix product"
@@ -249,9 +254,10 @@ class BlockInt8Weights(_OnnxQuantizer):
         level = 4 if request.calibration else 1
         config = nbits.DefaultWeightOnlyQuantConfig(_BLOCK_SIZE, is_symmetric=True, accuracy_level=level, bits=8)
         quantizer = nbits.MatMulNBitsQuantizer(
-            graphs.load(source), nodes_to_exclude=list(self.keep), algo_config=config
+            graphs.load(source), nodes_to_exclude=self._kept_nodes, algo_config=config
         )
+        quantizer.model.replace_gemm_with_matmul()
         quantizer.process()
         if not any(node.op_type == "MatMulNBits" for node in quantizer.model.model.graph.node):
-            raise BackendError(Status.SKIPPED, "convert", "it takes only MatMul nodes with constant weights")
+            raise BackendError(Status.SKIPPED, "convert", "it takes only matrix products with constant weights")
         quantizer.model.save_model_to_file(path, is_large)

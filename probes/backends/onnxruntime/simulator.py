@@ -47,6 +47,14 @@ def _sums_after(graph: Any, layers: Sequence[graphs.WeightedNode]) -> list[Any]:
     return [node for node in sums if not results.isdisjoint(node.input)]
 
 
+def _work_for_each_value(layer: graphs.WeightedNode | None) -> float:
+    """Of its output, or of an LSTM's input."""
+    if layer is None or layer.node.op_type == graphs.TABLE:
+        return WORK_OF_A_VALUE
+    axis = -1 if layer.node.op_type == graphs.RECURRENT else layer.output_axis
+    return float(math.prod(layer.weight.dims) / layer.weight.dims[axis])
+
+
 class OnnxSimulator:
     """Weights become inputs with a default, so that one layer's rounded ones can be fed.
 
@@ -80,6 +88,9 @@ class OnnxSimulator:
             for position in positions:
                 source, node.input[position] = node.input[position], f"{node.name}/input{position}"
                 before.setdefault(node.name, []).append(_rounding(source, node.input[position], switch))
+            if node.op_type == graphs.RECURRENT:  # it may give only its last state
+                after.setdefault(node.name, []).append(helper.make_node("Size", [node.input[0]], [size]))
+                continue
             last = activations.get(node.output[0], node)
             result = last.output[0]
             if outputs:
@@ -105,9 +116,7 @@ class OnnxSimulator:
         for name in self._names:
             layer, size = self._weighted.get(name), int(outputs[f"{name}/size"])
             weights = math.prod(layer.weight.dims) if layer else 0
-            multiplies = layer and layer.node.op_type != graphs.TABLE
-            each = weights / layer.weight.dims[layer.output_axis] if layer and multiplies else WORK_OF_A_VALUE
-            found.append(Layer((name,), size * each, weights))
+            found.append(Layer((name,), size * _work_for_each_value(layer), weights))
         return found
 
     def run(self, feeds: Mapping[str, Any], rounding: Sequence[int]) -> dict[str, np.ndarray]:

@@ -79,6 +79,17 @@ def test_slow_products_are_blamed_even_if_they_were_few():
     assert explain(target, [lower, gelu], [full, gelu], "avx2").cause == "no-instructions"
 
 
+def test_weights_that_were_not_rounded_are_a_fallback():
+    target, kernels = INT8._replace(quantization=Quantization.WEIGHTS), [KernelTime("LSTM", "product", "float32", 5.0)]
+    causes = [explain(target, kernels, kernels, "", size_share).cause for size_share in (0.97, 0.3)]
+    assert causes == ["fallback", "weights-only"]
+
+
+def test_a_branch_is_not_blamed_for_the_products_in_it():
+    kernels = [KernelTime("If", "other", "float32", 11.0), KernelTime("MatMul", "product", "float32", 5.0)]
+    assert explain(INT8, kernels, kernels, "").cause == "fallback"
+
+
 def test_a_profile_that_shows_a_gain_blames_nothing():
     relu, full = KernelTime("Relu", "other", "float32", 0.1), KernelTime("MatMul", "product", "float32", 10.0)
     assert explain(INT8, [full._replace(dtype="int8", milliseconds=5.0), relu], [full, relu], "avx2") is None

@@ -75,6 +75,7 @@ def test_a_spent_budget_keeps_the_best_so_far(run, mlp, data, out):
     said = run("optimize", mlp, "-o", out, "--inputs", data(), *ORT, "--budget", 0.001)
     assert (said["chosen"]["id"], said.statuses[INT8]) == (FLOAT, "skipped")
     assert "The search stopped at its budget of 0.001 s." in said["notes"]
+    assert "the budget was spent before a better path was found" in said["verdict"]
 
 
 def test_it_is_timed_at_the_size_that_is_served(run, mlp, data, out):
@@ -130,3 +131,4 @@ def test_it_says_if_the_winner_changes_with_size(doctor, in_workers, mlp, data, 
     else:
         assert done.findings["winner-changes"]["title"].startswith("At 40x256, onnxruntime/cpu/")
         assert done.findings["winner-changes"]["command"] == "--shape x=40x256"
+        assert "slower than the original" in done.findings["winner-changes"]["cause"]

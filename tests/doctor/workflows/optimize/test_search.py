@@ -10,11 +10,11 @@ import doctor as library
 from doctor.evaluation import build_cache
 from matrix.session import Session, Settings
 from probes.api.backend import RunnerOptions
-from probes.api.models import ModelFile, RunnerConfig
+from probes.api.models import ONNX, ModelFile, RunnerConfig
 from probes.api.recipes import BuildRequest
 from probes.api.trials import Sample
 from probes.backends import BACKENDS
-from probes.backends.onnxruntime.recipes import Smooth
+from probes.backends.onnxruntime.recipes import DynamicInt8, Smooth
 from probes.backends.openvino.recipes import SaveIr
 from probes.runtime import trial
 
@@ -59,6 +59,30 @@ def test_the_convolution_to_blame_is_found(run, model, data, normal, out):
     said = run("optimize", path, "-o", out, "--inputs", inputs, "--backend", "onnxruntime", *SMALLEST_INT8)
     assert said["chosen"]["id"] == "onnxruntime/cpu/int8#static"
     assert set(said["chosen"]["float_layers"]) - {"s"} == {"b"}  # the sum costs no room
+
+
+@pytest.mark.parametrize("outputs", ["every, last", '"", last'])
+def test_an_lstm_is_quantized_and_measured(run, model, data, normal, out, snr, outputs):
+    body = f"{outputs} = LSTM<hidden_size = 128>(x, w, r)  y = MatMul(last, head)"
+    weights = {"w": normal(1, 512, 256) / 16, "r": normal(1, 512, 128) / 16, "head": normal(128, 8)}
+    path = model(f"m (float[6, N, 256] x) => (float[1, N, 8] y) {{ {body} }}", **weights)
+    inputs = data(make=lambda: {"x": normal(6, 2, 256)})
+    said = run("optimize", path, "-o", out, "--inputs", inputs, "--backend", "onnxruntime", *SMALLEST_INT8)
+    assert said["chosen"]["size_bytes"] < path.stat().st_size / 3
+    x = normal(6, 3, 256)
+    assert snr(truth(path, x), library.load(out)(x=x)["y"]) > 20
+    calls = sorted(map(str, inputs.iterdir()))[:2]
+    lstm, head = DynamicInt8().sensitivity(BuildRequest(ModelFile(str(path), ONNX), (), str(out), calls, calls))
+    assert (lstm.work, head.work) == (6 * 2 * 256 * 512, 2 * 128 * 8)
+    assert lstm.noise > 0
+
+
+def test_the_weights_of_a_gemm_are_rounded_in_blocks(run, model, data, normal, out):
+    text = "m (float[N, 256] x) => (float[N, 256] y) { y = Gemm<transB = 1>(x, w, bias) }"
+    path = model(text, w=normal(256, 256), bias=normal(256))
+    said = run("optimize", path, "-o", out, "--inputs", data(), "--backend", "onnxruntime", *SMALLEST_INT8)
+    weights = next(one for one in said["paths"] if one["id"] == "onnxruntime/cpu/int8#weights")
+    assert (weights["status"], weights["size_bytes"] < path.stat().st_size / 3) == ("ok", True)
 
 
 def test_loud_channels_are_smoothed_and_verified_on_other_inputs(run, model, data, normal, out, snr):
