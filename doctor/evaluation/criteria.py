@@ -76,6 +76,9 @@ class Gate(NamedTuple):
             return f"on one call, {found.weakest_call.describe()}"
         if found.judged_db - found.error_db < self.snr_db:
             return f"within its error (±{found.error_db:.1f}) of {self.snr_db:g} dB"
+        if found.agreement is not None and max(found.agreement - found.agreement_error, 0.0) < self.agreement:
+            measured = f"top-1 agreement is {found.agreement:.0%}"
+            return f"{measured}, within its error (±{found.agreement_error:.0%}) of {self.agreement:.0%}"
         return ""
 
     def shortfall_db(self, found: Fidelity) -> float:

@@ -78,6 +78,8 @@ class Fidelity(NamedTuple):
     #: The standard error of ``snr_db`` over the calls, and how many there were.
     error_db: float = 0.0
     calls: int = 0
+    #: The standard error of ``agreement``.
+    agreement_error: float = 0.0
     #: On the first call alone.
     first_db: float = PERFECT
 

@@ -221,10 +221,12 @@ class _Tally:
         signal, noise = sum(call.signal for call in calls), sum(call.noise for call in calls)
         beyond_floor = sum(max(call.noise - call.floor, 0.0) for call in calls) if math.isfinite(noise) else noise
         snr_db = decibels(signal, noise)
+        agreement = self._agreeing / self._decided if self._decided else None
         return Fidelity(
             snr_db,
             self._output,
-            agreement=self._agreeing / self._decided if self._decided else None,
+            agreement=agreement,
+            agreement_error=math.sqrt(agreement * (1 - agreement) / self._decided) if agreement else 0.0,
             error_db=self._error_db(signal, noise),
             calls=len(calls),
             first_db=decibels(calls[0].signal, calls[0].noise) if self._floats else PERFECT,
@@ -243,8 +245,11 @@ def _worst(results: Sequence[Fidelity]) -> Fidelity:
     floats = [one for one in results if one.equal is None and one.calls]
     worst = min(floats or results, key=lambda one: (one.judged_db, one.snr_db))
     least_equal = min(results, key=lambda one: 1.0 if one.equal is None else one.equal - 1e-12)
+    with_logits = [one for one in results if one.agreement is not None]
+    least_agreeing = min(with_logits, key=lambda one: (one.agreement or 0.0) - one.agreement_error, default=worst)
     return worst._replace(
-        agreement=min((one.agreement for one in results if one.agreement is not None), default=None),
+        agreement=least_agreeing.agreement,
+        agreement_error=least_agreeing.agreement_error,
         calls=max(one.calls for one in results),
         first_db=min(one.first_db for one in results),
         equal=least_equal.equal,
