@@ -17,7 +17,7 @@ from timing import DOCTOR, seconds, table, watched
 
 import doctor
 
-GATE_DB, AGREEMENT, ROUNDS = 20, 0.95, 15
+GATE_DB, AGREEMENT, ROUNDS, FINAL_ROUNDS = 20, 0.95, 9, 45
 USUAL = ("minilm", "resnet", "t5", "sst2", "dinov2")
 #: What is built by hand for each advice that ``doctor`` may give.
 FLOAT_PATHS = {
@@ -66,6 +66,12 @@ def turn(run, call):
     return statistics.median(times[1:])
 
 
+def in_turns(runs, call, rounds):
+    """A function that gives one path's speed over another's in each round."""
+    timed = [{path: turn(run, call) for path, run in runs.items()} for _ in range(rounds)]
+    return lambda path, over: [times[over] / times[path] for times in timed]
+
+
 def built(hand, calls, expected):
     """The float paths and those that pass the gate, and the names of the latter. A very slow one is not judged."""
     runs, passing, eager = {}, [], turn(hand.torch_eager(), calls[0])
@@ -108,35 +114,41 @@ def compare(name, folder):
             optimized(case, inputs, folder / repeat, "--no-cache")
             ours[repeat] = as_function(folder / repeat)
     hand = ByHand(case, folder)
-    calls = hand.calls(48 if case.pictures else 64, unseen=True)
+    calls = hand.calls(192 if "Image" in case.kind else 64, unseen=True)
     expected = list(map(hand.torch_eager(), calls))
     others, passing = built(hand, calls, expected)
     runs = {**ours, **others}
     snr_db, agreement = fidelity(runs["ours"], calls, expected, hand.outputs)
     typical = sorted(calls, key=lambda call: sum(values.size for values in call.values()))[len(calls) // 2]
-    rounds = [{path: turn(run, typical) for path, run in runs.items()} for _ in range(ROUNDS)]
+    heats = in_turns(others, typical, ROUNDS)
+    best, fastest = (
+        max(paths, key=lambda path: statistics.median(heats(path, "torch_eager")))
+        for paths in (passing, [path for path in FLOAT_PATHS.values() if path in others])
+    )
+    advice = json.loads(watched([*DOCTOR, "--json"])[2])["chosen"]
+    advised = FLOAT_PATHS[advice["backend"], advice["dtype"]]
+    # The fastest of several equal paths has had luck, so the figures come from new rounds.
+    finalists = (*ours, best, fastest, advised, "openvino_untuned", "torch_eager")
+    final = in_turns({path: runs[path] for path in finalists}, typical, FINAL_ROUNDS)
 
-    def speed(path, over):
-        return statistics.median(times[over] / times[path] for times in rounds)
+    def speed(path, over="torch_eager"):
+        return statistics.median(final(path, over))
 
-    gain = {path: speed(path, "torch_eager") for path in runs}
-    best = max(passing, key=gain.__getitem__)
-    low, middle, high = statistics.quantiles([times[best] / times["ours"] for times in rounds], n=4)
+    low, middle, high = statistics.quantiles(final("ours", best), n=4)
+    if snr_db < GATE_DB or agreement < AGREEMENT:
+        lines.append(f"{name}: the result misses the gate on the unseen inputs")
     lines.append(f"{name}, over OpenVINO untuned: {speed('ours', 'openvino_untuned'):.2f}×")
     if not case.onnx:
-        advice = json.loads(watched([*DOCTOR, "--json"])[2])["chosen"]
-        advised = FLOAT_PATHS[advice["backend"], advice["dtype"]]
-        fastest = max((path for path in FLOAT_PATHS.values() if path in runs), key=gain.__getitem__)
         lines.append(f"{name}, `doctor`'s advice ({advised}) over {fastest}: {speed(advised, fastest):.2f}×")
     if name == "minilm":
         alone = seconds([sys.executable, str(Path(__file__).with_name("by_hand.py")), name, best])
         lines.append(f"minilm, the command over a script that builds only {best}: {took / alone:.1f}×")
-        lines.append(f"minilm, three runs: {', '.join(f'{gain[path]:.2f}×' for path in ours)}")
+        lines.append(f"minilm, three runs: {', '.join(f'{speed(path):.2f}×' for path in ours)}")
     row = (
         name,
         f"`{chosen['id']}`",
-        f"{chosen['speedup']:.2f}×, {gain['ours']:.2f}×",
-        f"{best.replace('_', ' ')}, {gain[best]:.2f}×",
+        f"{chosen['speedup']:.2f}×, {speed('ours'):.2f}×",
+        f"{best.replace('_', ' ')}, {speed(best):.2f}×",
         f"{middle:.2f}× ({low:.2f} to {high:.2f})",
         f"{chosen['snr_db']:.1f}, {snr_db:.1f}" + (f" ({agreement:.0%})" if "logits" in hand.outputs else ""),
         f"{took:.0f} s",
