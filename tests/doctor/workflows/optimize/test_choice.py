@@ -68,7 +68,10 @@ def test_a_path_that_just_misses_names_the_flag_that_chooses_it(run, mlp, data, 
     assert strict["chosen"]["size_bytes"] > smallest["size_bytes"]
     assert len({path["id"] for path in strict["paths"]}) == len(strict["paths"])
     missed = min((path for path in strict["paths"] if "passes_with" in path), key=lambda path: path["size_bytes"])
-    assert run(*arguments, *missed["passes_with"][0].split())["chosen"]["size_bytes"] == missed["size_bytes"]
+    admitted = run(*arguments, *missed["passes_with"][0].split())["chosen"]
+    # A whole number of dB may also admit a smaller try that lies a fraction of a dB lower.
+    assert admitted["dtype"] == "int8"
+    assert admitted["size_bytes"] <= missed["size_bytes"] < strict["chosen"]["size_bytes"]
 
 
 def test_a_spent_budget_keeps_the_best_so_far(run, mlp, data, out):
