@@ -42,6 +42,7 @@ class PrecisionSearch(RouteSearch):
         #: The tuned models that beat the plain ones, and so are what gets quantized.
         self._faster_bases: dict[Evaluation, Evaluation] = {}
         self._inaccurate_at_any_size: set[Target] = set()
+        self._too_slow: set[Evaluation] = set()
         self.is_cut_short = False
         #: What the others are timed against: the original on its own backend, or else its first form that works.
         self.baseline: Evaluation | None = None
@@ -68,7 +69,7 @@ class PrecisionSearch(RouteSearch):
         """So far."""
         return min(filter(self.passes, self.found), key=self.cost, default=None)
 
-    def beats(self, one: Evaluation, other: Evaluation) -> bool:
+    def _speedup(self, one: Evaluation, other: Evaluation) -> float:
         """Timed in turns, since either's own timing may have met another program."""
         assert one.run and other.run
         try:
@@ -76,12 +77,15 @@ class PrecisionSearch(RouteSearch):
                 self.evaluator.session, [other.run.config, one.run.config], self.evaluator.dataset.timed, _ROUNDS
             )
         except BenchmarkError:
-            return False
+            return 0.0
         for evaluation, timing in zip((other, one), timings, strict=True):
             evaluation.timing = (
                 Timing(timing.best, timing.best) if timing.best < evaluation.cost(by_size=False) else evaluation.timing
             )
-        return timings[1].speedup > LEAST_GAIN
+        return timings[1].speedup
+
+    def beats(self, one: Evaluation, other: Evaluation) -> bool:
+        return self._speedup(one, other) > LEAST_GAIN
 
     def could_win(self, evaluation: Evaluation) -> bool:
         """If it were accurate enough."""
@@ -89,7 +93,14 @@ class PrecisionSearch(RouteSearch):
             return True
         if self.by_size or not evaluation.timing:
             return not self.by_size
-        return LEAST_GAIN * self.cost(evaluation) < self.cost(best) or self.beats(evaluation, best)
+        if evaluation in self._too_slow:
+            return False
+        if LEAST_GAIN * self.cost(evaluation) < self.cost(best) or (speedup := self._speedup(evaluation, best)) > 1:
+            return True
+        if speedup > _LOSES_BY_FAR and self._speedup(evaluation, best) > 1:  # a close loss may be noise
+            return True
+        self._too_slow.add(evaluation)
+        return False
 
     def _announced(self, evaluation: Evaluation) -> Evaluation:
         """Without its speed, which only the final settles."""
