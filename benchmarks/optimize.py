@@ -77,7 +77,11 @@ def built(hand, calls, expected):
     runs, passing, eager = {}, [], turn(hand.torch_eager(), calls[0])
     for name in PATHS:
         if run := getattr(hand, name)():
-            slow = turn(run, calls[0]) > 3 * eager
+            try:
+                slow = turn(run, calls[0]) > 3 * eager
+            except RuntimeError as error:  # as OpenVINO's int8 weights do under ONEDNN_MAX_CPU_ISA=AVX2
+                print(f"{name}: fails: {error}", file=sys.stderr)
+                continue
             snr_db, agreement = (0, 0) if slow else fidelity(run, calls, expected, hand.outputs)
             print(f"{name}: {'too slow' if slow else f'{snr_db:.1f} dB, {agreement:.0%}'}", file=sys.stderr)
             if snr_db >= GATE_DB and agreement >= AGREEMENT:
