@@ -149,7 +149,10 @@ class PrecisionSearch(RouteSearch):
         return cured and self._announced(cured)
 
     def best_route(self, target: Target) -> Evaluation:
-        """A backend's own converter gives another graph than an export does, so for speed both are timed."""
+        """A backend's own converter gives another graph than an export does, so for speed both are timed.
+
+        The converter's wins a tie, since the backend's quantizer knows its patterns better.
+        """
         backend, routes = BACKENDS[target.backend], self.routes_to(target)
         candidates = [Candidate(target, whole) for route in routes for whole in saved(route, backend)]
         tried = self.first_that_passes(candidates)
@@ -157,7 +160,7 @@ class PrecisionSearch(RouteSearch):
         if has_own and len(tried) == 1 and not self.by_size:
             tried += map(self.evaluate, candidates[1:2])
         if passing := [one for one in tried if self.passes(one)]:
-            best = min(passing, key=lambda one: one.cost(by_size=False))
+            best = passing[0] if len(passing) > 1 and self.beats(passing[0], passing[-1]) else passing[-1]
         elif cured := self._without_bad_pass(tried):
             best = cured
         elif (repaired := self._repaired(target, tried)) and (self.passes(repaired) or self.evaluator.model.graph):
