@@ -14,6 +14,14 @@ from probes.wording import count as count
 from probes.wording import listed as listed
 
 SHORT = dict(zip(dtypes.ALL, ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool"), strict=True))
+_METRIC_TITLES = {
+    "ndcg": "NDCG@10",
+    "auc": "AUC",
+    "entity_f1": "entity F1",
+    "spearman": "Spearman",
+    "kl_divergence": "KL divergence",
+    "top1_agreement": "top-1 agreement",
+}
 
 
 def some(names: Iterable[str], shown: int = 3) -> str:
@@ -75,6 +83,4 @@ def pip(environment: Environment, arguments: str) -> str:
 
 
 def title_of_metric(name: str) -> str:
-    return {"ndcg": "NDCG@10", "auc": "AUC", "entity_f1": "entity F1", "spearman": "Spearman"}.get(
-        name, name.replace("_", " ")
-    )
+    return _METRIC_TITLES.get(name, name.replace("_", " "))

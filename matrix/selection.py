@@ -38,9 +38,9 @@ def _known(kind: str, catalog: Catalog) -> Sequence[str]:
     return {"backend": tuple(BACKENDS), "device": DEVICES, "dtype": dtypes.ALL, "op": tuple(catalog.ops)}[kind]
 
 
-def checked(kind: str, name: object, catalog: Catalog) -> str:
+def checked(kind: str, name: object, catalog: Catalog, more: Sequence[str] = ()) -> str:
     """The name or glob as optdoctor spells it. One that matches nothing known is bad usage."""
-    pattern, known = _spelled(kind, name), _known(kind, catalog)
+    pattern, known = _spelled(kind, name), [*_known(kind, catalog), *more]
     family = re.sub(r"\.\d+$", "", pattern) if kind == "device" else pattern  # OpenVINO's gpu.1
     if family in known or any(fnmatchcase(candidate, family) for candidate in known):
         return pattern
@@ -81,10 +81,14 @@ class Filters(NamedTuple):
     dtypes: Sequence[str] = ()
     ops: Sequence[str] = ()
 
-    def checked(self, catalog: Catalog) -> Filters:
+    def checked(self, catalog: Catalog, more_dtypes: Sequence[str] = ()) -> Filters:
+        """``more_dtypes`` are those that a command's paths may have, though no cell does."""
         split = [[name for item in names for name in str(item).split(",")] for names in self]
         return Filters(
-            *([checked(kind, name, catalog) for name in names] for kind, names in zip(KINDS, split, strict=True))
+            *(
+                [checked(kind, name, catalog, more_dtypes if kind == "dtype" else ()) for name in names]
+                for kind, names in zip(KINDS, split, strict=True)
+            )
         )
 
     def admit(self, *parts: str) -> bool:

@@ -13,6 +13,7 @@ from doctor.models.spec import function_named
 from doctor.wording import title_of_metric
 from matrix.errors import UsageError
 from probes.api.behaviour import TRACE_DB
+from probes.api.models import QUANTIZED
 from probes.api.trials import PERFECT, Corner, Fidelity, Sample, Trial, Weakest
 
 if TYPE_CHECKING:
@@ -212,7 +213,7 @@ class Criteria:
             return -PERFECT
         if exact:
             return TRACE_DB if sample.expected in self.frozen_calls else EXACT_DB
-        if target.quantization or target.dtype == "int8":
+        if target.quantization or target.dtype in QUANTIZED:
             return gate.snr_db - _QUANTIZED_EDGE_SLACK_DB
         least = min(gate.snr_db, (gate.snr_db if sample.stress else usual.judged_db) - _CALL_SLACK_DB)
         return least if sample.stress else max(least, self._least_at_other_sizes(usual))

@@ -101,6 +101,8 @@ class Evaluation:
     #: For a result that was written.
     serving: ServingStats | None = None
     is_serving_spoilt: bool = False
+    #: For a generative result: what it writes by itself, and how soon.
+    generated: Mapping[str, Any] | None = None
     #: Other programs took the cores. Unless it was then timed by CPU time, its timing is spoilt, and not shown.
     is_machine_busy: bool = False
     is_timing_spoilt: bool = False
@@ -178,6 +180,8 @@ class Evaluation:
         path = path._replace(
             reason=", ".join(filter(None, (scores.headline(self.scores), *self.steps(), path.reason, closeness)))
         )
+        if model.generation and self.candidate.recipes:  # no few lines would export it with its cache
+            return path
         making = [recipe.code(model.inputs, model.outputs, example) for recipe in self.candidate.recipes]
         if self.simulated or not all(making) or (making and not model.behaviour.is_plain):
             return path
@@ -199,7 +203,9 @@ class Evaluation:
         }
         kept = [name for recipe in self.candidate.recipes if isinstance(recipe, Quantizer) for name in recipe.keep]
         if kept:
-            measured["float_layers"] = kept
+            measured["int8_layers" if self.target.dtype == "int4" else "float_layers"] = kept
+        if self.generated:
+            measured["generation"] = self.generated
         if self.slowdown:
             measured["why_slower"] = self.slowdown._asdict()
         if self.serving:

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from doctor.evaluation import culprits, float16
 from doctor.evaluation.benchmark import Timing
@@ -14,11 +15,13 @@ from doctor.evaluation.building import Builder
 from doctor.evaluation.criteria import Criteria, Miss
 from doctor.evaluation.evaluation import Candidate, Evaluation, size_of
 from doctor.evaluation.hazards import Hazards
+from doctor.evaluation.networks import NetworksBuilder
 from doctor.evaluation.reference import Reference, observed, own_target
 from doctor.evaluation.scorecard import Scorecard
 from doctor.evaluation.sweeps import Sweeps
 from doctor.evaluation.trials import Run, Trials, compare
 from doctor.models.dataset import Dataset
+from doctor.models.generation import networks_of
 from doctor.models.model import Model
 from doctor.report import Finding
 from doctor.wording import gist, listed, title_of
@@ -28,8 +31,9 @@ from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import RunnerConfig, Target, TensorSpec
 from probes.api.outcome import Status
-from probes.api.trials import Corner, Sample, Trial
+from probes.api.trials import Corner, Sample, Trial, TrialRequest
 from probes.backends import BACKENDS
+from probes.prediction.loop import DECODER
 from probes.runtime.standalone import CORNERS
 
 
@@ -59,8 +63,9 @@ class Evaluator:
         restore_scales: bool = False,
     ) -> Evaluator:
         """For a model that is its own reference. The last two arguments are the ``Reference``'s."""
-        model = observed(session, model, dataset)
-        dataset = dataset.with_stress_cases(model)
+        if not model.generation:  # its edge cases are prompts, and its loop has had a control of its own
+            model = observed(session, model, dataset)
+            dataset = dataset.with_stress_cases(model)
         return cls(session, model, dataset, criteria, Reference(session, model, dataset, turns, restore_scales))
 
     def __post_init__(self) -> None:
@@ -69,8 +74,27 @@ class Evaluator:
             self.reference.sweeps if self.dataset is self.reference.dataset else Sweeps(self.session, self.dataset)
         )
         self.hazards = Hazards(self.session, self.dataset, self.sweeps, self.criteria, self.caveats)
-        self.builder, self.scorecard = Builder(self), Scorecard(self.reference, self.criteria)
+        self.scorecard = Scorecard(self.reference, self.criteria)
         self._narrowed = {self.model.inputs: self}
+
+    @cached_property
+    def networks(self) -> dict[str, Evaluator]:
+        """Of a generative model that is to be converted. They only build: it is judged as a whole."""
+        found = networks_of(self.session, self.model, self.dataset) if self.dataset.timed_generation else {}
+        return {
+            name: Evaluator(self.session, *network, self.criteria, Reference(self.session, *network), self.caveats)
+            for name, network in found.items()
+        }
+
+    @cached_property
+    def builder(self) -> Builder:
+        return NetworksBuilder(self, self.networks) if self.networks else Builder(self)
+
+    def _request(self, config: RunnerConfig, model: Model, target: Target, criteria: Criteria) -> TrialRequest:
+        request = self.scorecard.scored(self.trials.request(config, model, target, criteria), self.model)
+        return (
+            request._replace(decoder_calls=self.networks[DECODER].dataset.examples()[:1]) if self.networks else request
+        )
 
     @property
     def own_target(self) -> Target:
@@ -145,7 +169,7 @@ class Evaluator:
         config = self.trials.config(model, target, candidate.for_usual_size, candidate.disabled_passes)
         if BACKENDS[target.backend].needs_typed_graph and model.dtype != target.dtype:
             return self._simulate_float16(evaluation, config, criteria)
-        request = self.scorecard.scored(self.trials.request(config, model, target, criteria), self.model)
+        request = self._request(config, model, target, criteria)
         if criteria.max_drop is not None:  # a few samples could not show so small a drop
             time_to_beat = math.inf
         evaluation.run = run = self.trials.run_once(request, model, time_to_beat)
@@ -158,7 +182,7 @@ class Evaluator:
 
     def verify(self, candidate: Candidate, model: Model, config: RunnerConfig, criteria: Criteria) -> Evaluation:
         """A model that is written already, in a fresh process."""
-        request = self.scorecard.scored(self.trials.request(config, model, candidate.target, criteria), self.model)
+        request = self._request(config, model, candidate.target, criteria)
         request = request._replace(served=self.dataset.timed if config.script else None)
         run = self.trials.submit(request, Isolation.FRESH_WORKER)
         evaluation = self._judged(Evaluation(candidate, model=model, run=run), criteria)
@@ -181,6 +205,12 @@ class Evaluator:
         evaluation.simulated = True
         evaluation.run = Run(config, Trial(fidelity=compare(few, outputs, criteria.logits), compared=few))
         return self._judged(evaluation, criteria)
+
+    def _hazards_of(self, model: Model, target: Target) -> list[Fault]:
+        if not isinstance(self.builder, NetworksBuilder):
+            return self.hazards.of(model, target)
+        built = self.builder.networks_in(model)
+        return [fault for name, one in self.networks.items() for fault in one.hazards.of(built[name], target)]
 
     def _frozen_calls(self, candidate: Candidate) -> Mapping[str, Fault]:
         may_be_frozen = self.is_by_another_tool or any(recipe.runs_on_example for recipe in candidate.recipes)
@@ -226,7 +256,7 @@ class Evaluator:
         if why := gist(trial.placement.why_unwatched, 160):
             evaluation.warnings.append(Fault("not-examined", f"Its ops were not watched for overflow: {why}"))
         overflows = [Fault("float16-overflow", label=name) for name in trial.placement.overflows]
-        if hazards := overflows or self.hazards.of(model, target):
+        if hazards := overflows or self._hazards_of(model, target):
             return evaluation.fail(Status.WRONG, hazards)
         criteria = replace(criteria, frozen_calls=tuple(self._frozen_calls(evaluation.candidate)))
         if miss := criteria.miss(self.model, target, trial):

@@ -68,9 +68,9 @@ def explain(evaluator: Evaluator, evaluation: Evaluation) -> Evaluation:
         runtime = target._replace(backend=run.config.runtime)
         found = culprits.diagnose(evaluator.sweeps, model, runtime, run, evaluator.dataset.few())
         evaluation.faults = [*found.faults, *(evaluator.hazards.of(model, target) if model.dtype == "float32" else ())]
-    elif evaluation.status in FAILURES and run.failed and model.spec.format == MODULE:
+    elif evaluation.status in FAILURES and run.failed and model.spec.format == MODULE and not model.generation:
         evaluation.faults = evaluator.hazards.scan(model, target, run.failed[:2]) or evaluation.faults
-    elif evaluation.miss and not evaluation.simulated:
+    elif evaluation.miss and not (evaluation.simulated or model.generation):
         evaluation.faults = [_located(evaluator, evaluation, fault) for fault in evaluation.faults]
     if model.graph and not run.error:
         is_explained = run.trial.all_finite or any(one.kind == "float16-overflow" for one in evaluation.faults)

@@ -45,6 +45,8 @@ class Manifest(NamedTuple):
     files: list[str]
     components: list[str]
     model: StoredModel | None
+    #: Its components were verified together, and it has all else that the pipeline needs.
+    makes_pictures: bool = False
 
 
 def _parsed(folder: str) -> dict[str, Any] | None:
@@ -75,8 +77,9 @@ def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
     file, path = ModelFile(os.path.join(folder, fields["model"]), _STORED), fields["path"]
     inputs = [TensorSpec(**spec) for spec in fields["inputs"]]
     inputs = [spec._replace(dtype="string") if spec.dtype == "object" else spec for spec in inputs]
+    config = RunnerConfig(fields["runtime"], file, settings_here(fields["settings"]), tuple(fields["outputs"]))
     return StoredModel(
-        RunnerConfig(fields["runtime"], file, settings_here(fields["settings"]), tuple(fields["outputs"])),
+        config._replace(generation=fields.get("generation")),
         tuple(spec._replace(dims=None if spec.dims is None else tuple(spec.dims)) for spec in inputs),
         Target(BACKENDS[path["backend"]].name, str(path["device"]), str(path["dtype"])),
         str(path.get("id", "")).partition("#")[2],
@@ -108,9 +111,14 @@ def read(folder: str) -> Manifest:
         raise UsageError(f"{refusal}: its {NAME} names a file outside it, or an unknown runtime.")
     try:
         model = None if is_pipeline else _stored_model(folder, fields)
-        return Manifest(fields["files"], fields.get("components", []), model)
+        return Manifest(fields["files"], fields.get("components", []), model, "pipeline" in fields)
     except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{refusal}: its manifest is damaged.") from None
+
+
+def ensure_whole(folder: str, manifest: Manifest) -> None:
+    if lost := [name for name in manifest.files if not os.path.exists(os.path.join(folder, name))]:
+        raise UsageError(f"{folder} lacks {lost[0]}. Copy the whole folder.")
 
 
 def whole_model(folder: str) -> StoredModel:
@@ -118,8 +126,7 @@ def whole_model(folder: str) -> StoredModel:
     manifest = read(folder)
     if manifest.model is None:
         raise UsageError(f"{folder} holds a pipeline. Load one of its folders: {', '.join(manifest.components)}.")
-    if lost := [name for name in manifest.files if not os.path.exists(os.path.join(folder, name))]:
-        raise UsageError(f"{folder} lacks {lost[0]}. Copy the whole folder.")
+    ensure_whole(folder, manifest)
     return manifest.model
 
 

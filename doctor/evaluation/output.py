@@ -114,6 +114,8 @@ class OutputFolder:
             "metrics": path.metrics,
             **(path.measured or {}),
         }
+        if evaluation.generated:  # a folder is passed on, and the texts came of the user's inputs
+            measured["generation"] = {key: one for key, one in evaluation.generated.items() if key != "examples"}
         told = {
             "source": model.name,
             **({"commit": model.commit} if model.commit else {}),
@@ -136,6 +138,7 @@ class OutputFolder:
             "refuses": [corner._asdict() for corner in evaluation.refuses],
             "outputs": model.outputs,
             "logits": evaluator.criteria.logits,
+            **({"generation": run.config.generation} if run.config.generation else {}),
             **_for_predict(self._evaluator.scorecard.processing),
         }
         write_manifest(self.path, {**scrubbed(told), **needed})

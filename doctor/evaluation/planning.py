@@ -104,7 +104,7 @@ class Planner:
             Plan(Target(backend.name, "cpu", "float32", tuning=one.variant), tuner=one) for one in self.tuners(backend)
         ]
         return floats + [
-            Plan(Target(backend.name, "cpu", "int8", one.quantization), one) for one in self.quantizers(backend)
+            Plan(Target(backend.name, "cpu", one.dtype, one.quantization), one) for one in self.quantizers(backend)
         ]
 
     def _unsuited(self, backend: Backend, target: Target) -> str:

@@ -168,7 +168,7 @@ class Scorecard:
         if self.criteria.metric and self.original:
             direction = "Lower" if self.original[0].lower_is_better else "Higher"
             found.append(f"{direction} is taken to be better for {self.original[0].name}.")
-        if self.processing.problem and self.processing.reads:
+        if self.processing.problem and self.processing.reads and not self.reference.model.generation:
             found.append(f"It has no metrics, and a result cannot predict: {self.processing.problem}.")
         return found
 

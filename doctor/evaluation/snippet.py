@@ -38,10 +38,14 @@ def _item(dataset: Dataset, processing: Processing) -> tuple[str, str]:
 
 def usage(dataset: Dataset, processing: Processing, takes_any_item: bool) -> tuple[str, str]:
     """The lines before the model is loaded, and those after."""
+    if processing.reads and dataset.timed_generation:
+        imports, item = _item(dataset, processing)
+        return imports, f"texts = model.generate([{item}], max_new_tokens=32)"
     if processing.reads and not processing.problem and takes_any_item:
         imports, item = _item(dataset, processing)
         return imports, f"answers = model.predict([{item}])"
-    arrays = "".join(
-        f"    {name!r}: {_array(values)},\n" for name, values in npz.load(dataset.samples[0].inputs).items()
-    )
+    call = npz.load(dataset.samples[0].inputs)
+    if dataset.timed_generation:
+        del call["continuation"]
+    arrays = "".join(f"    {name!r}: {_array(values)},\n" for name, values in call.items())
     return _NUMPY, f"inputs = {{\n{arrays}}}\noutputs = model(**inputs)"

@@ -59,6 +59,8 @@ class Trials:
     @cached_property
     def usual_shapes(self) -> dict[str, list[int]] | None:
         """Those that every call has, or that the user serves."""
+        if self._dataset.timed_generation:  # its cache grows with every call
+            return None
         first = shapes_of(self._dataset.timed)
         if self._dataset.served or all(shapes_of(sample) == first for sample in self._dataset.samples):
             return {name: list(shape) for name, shape in first.items()}
@@ -85,7 +87,8 @@ class Trials:
             custom_ops=self._session.settings.custom_ops,
             tuning=target.tuning,
         )
-        return RunnerConfig(runtime.name, model.spec, runtime.settings(options), model.outputs)
+        generation = model.generation.settings if model.generation else None
+        return RunnerConfig(runtime.name, model.spec, runtime.settings(options), model.outputs, generation=generation)
 
     def submit(self, request: TrialRequest, isolation: Isolation) -> Run:
         try:

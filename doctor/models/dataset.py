@@ -61,6 +61,8 @@ class Dataset:
     pinned: Mapping[str, Sequence[int]] = field(default_factory=dict)
     #: A call of the size that the user serves, if they named one beside their inputs. It is among the edge cases.
     served: Sample | None = None
+    #: For a generative model: the call to time, which asks for a fixed number of tokens after a typical prompt.
+    timed_generation: Sample | None = None
     processing: Processing = field(default_factory=Processing)
     #: What was read, for the report.
     notes: Sequence[str] = ()
@@ -86,7 +88,7 @@ class Dataset:
 
     @property
     def timed(self) -> Sample:
-        return self.served or self.samples[0]
+        return self.timed_generation or self.served or self.samples[0]
 
     def serving(self, model: Model, shapes: Mapping[str, Sequence[int]]) -> Dataset:
         """With its typical call repeated or cut to these shapes. An axis has one size in every input."""
@@ -198,13 +200,16 @@ class Dataset:
         edge_cases = [*_optional(kept.with_edge_cases(model).edge_cases), *served]
         return replace(kept, served=next(iter(served), None), edge_cases=edge_cases).with_stress_cases(model)
 
+    def with_more_made_up(self, model: Model) -> Dataset:
+        calls = (
+            synthetic.make(model.inputs, shapes_of(self.samples[0]), seed) for seed in range(1, _SYNTHETIC_SAMPLES)
+        )
+        return replace(self, samples=[*self.samples, *map(self.new_sample, calls)])
+
     def split(self, model: Model) -> Dataset:
         """For building a result: without copies, and with every other input kept for calibration."""
-        samples = list(self.samples)
-        if self.origin is Origin.SYNTHETIC and self.unit == "call":
-            calls = (synthetic.make(model.inputs, shapes_of(samples[0]), seed) for seed in range(1, _SYNTHETIC_SAMPLES))
-            samples += map(self.new_sample, calls)
-        samples = _distinct(samples)
+        is_made_up = self.origin is Origin.SYNTHETIC and self.unit == "call" and not self.timed_generation
+        samples = _distinct((self.with_more_made_up(model) if is_made_up else self).samples)
         splits = self.origin is Origin.USER and self.count(samples) >= _FEWEST_TO_SPLIT
         # Every other one, since a file may be sorted by class or by length.
         spare = list(dict.fromkeys(one.group for one in samples))[1::2][:_MOST_FOR_CALIBRATION] if splits else []
@@ -215,7 +220,9 @@ class Dataset:
             samples=[typical, *(sample for sample in kept if sample is not typical)],
             calibration=[sample for sample in samples if sample.group in spare],
             # A result takes any batch that its model takes, whatever size the user named.
-            edge_cases=_optional([*self.edge_cases, *(self._other_batches(model) if self.pinned else ())]),
+            edge_cases=_optional(
+                [*self.edge_cases, *(self._other_batches(model) if self.pinned and not self.timed_generation else ())]
+            ),
         )
 
 

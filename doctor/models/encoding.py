@@ -78,7 +78,7 @@ def encoded(
     kind, encoding, folder = processing.reads, dict(processing.encoding), session.workspace()
     spec = next(spec for spec in model.inputs if spec.name == encoding["input"])
     fixed = [dim if isinstance(dim, int) else None for dim in (*(spec.dims or ()), "", "")]
-    if kind == RECORDING:
+    if kind == RECORDING and "most_samples" not in encoding:
         is_waveform = len(spec.dims or ()) == 2
         encoding["most_samples"] = (is_waveform and fixed[1]) or _LONGEST_RECORDING * encoding["rate"]
     drawn = items.drawn if kind == TEXT else list(_as_files(items.drawn, folder))

@@ -8,14 +8,26 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from doctor.wording import gist, pip
+import psutil
+
+from doctor.wording import gist, pip, size
 from matrix.errors import UsageError
 from matrix.executor import Executor, Isolation
 from matrix.session import Session
 from probes.api.backend import path_of
 from probes.api.behaviour import Behaviour
 from probes.api.errors import BackendError
-from probes.api.models import ONNX, HubModel, LiveModel, ModelFile, ModelFunction, ModelSpec, ScriptedModel, TensorSpec
+from probes.api.models import (
+    ONNX,
+    Generation,
+    HubModel,
+    LiveModel,
+    ModelFile,
+    ModelFunction,
+    ModelSpec,
+    ScriptedModel,
+    TensorSpec,
+)
 from probes.api.tasks import Processing
 from probes.backends import BACKENDS, reference_backend
 from probes.backends.torch import BACKEND as TORCH
@@ -64,6 +76,10 @@ class Model:
     commit: str = ""
     #: For a result of ``optimize``: the one that its folder holds.
     processing: Processing | None = None
+    #: If it is judged as it generates. It is then run by a loop, and its networks are what gets converted.
+    generation: Generation | None = None
+    #: Why a model that generates is judged on one forward pass all the same.
+    why_one_pass: str = ""
 
     @property
     def lineage(self) -> list[Model]:
@@ -149,6 +165,15 @@ def ensure_custom_ops(session: Session) -> None:
             executor.run(loading.try_custom_ops, backend.name)
 
 
+def _ensure_room(name: str, weight_bytes: int) -> None:
+    """Before they are downloaded. The original stays loaded beside what is made of it."""
+    if (needed := 2 * weight_bytes) > (memory := psutil.virtual_memory().total):
+        raise UsageError(
+            f"{name} has {size(weight_bytes)} of weights in float32, so it needs {size(needed)} of memory or more, "
+            f"and this machine has {size(memory)}."
+        )
+
+
 def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = False) -> Model:
     """An example does not say which axes are dynamic. The batch is tried, and with ``every_axis`` the others too."""
     if isinstance(spec, ModelFile) and spec.format == ONNX:
@@ -156,6 +181,8 @@ def open_model(session: Session, name: str, spec: ModelSpec, every_axis: bool = 
         return open_onnx(spec.path)
     example = os.path.join(session.workspace(), "example.npz")
     with reader(session, f"cannot load {name}", spec) as executor:
+        if isinstance(spec, HubModel):
+            _ensure_room(name, executor.run(TORCH.float32_bytes, spec))
         signature = executor.run(reference_backend(spec.format).signature, spec, example, every_axis)
     return Model(name, spec, **signature._asdict(), example=example if os.path.exists(example) else "")
 

@@ -10,7 +10,7 @@ from matrix.errors import UsageError
 from matrix.session import Session
 from probes.api.models import HubModel, ModelFile, TensorSpec
 from probes.api.tasks import PICTURE, RECORDING, TEXT, Processing
-from probes.tasks import EMBEDDING, TASKS, processors
+from probes.tasks import EMBEDDING, TASKS, processors, prompts
 
 _INPUTS = {"pixel_values": PICTURE, "input_values": RECORDING, "input_features": RECORDING, "input_ids": TEXT}
 _PROCESSOR_FILES = {
@@ -83,4 +83,5 @@ def processing_of(session: Session, model: Model, task: str, preprocess: str, ha
     if not own_files:
         return processors.describe(None, known, model.inputs)
     with reader(session, f"cannot preprocess for {model.name}") as executor:
-        return executor.run(processors.describe, own_files, known, model.inputs, bool(task))
+        found = executor.run(processors.describe, own_files, known, model.inputs, bool(task))
+        return executor.run(prompts.for_generation, own_files, found) if model.generation and found.reads else found

@@ -49,6 +49,13 @@ function drawFindings() {
   }
 }
 
+function drawPictures() {
+  const pairs = report.pipeline?.pictures || [];
+  const picture = (address, alt) => address.startsWith("data:image/png;") && el("img", { src: address, alt });
+  drawList("Pictures from the same noise", ["original", "result"],
+    pairs.map((pair) => [picture(pair.original, "original"), picture(pair.result, "result")]));
+}
+
 function drawList(title, head, rows) {
   if (!rows.length) return;
   const table = el("table", { className: "list" }, el("tr", {}, head.map((name) => el("th", {}, name))));
@@ -121,6 +128,7 @@ drawHead();
 const placesOf = (repair) => [...(repair.where || []).slice(0, 1).map((one) => `${one.file}:${one.line}`), ...repair.nodes];
 drawList("Repairs", ["change", "nodes"], (report.repairs || []).map((repair) => [repair.summary, placesOf(repair).join(", ")]));
 drawFindings();
+drawPictures();
 drawList("Versions", ["package", "old", "new"],
   Object.entries(report.versions || {}).map(([name, pair]) => [name, pair.old || "absent", pair.new || "absent"]));
 drawList("Changes", ["cell", "change", "old", "new", "message"], (report.changes || []).map((change) =>

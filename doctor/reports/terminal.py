@@ -92,7 +92,7 @@ def _path_names(paths: list[dict[str, Any]]) -> str:
     """``torch/cpu f16 bf16, openvino/cpu f16``."""
     places: dict[str, list[str]] = {}
     for path in paths:
-        places.setdefault(path["id"].rpartition("/")[0], []).append(SHORT[path["dtype"]])
+        places.setdefault(path["id"].rpartition("/")[0], []).append(SHORT.get(path["dtype"], path["dtype"]))
     return ", ".join(" ".join([place, *dtypes]) for place, dtypes in places.items())
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from doctor.evaluation import ranking
+from doctor.evaluation import generated, ranking
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.load import LoadMeter
@@ -47,7 +47,9 @@ class Final:
         return [one for one in passing if len(one.fixed_axes) <= fewest]
 
     def is_original(self, evaluation: Evaluation) -> bool:
-        return self._search.baseline is not None and evaluation.target == self._search.baseline.target
+        """A generative model in its own precision on torch is driven by another loop than the original."""
+        baseline = self._search.baseline
+        return baseline is not None and evaluation.target == baseline.target and not self._evaluator.model.generation
 
     def _rivals(self) -> list[Evaluation]:
         return [one for one in self.passing() if not self.is_original(one)]
@@ -117,6 +119,16 @@ class Final:
         is_slow = published.serving and published.serving.median_ms > _HELD_UP * timing_or_worst(published).milliseconds
         return bool(is_slow) and meter.is_machine_busy(self._evaluator.trials.threads)
 
+    def _generates(self, published: Evaluation) -> bool:
+        """False if it is a generative model, and fails when it is left to itself."""
+        if self._evaluator.model.generation:
+            self._problem.say(f"letting {published.path().id} generate by itself")
+            try:
+                published.generated = generated.measure(self._evaluator, published)
+            except BenchmarkError as failure:
+                published.fail(failure.error.status, remark=gist(failure.error.message, 160))
+        return published.is_right
+
     def winner(self) -> Evaluation | None:
         """Whoever fails in the final, or from its folder, drops out, and the others are timed again."""
         while self.passing():
@@ -133,13 +145,14 @@ class Final:
             meter = LoadMeter()
             if self._problem.output.publish(best, self._evaluator.criteria):
                 best.is_serving_spoilt = self.is_machine_busy or self._was_held_up(best, meter)
-                self._problem.output.describe(best, best.measured_path())
-                return best
+                if self._generates(best):
+                    self._problem.output.describe(best, best.measured_path())
+                    return best
         return None
 
     def at_other_sizes(self, winner: Evaluation) -> tuple[list[str], list[Finding]]:
         """Against the original, and the best of each other runtime and dtype unless it is hopeless."""
-        if self.by_size or self.is_machine_busy or self._problem.budget.is_spent:
+        if self.by_size or self.is_machine_busy or self._problem.budget.is_spent or self._evaluator.model.generation:
             return [], []
         slowest_first = sorted(self.passing(), key=lambda one: (one is winner, -_best_turn(one)))
         by_kind = {

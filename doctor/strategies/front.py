@@ -37,7 +37,7 @@ def admitting_flags(evaluator: Evaluator, evaluation: Evaluation) -> list[str]:
         levels = range(math.floor(min(_snr_db(evaluation), criteria.gate.snr_db)), _LOWEST_DB - 1, -1)
         passed = (db for db in levels if not replace(criteria, gate=gate_of(db)).miss(evaluator.model, target, trial))
         flags += [f"--fidelity {level}"] if (level := next(passed, None)) else []
-    if evaluation.scores:
+    if evaluation.scores and not evaluator.model.generation:  # --max-drop would judge one forward pass
         drop = max(math.ceil(1000 * (evaluation.scores[0].drop + evaluation.scores[0].drop_error)), 1) / 1000
         by_metric = replace(
             criteria, max_drop=drop, drop_replaces_gate=criteria.max_drop is None or criteria.drop_replaces_gate

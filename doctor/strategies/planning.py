@@ -13,7 +13,7 @@ from matrix.selection import HEAVY_OPS
 from probes.api.backend import Backend
 from probes.api.models import MODULE, Quantization, Target
 from probes.api.outcome import FAILURES
-from probes.api.recipes import Tuner
+from probes.api.recipes import Quantizer, Tuner
 from probes.backends import BACKENDS
 from probes.dtypes import HALVES
 
@@ -23,6 +23,10 @@ class _Planner(Planner):
         backend = BACKENDS[target.backend]
         if backend.platform not in ("", sys.platform):
             return f"it cannot be run here; --backend {backend.name} converts for it"
+        if self.model.generation and backend.prefers_fixed_axes:
+            return "its sizes are fixed, and a cache grows"
+        if self.model.generation and target.quantization is Quantization.STATIC:
+            return "its ranges would come from a few steps, and must hold for a text of any length"
         if target.quantization and target.quantization.rounds_activations and not self.evaluator.dataset.calibration:
             return "it needs 8 or more real inputs from --inputs"
         rewritten = any(one.for_target(target) != one for one in (*backend.savers(), *backend.converters()))
@@ -30,9 +34,14 @@ class _Planner(Planner):
             return "" if rewritten or backend.needs_typed_graph else "its file is the float32 one"
         return ""
 
+    def quantizers(self, backend: Backend) -> Sequence[Quantizer]:
+        """int4 rarely passes, so it is for generation, which waits for its weights, and for those who ask."""
+        wants_int4 = self.model.generation or "int4" in self.filters.dtypes
+        return [one for one in backend.quantizers() if one.dtype == "int8" or wants_int4]
+
     def tuners(self, backend: Backend) -> Sequence[Tuner]:
         may_gain = self.model.behaviour.has_attention or self.can_fix_size(Target(backend.name, "cpu", "float32"))
-        if not self.wants_speed:
+        if not self.wants_speed or self.model.generation:  # none of them knows a cache
             return []
         quick = [one for one in backend.tuners() if not one.is_slow] if may_gain else []
         return quick + ([] if self.model.is_small else [one for one in backend.tuners() if one.is_slow])
@@ -43,7 +52,9 @@ class _Planner(Planner):
         ops = self.ops if eager else [op for op in HEAVY_OPS if op in self.ops]
         failed = [outcome for outcome in self.outcomes(target, ops) if outcome.status in FAILURES]
         if failed and (
-            not eager or self.evaluator.hazards.scan(self.model, target, self.evaluator.dataset.samples[:1])
+            not eager
+            or self.model.generation
+            or self.evaluator.hazards.scan(self.model, target, self.evaluator.dataset.samples[:1])
         ):
             return f"{failed[0].cell.id} is {failed[0].status}"
         return ""
@@ -62,6 +73,8 @@ class _Planner(Planner):
         """Those that keep the precision come first: the others are made from them, and must beat them."""
         target, reference = plan.target, self.evaluator.own_target
         is_slow, scheme = bool(plan.tuner and plan.tuner.is_slow), [None, *Quantization].index(target.quantization)
+        if self.model.generation and target.quantization is Quantization.DYNAMIC:  # there, weights alone usually win
+            scheme = len(Quantization)
         return is_slow, target != reference, target.dtype != reference.dtype, scheme
 
     def in_order(self) -> list[Plan]:

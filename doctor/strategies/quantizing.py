@@ -96,8 +96,10 @@ class QuantizerSearch:
         return closest
 
     def _affordable(self, rounded: Evaluation) -> float:
-        """The share of its gain over float that it may give up, and still be clearly the best."""
-        own, in_float, to_beat = (self._search.cost(one) for one in (rounded, self._base, self._search.best()))
+        """The share of its gain over float, or int4's over int8, that it may give up and still be clearly the best."""
+        in_int8 = self._target._replace(dtype="int8")
+        wider = next((one for one in self._search.found if one.target == in_int8 and one.timing), self._base)
+        own, in_float, to_beat = (self._search.cost(one) for one in (rounded, wider, self._search.best()))
         return (to_beat / _WORTH_A_MIX - own) / (in_float - own) if own < in_float < math.inf else math.inf
 
     def _next_gain_db(self, mix: Mix, evaluation: Evaluation, tries: int) -> float | None:
@@ -107,7 +109,7 @@ class QuantizerSearch:
             return mix.gain_db + shortfall + _MARGIN_DB if shortfall < -_SURPLUS_DB else None
         return mix.gain_db + min(shortfall + _MARGIN_DB if shortfall > 0 else _STEP_DB * (tries + 1), _LARGEST_STEP_DB)
 
-    def _with_layers_in_float(self, rounded: Evaluation) -> Evaluation:
+    def _with_layers_kept(self, rounded: Evaluation) -> Evaluation:
         quantizer, affordable = _quantizer_of(rounded), self._affordable(rounded)
         assert rounded.model and rounded.model.parent
         if affordable <= 0:
@@ -161,7 +163,7 @@ class QuantizerSearch:
         if self._search.passes(best := self._try(replace(quantizer, seven_bits=saturates))):
             return self._with_coarser_options(best)
         if self._is_worth_refining(best := self._with_finer_options(best, options)):
-            best = self._with_layers_in_float(best)
+            best = self._with_layers_kept(best)
         if self._search.passes(best):
             return best
         return min((one for one in self.tried if one.miss), key=self._shortfall_db, default=best)

@@ -61,7 +61,8 @@ class RouteSearch:
         """A result that refuses other sizes, by a route that failed only on those."""
         target = failures[0].target
         self._note_lacking_packages(target)
-        if self.evaluator.model.spec.format != MODULE or BACKENDS[target.backend].prefers_fixed_axes:
+        model = self.evaluator.model
+        if model.spec.format != MODULE or model.generation or BACKENDS[target.backend].prefers_fixed_axes:
             return None
         for inputs in axes.fewer(self.evaluator):
             hopeful = [one for one in failures if one.may_need_fixed_axes]

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
-from doctor.evaluation import explaining, ranking
+from doctor.evaluation import explaining, generated, ranking
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.profiling import explain_slowdowns
 from doctor.evaluation.results import ModelResult
-from doctor.models.dataset import shapes_of
+from doctor.models.dataset import Dataset, shapes_of
 from doctor.report import Finding, Path, Severity
 from doctor.reports.summary import duration
 from doctor.strategies.final import TIE, Final, timing_or_worst
@@ -19,6 +19,7 @@ from probes.api.models import BATCH
 from probes.api.outcome import ELSEWHERE
 from probes.api.trials import PERFECT
 from probes.backends.torch.recipes import CompileOnLoad, SaveCode
+from probes.runtime import npz
 
 _NOISY = 0.15
 
@@ -69,6 +70,10 @@ def _verdict(final: Final, search: PrecisionSearch, winner: Evaluation, path: Pa
     fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
     speedup = (path.measured or {}).get("speedup") or 0  # as the table rounds it
     gain = f"takes {size(winner.size)}" if final.by_size else f"runs {speedup:.2f}x as fast"
+    if winner.generated and not final.by_size:
+        gain = f"generates {speedup:.2f}x as fast"
+    elif search.evaluator.model.why_one_pass and not final.by_size:
+        gain += " in one forward pass"
     if final.is_machine_busy and not final.by_size:
         gain = f"{gain} on one thread" if final.is_by_cpu_time else "runs, at a speed that was not measured,"
     if winner.fidelity and winner.fidelity.equal is not None and path.snr_db != PERFECT:
@@ -129,6 +134,14 @@ def _when_served(winner: Evaluation) -> list[str]:
     return [f"By itself in a fresh process, it {listed(told)}."] if told else []
 
 
+def _timed_call(dataset: Dataset) -> str:
+    if dataset.timed_generation:
+        call = npz.load(dataset.timed_generation.inputs)
+        prompt = f"a prompt of {call['input_ids'].size}" if "input_ids" in call else "a recording"
+        return f"{count(int(call['max_new_tokens']), 'new token')} after {prompt}, against generate()"
+    return f"one call ({', '.join('x'.join(map(str, shape)) or '1' for shape in shapes_of(dataset.timed).values())})"
+
+
 def _within_reach(paths: Sequence[Path]) -> list[str]:
     """The most faithful path that is better than the winner and missed the gate."""
     admitted = [path for path in paths if (path.measured or {}).get("passes_with")]
@@ -142,7 +155,7 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     search.run_all([one for one in plans if not one.reason])
     final = Final(problem, search)
     winner = final.winner()
-    if problem.goal.aim == "speed" and not (final.is_machine_busy or problem.budget.is_spent):
+    if problem.goal.aim == "speed" and not (final.is_machine_busy or problem.budget.is_spent or evaluator.networks):
         explain_slowdowns(evaluator, search.with_their_bases())
     paths = _paths(final, search, winner) + [one.path() for one in plans if one.reason]
     cells = list(planner.cells.values())
@@ -154,11 +167,13 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
         return ModelResult("has no path that works and passes", paths, None, findings, cells, notes)
     findings = [*_caveats(final, winner), *explaining.findings(evaluator, [(winner, paths[0])])]
     findings += evaluator.metric_warnings(winner)
-    shapes = ", ".join("x".join(map(str, shape)) or "1" for shape in shapes_of(evaluator.dataset.timed).values())
     threads = 1 if final.is_by_cpu_time else evaluator.trials.threads
-    timed = f"Timed in turns on one call ({shapes}), with {count(threads, 'thread')}."
+    timed = f"Timed in turns on {_timed_call(evaluator.dataset)}, with {count(threads, 'thread')}."
     notes, few_inputs = problem.output.coverage(winner)
     verdict, changes = _verdict(final, search, winner, paths[0]), winner.model.changes
+    if winner.generated:
+        notes += generated.in_words(winner.generated)
+        findings += generated.caveats(evaluator)
     on_sizes, other_winners = final.at_other_sizes(winner)
     findings += other_winners
     notes += [timed, *on_sizes, *_when_served(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]

@@ -234,6 +234,10 @@ class Library(ABC):
     def prepare(self, case: Case, device: str, timed: bool = False) -> PreparedOp: ...
 
     def open(self, config: RunnerConfig) -> Runner:
+        if config.generation:
+            from probes.prediction.loop import Loop
+
+            return Loop.open(path_of(config.model), config.settings, config.generation, self.backend.runner_class())
         return self.backend.runner_class()(path_of(config.model), config.settings, config.outputs)
 
     def placement(self, runner: Runner, config: RunnerConfig, target: Target, calls: Sequence[str]) -> Placement | None:

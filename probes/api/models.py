@@ -63,6 +63,9 @@ class HubModel:
     recorded_arguments: str = ""
     #: A branch, tag or commit on the hub. Empty for the main branch.
     revision: str = ""
+    #: Of a generative model: its decoder or its encoder, and whether the decoder takes a key-value cache.
+    network: str = ""
+    has_cache: bool = True
     format: Format = MODULE
 
 
@@ -77,6 +80,8 @@ class LiveModel:
 #: All that a worker needs to load a model.
 ModelSpec = Union[ModelFile, ExportedProgram, ScriptedModel, ModelFunction, HubModel, LiveModel]
 BATCH = "batch"
+#: The dtypes of quantized paths.
+QUANTIZED = ("int8", "int4")
 #: One of these says what a hub model is.
 HUB_FILES = ("config.json", "model_index.json")
 
@@ -124,6 +129,25 @@ class Signature(NamedTuple):
     commit: str = ""
 
 
+class Network(NamedTuple):
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[str, ...]
+
+
+class Generation(NamedTuple):
+    """How a model generates."""
+
+    #: For ``probes.prediction.loop``, as a manifest stores them.
+    settings: Mapping[str, Any]
+    networks: Mapping[str, Network]
+    architecture: str
+    why_no_cache: str = ""
+    #: The settings of its generation config that the loop lacks.
+    rules_not_followed: Sequence[str] = ()
+    #: By dynamic axis: the largest size for which its exports are right.
+    limits: Mapping[str, int] = {}
+
+
 class Quantization(Enum):
     """What is rounded, and how the ranges of activations are found. The search takes them in this order."""
 
@@ -159,7 +183,7 @@ class Target(NamedTuple):
     @property
     def compute_dtype(self) -> str:
         """The float dtype that the runtime is asked for."""
-        return self.float_dtype if self.dtype == "int8" else self.dtype
+        return self.float_dtype if self.dtype in QUANTIZED else self.dtype
 
     @property
     def kernel_dtype(self) -> str:
@@ -183,6 +207,8 @@ class RunnerConfig(NamedTuple):
     outputs: tuple[str, ...]
     #: A result folder's ``run.py``, if the model is to be opened through it, as its users will.
     script: str = ""
+    #: A ``Generation``'s settings, if a loop is to drive it.
+    generation: Mapping[str, Any] | None = None
 
 
 def axis_sizes(inputs: Sequence[TensorSpec], call: Mapping[str, Any]) -> dict[str, int]:

@@ -104,12 +104,15 @@ class Layer(NamedTuple):
 
 @dataclass(frozen=True)
 class Quantizer(Recipe):
-    """A recipe for int8. The search refines it through these fields."""
+    """A recipe for int8 or int4. The search refines it through these fields."""
 
     quantization: ClassVar[Quantization]
+    dtype: ClassVar[str] = "int8"
+    #: What the layers that it keeps are in.
+    kept_dtype: ClassVar[str] = "float"
     #: The devices that it is for. Empty means all.
     devices: ClassVar[tuple[str, ...]] = ()
-    #: The names of the nodes to leave in float.
+    #: The names of the nodes that it does not round, or rounds more finely.
     keep: tuple[str, ...] = ()
     #: Weights of 7 bits, whose products cannot saturate.
     seven_bits: bool = False
@@ -119,7 +122,7 @@ class Quantizer(Recipe):
     def _settings(self) -> dict[str, bool]:
         """What each is called, and whether it is on."""
         kept = "1 layer" if len(self.keep) == 1 else f"{len(self.keep)} layers"
-        return {"7-bit weights": self.seven_bits, f"{kept} kept in float": bool(self.keep)}
+        return {"7-bit weights": self.seven_bits, f"{kept} kept in {self.kept_dtype}": bool(self.keep)}
 
     def describe(self) -> str:
         return ", ".join(name for name, is_on in self._settings().items() if is_on)

@@ -44,6 +44,8 @@ class Sample(NamedTuple):
     #: For a call that the user gave: the file with what is known of each of its items, and how many they are.
     annotations: str = ""
     items: int = 0
+    #: For a prompt with the original's continuation: the file of the call that leaves the model to itself.
+    free: str = ""
 
     @property
     def noise_floor_file(self) -> str:
@@ -163,6 +165,8 @@ class TrialRequest(NamedTuple):
     lengths_may_differ: bool = False
     #: False if no softmax follows the output "logits", so that their level counts too.
     has_softmax: bool = True
+    #: For a generative model: calls of its decoder alone, by which to ask what the runtime did.
+    decoder_calls: Sequence[str] = ()
 
 
 class Trial(NamedTuple):

@@ -5,4 +5,4 @@ a library is imported only when an item needs it.
 """
 
 #: In the order in which they are joined.
-FILES = ("encoder", "texts", "pictures", "sound", "decoding", "predictor")
+FILES = ("encoder", "texts", "pictures", "sound", "decoding", "predictor", "choosing", "loop", "generator")

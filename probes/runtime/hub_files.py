@@ -81,6 +81,14 @@ def read_json(model: HubModel, file: str) -> Any:
         return json.load(opened)
 
 
+def forget_places(path: str) -> None:
+    """Take out of a saved config the places on this machine that it was loaded from."""
+    with suppress(FileNotFoundError), open(path, "r+b") as file:
+        config = {key: value for key, value in json.load(file).items() if not key.endswith(("_path", "_file", "_dir"))}
+        file.seek(0)
+        file.truncate(file.write(json.dumps(config, indent=1).encode()))
+
+
 def _cached_bytes(name: str) -> int:
     cache, total = import_module("huggingface_hub").constants.HF_HUB_CACHE, 0
     for path in Path(cache, f"models--{name.replace('/', '--')}", "blobs").glob("*"):

@@ -10,12 +10,15 @@ from typing import Any, Protocol
 import numpy as np
 
 from probes.api.recipes import Layer
+from probes.prediction.loop import past_name, present_name
 from probes.runtime import npz
 from probes.runtime.fidelity import Comparison, Meter
 
 #: In multiplications, never in seconds: a busy machine must arrive at the same layers as an idle one.
 _WORK = 8e11
 _MOST_CALLS, _FEWEST_GROUPS, _MOST_GROUPS = 4, 12, 100
+#: In a generative model's decoder, neighbouring layers differ widely in how well they take 4 bits.
+_EFFORT_ON_A_DECODER = 4
 #: An op that only streams through memory takes about as long for a value as so many multiplications do.
 WORK_OF_A_VALUE = 32
 #: A layer whose rounding changes nothing on these calls, or ruins all, still needs a place in a sum.
@@ -39,13 +42,16 @@ def measure(simulator: QuantizationSimulator, calls: Sequence[str]) -> list[Laye
     by_size = by_size[len(by_size) // 3 :] + by_size[: len(by_size) // 3]
     if not (layers := simulator.layers(npz.load(by_size[0]))):
         return []
-    runs = _WORK / max(sum(layer.work for layer in layers), 1)
-    step = math.ceil(len(layers) / min(max(runs, _FEWEST_GROUPS), _MOST_GROUPS))
+    is_decoder = past_name("key_0") in npz.load(by_size[0])
+    effort = _EFFORT_ON_A_DECODER if is_decoder else 1
+    runs = effort * _WORK / max(sum(layer.work for layer in layers), 1)
+    step = math.ceil(len(layers) / min(max(runs, _FEWEST_GROUPS), effort * _MOST_GROUPS))
     groups = [range(first, min(first + step, len(layers))) for first in range(0, len(layers), step)]
-    # After softmax, only the few inputs on which the model is unsure would count.
-    meters = [Meter(has_softmax=False) for _ in groups]
+    # After softmax, only the few inputs on which the model is unsure would count. A decoder has many tokens.
+    meters = [Meter(has_softmax=is_decoder) for _ in groups]
     for feeds in map(npz.load, by_size[: min(max(int(runs / len(groups)), 1), _MOST_CALLS)]):
         true = simulator.run(feeds, ())
+        true = {name: values for name, values in true.items() if not (is_decoder and name.startswith(present_name("")))}
         for group, meter in zip(groups, meters):
             meter.add(Comparison(feeds, true, simulator.run(feeds, group)))
     return [

@@ -2,8 +2,10 @@
 
     python run.py INPUTS.npz [OUTPUTS.npz]
     python run.py --predict ITEM ...        texts (a tab parts a pair), or files of pictures or sound
+    python run.py --generate PROMPT ...     for a generative model: texts, or files of sound
 
-In Python, ``load()`` gives a function from arrays by name to arrays by name, and ``load().predict(items)`` answers.
+In Python, ``load()`` gives a function from arrays by name to arrays by name, which also has ``predict``,
+``generate`` and ``stream``.
 """
 
 from __future__ import annotations
@@ -11,11 +13,14 @@ from __future__ import annotations
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import numpy as np
 
+from probes.prediction.choosing import Sampling
+from probes.prediction.generator import Generator
+from probes.prediction.loop import Loop
 from probes.prediction.predictor import Predictor
 from probes.runtime.cores import threads
 
@@ -80,9 +85,12 @@ class LoadedModel:
         with open(os.path.join(folder, "manifest.json"), "rb") as file:
             self._manifest = manifest = json.load(file)
         self._folder = os.path.abspath(folder)
-        self._runner = runner_class(
-            os.path.join(folder, manifest["model"]), settings_here(manifest["settings"]), manifest["outputs"]
+        path, settings = os.path.join(folder, manifest["model"]), settings_here(manifest["settings"])
+        self.loop = (
+            Loop.open(path, settings, manifest["generation"], runner_class) if "generation" in manifest else None
         )
+        self._runner = self.loop or runner_class(path, settings, manifest["outputs"])
+        self._generator: Generator | None = None
         self._predictor: Predictor | None = None
         self.labels: list[str] = manifest.get("processing", {}).get("decoding", {}).get("labels", [])
 
@@ -101,6 +109,36 @@ class LoadedModel:
         self._predictor = self._predictor or Predictor(self._folder, self._manifest, self)
         return self._predictor(items, batch_size, threshold)
 
+    def _opened_generator(self) -> Generator:
+        if not (self.loop and "processing" in self._manifest):
+            why = self._manifest["cannot_predict"] if self.loop else "it was not optimized as a generative model"
+            raise ValueError(f"this result cannot generate: {why}. Call it with arrays by input name.")
+        self._generator = self._generator or Generator(self._folder, self._manifest, self.loop)
+        return self._generator
+
+    def generate(
+        self, prompts: Any, max_new_tokens: int | None = None, *, batch_size: int = 8, **sampling: Any
+    ) -> list[str]:
+        """The new text for each prompt, list of messages or recording.
+
+        It is greedy, unless it is given ``temperature``, ``top_k`` or ``top_p``. A ``seed`` repeats a sample.
+        """
+        return self._opened_generator().texts(prompts, max_new_tokens, batch_size, Sampling(**sampling))
+
+    def stream(self, prompt: Any, max_new_tokens: int | None = None, **sampling: Any) -> Iterator[str]:
+        """What ``generate`` gives for one prompt, piece by piece as it comes."""
+        return self._opened_generator().pieces(prompt, max_new_tokens, Sampling(**sampling))
+
+
+def _print_texts(model: LoadedModel, prompts: list[str]) -> None:
+    try:
+        for prompt in prompts:
+            for piece in model.stream(prompt):
+                print(piece, end="", flush=True)
+            print()
+    except (ValueError, OSError, ImportError) as error:
+        sys.exit(f"error: {error}")
+
 
 def _print_answers(model: LoadedModel, words: list[str]) -> None:
     try:
@@ -114,11 +152,12 @@ def _print_answers(model: LoadedModel, words: list[str]) -> None:
 
 
 def main(model: LoadedModel) -> None:
-    if sys.argv[1:2] == ["--predict"] and sys.argv[2:]:
-        _print_answers(model, sys.argv[2:])
+    printers = {"--predict": _print_answers, "--generate": _print_texts}
+    if sys.argv[2:] and sys.argv[1] in printers:
+        printers[sys.argv[1]](model, sys.argv[2:])
         return
     if len(sys.argv) not in (2, 3) or sys.argv[1].startswith("-"):
-        sys.exit(f"usage: python {sys.argv[0]} INPUTS.npz [OUTPUTS.npz], or --predict ITEM ...")
+        sys.exit(f"usage: python {sys.argv[0]} INPUTS.npz [OUTPUTS.npz], --predict ITEM ..., or --generate PROMPT ...")
     with np.load(sys.argv[1]) as inputs:
         outputs: dict[str, Any] = model(**inputs)
     for name, values in outputs.items():

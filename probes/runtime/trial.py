@@ -21,10 +21,12 @@ from probes.api.errors import BackendError, stage
 from probes.api.models import RunnerConfig
 from probes.api.trials import PERFECT, KernelTime, Placement, Sample, ServingStats, Trial, TrialRequest
 from probes.backends import BACKENDS
+from probes.prediction.loop import DECODER, Loop
 from probes.runtime import noise_floor, npz, timer
 from probes.runtime.cores import system_file
 from probes.runtime.fidelity import Comparison, Meter, measure
 from probes.tasks.scoring import Scorer
+from probes.tasks.tokens import TokenScorer
 
 #: A model that is too slow to win is verified only for this long.
 _LOSERS_MILLISECONDS = 3000
@@ -38,7 +40,19 @@ def _open(config: RunnerConfig) -> Runner:
         if not config.script:
             return BACKENDS[config.runtime].library().open(config)
         model = runpy.run_path(config.script)["load"]()
-    return lambda inputs: model(**inputs)
+    if hasattr(model, "pipeline"):
+        from probes.runtime.standalone_pipeline import picture_as_array
+
+        model.pipeline.safety_checker = None  # as in the original that it is held against
+        return partial(picture_as_array, model.pipeline)
+    return model.loop or (lambda inputs: model(**inputs))
+
+
+def _of_decoder(config: RunnerConfig) -> RunnerConfig:
+    assert config.generation
+    ports = config.generation["networks"][DECODER]
+    settings = {**config.settings, "inputs": ports["inputs"]}
+    return config._replace(settings=settings, outputs=tuple(ports["outputs"]), generation=None)
 
 
 def _release_memory() -> None:
@@ -141,6 +155,15 @@ class _TrialRunner:
                 return ServingStats(self._load_ms + max(first_ms - median, 0), median, slow, _peak_bytes())
         return None
 
+    def _placement(self) -> Placement | None:
+        config, target, runner = self._request.config, self._request.target, self._runner
+        calls: Sequence[str] = _loudest([sample.inputs for sample in self._ran if not sample.stress])
+        if config.script:
+            return None
+        if isinstance(runner, Loop):
+            runner, config, calls = runner.networks[DECODER], _of_decoder(config), self._request.decoder_calls
+        return BACKENDS[config.runtime].library().placement(runner, config, target, calls)
+
     def run(self) -> Trial:
         serving = self._serving()
         request, samples, early = self._request, self._request.samples, None
@@ -150,7 +173,7 @@ class _TrialRunner:
         if early and early > request.time_to_beat:
             samples = samples[: max(int(_LOSERS_MILLISECONDS / early), 1)]
         meter, compared = Meter(request.logits, request.lengths_may_differ, request.has_softmax), []
-        scorer = request.scoring and Scorer(request.scoring)
+        scorer = Scorer(request.scoring) if request.scoring else TokenScorer() if request.config.generation else None
         for sample, comparison in self._comparisons(samples, are_edge_cases=False):
             meter.add(comparison)
             compared.append(sample)
@@ -161,9 +184,7 @@ class _TrialRunner:
         edge_cases = [(one, meter.apart(found)) for one, found in self._comparisons(request.edge_cases, True)]
         late = self._milliseconds(request.turns)
         with stage("run"):
-            config, calls = request.config, _loudest([sample.inputs for sample in self._ran if not sample.stress])
-            library = BACKENDS[config.runtime].library()
-            placement = None if config.script else library.placement(self._runner, config, request.target, calls)
+            placement = self._placement()
         scores, why_unscored = scorer.result() if scorer else (None, "")
         return Trial(
             self._failures,

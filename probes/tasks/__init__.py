@@ -101,6 +101,8 @@ TASKS = {
     "semantic-segmentation": Task("AutoModelForSemanticSegmentation", ("ForSemanticSegmentation",)),
     "depth-estimation": Task("AutoModelForDepthEstimation", ("ForDepthEstimation",)),
 }
+#: A model for one of these may generate text.
+GENERATING = ("text-generation", "text2text-generation", SPEECH)
 #: For a model that does not say what its outputs mean. Its labels are read as classes, in case it has such.
 UNKNOWN = Task("", (), "rows", heads.nothing, labels.classes)
 

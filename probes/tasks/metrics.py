@@ -230,7 +230,7 @@ def _edits(heard: Sequence[str], said: Sequence[str]) -> int:
     return distances[-1]
 
 
-def _error_rate(pairs: Sequence[tuple[str, str]]) -> float | None:
+def error_rate(pairs: Sequence[tuple[str, str]]) -> float | None:
     """Letter case and punctuation do not count."""
     words = [[re.findall(r"\w+(?:'\w+)*", text.casefold().replace("\u2019", "'")) for text in pair] for pair in pairs]
     total = sum(len(said) for _, said in words)
@@ -238,11 +238,11 @@ def _error_rate(pairs: Sequence[tuple[str, str]]) -> float | None:
 
 
 def _word_error_rate(rows: Rows) -> float | None:
-    return _error_rate([(row.answer, row.target) for row in rows])
+    return error_rate([(row.answer, row.target) for row in rows])
 
 
 def _changed_words(rows: Rows) -> float | None:
-    return _error_rate([(row.answer, row.original) for row in rows])
+    return error_rate([(row.answer, row.original) for row in rows])
 
 
 ACCURACY = Metric("accuracy", _accuracy, needs_labels=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
@@ -31,15 +30,11 @@ _LEVELS_APART = 0.5
 
 
 def _save(processor: Any, source: Source) -> None:
-    """Without the places on this machine that it was loaded from."""
     processor.save_pretrained(source.folder)
-    with suppress(FileNotFoundError), open(os.path.join(source.folder, "tokenizer_config.json"), "r+b") as file:
-        config = {key: value for key, value in json.load(file).items() if not key.endswith(("_path", "_file", "_dir"))}
-        file.seek(0)
-        file.truncate(file.write(json.dumps(config, indent=1).encode()))
+    hub_files.forget_places(os.path.join(source.folder, "tokenizer_config.json"))
 
 
-def _fall_back_on(kind: str, source: Source) -> dict[str, Any]:
+def fall_back_on(kind: str, source: Source) -> dict[str, Any]:
     """The settings with which an encoder calls the saved processor itself. The report is to say so."""
     source.notes.append("Its processor has steps of its own, so `predict` needs transformers.")
     return {"processor": kind, **({"trust": True} if source.model and source.model.trust else {})}
@@ -90,7 +85,7 @@ def _tokenizes_alike(tokenizer: Any, settings: Mapping[str, Any], folder: str) -
     return True
 
 
-def _text_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any]:
+def text_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any]:
     assert source.model
     component = source.model.component
     subfolder = component.replace("text_encoder", "tokenizer") if component.startswith("text_encoder") else ""
@@ -111,7 +106,7 @@ def _text_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any
         }
         is_saved = os.path.isfile(os.path.join(source.folder, "tokenizer.json"))
         if not (is_saved and _tokenizes_alike(tokenizer, settings, source.folder)):
-            settings.update(_fall_back_on("AutoTokenizer", source))
+            settings.update(fall_back_on("AutoTokenizer", source))
     if task == EMBEDDING and source.file("modules.json"):
         own = source.file("sentence_bert_config.json") or {}
         settings["most_tokens"] = _most_tokens(source, own.get("max_seq_length") or settings["most_tokens"])
@@ -188,7 +183,7 @@ def _picture_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, 
                 return steps
     if is_timm and source.model:
         shutil.copyfile(str(hub_files.fetch(source.model, "config.json")), os.path.join(source.folder, "config.json"))
-    return _fall_back_on("AutoImageProcessor", source)
+    return fall_back_on("AutoImageProcessor", source)
 
 
 def _sound_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, Any]:
@@ -199,10 +194,10 @@ def _sound_settings(source: Source, spec: TensorSpec, task: str) -> dict[str, An
     own = np.asarray(extractor(probe, sampling_rate=settings["rate"])[spec.name][0])
     found = sound.standardized(probe) if settings["standardize"] else probe
     is_alike = own.shape == found.shape and np.allclose(own, found, atol=1e-4)
-    return settings if is_alike else {**settings, **_fall_back_on("AutoFeatureExtractor", source)}
+    return settings if is_alike else {**settings, **fall_back_on("AutoFeatureExtractor", source)}
 
 
-_SETTINGS = {TEXT: _text_settings, PICTURE: _picture_settings, RECORDING: _sound_settings}
+_SETTINGS = {TEXT: text_settings, PICTURE: _picture_settings, RECORDING: _sound_settings}
 
 
 def _decoder_start(source: Source) -> int:

@@ -8,6 +8,7 @@ from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session
 from doctor.report import Report
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
+from probes.api.models import QUANTIZED
 
 #: The files of a result that have the ending of a report.
 _TAKEN = ("manifest.json", "recipe.json", "sensitivity.json", "model.xml")
@@ -21,7 +22,7 @@ def run(options: Namespace) -> Report:
     spec = spec_of(options.model, options, options.task, options.component)
     options.python = None
     with open_session(options, MODEL_SECONDS) as session:
-        filters = filters_of(options).checked(session.catalog)
+        filters = filters_of(options).checked(session.catalog, QUANTIZED)
         warm(session, spec, filters, quantizes=True)
         from doctor.strategies.goal import Goal
         from doctor.workflows.optimize.workflow import OptimizeRequest, run

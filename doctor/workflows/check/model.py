@@ -19,6 +19,7 @@ from doctor.models.readers import Amount
 from doctor.report import Path, Severity
 from doctor.strategies.routes import RouteSearch
 from doctor.wording import gist
+from doctor.workflows.check import generating
 from matrix.selection import Filters
 from matrix.session import Session
 from probes.api.backend import Backend, path_of
@@ -90,13 +91,14 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     found, planner = try_paths(evaluator, request.filters)
     example = shapes_of(dataset.samples[0])
     rows = [one.path() if isinstance(one, Plan) else one.checked_path(evaluator.session, example) for one in found]
-    rows = [row._replace(component=component, variant="") for row in rows]
+    generation = generating.check(evaluator, request.inputs, found, rows)
+    rows = [row._replace(component=component, variant="") for row in generation.rows]
     paths, chosen = ranking.choose(rows, request.filters.backends_asked(), request.criteria.native)
-    met = [(one, path) for one, path in zip(found, paths, strict=True) if isinstance(one, Evaluation)]
+    met = [(one, path) for one, path in zip(generation.found, paths, strict=True) if isinstance(one, Evaluation)]
     findings = explaining.findings(
         evaluator, met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command
     )
-    notes = [dataset.describe(), *evaluator.scorecard.notes()]
+    notes = [dataset.describe(), *evaluator.scorecard.notes(), *generation.notes]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
     if any(one.target.quantization and one.fidelity for one, _ in met):

@@ -80,6 +80,8 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         notes.append(f"Not measured: {BACKENDS[path.backend].title}'s own arithmetic and speed. It does not run here.")
     elif evaluation.is_right:
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
+    if stored.config.generation:
+        notes.append("Its networks ran for one forward pass. It did not generate.")
     if request.against:
         findings = explaining.findings(evaluator, [(evaluation, path)]) + evaluator.metric_warnings(evaluation)
         return ModelResult("", [path], None, findings, notes=notes).with_scores(
@@ -114,7 +116,10 @@ def check_folder(
     session: Session, folder: str, request: CheckRequest, component: str | None, trust: bool
 ) -> dict[str, ModelResult]:
     """By the component of a pipeline. Any other result is one part, with no name."""
-    names = manifest.read(folder).components
+    stored = manifest.read(folder)
+    names = stored.components
+    if stored.makes_pictures and not component:
+        manifest.ensure_whole(folder, stored)
     if component and component not in names:
         hint = f" It has: {', '.join(names)}." if names else ""
         raise UsageError(f"{folder} has no component '{component}'.{hint}")

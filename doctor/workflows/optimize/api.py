@@ -21,7 +21,7 @@ from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import MODEL_SECONDS, Session, Settings
 from probes.api.errors import BackendError
-from probes.api.models import LiveModel, ModelSpec, ScriptedModel
+from probes.api.models import QUANTIZED, LiveModel, ModelSpec, ScriptedModel
 from probes.calibration.reading import is_instance
 from probes.runtime import preprocessing
 
@@ -160,6 +160,6 @@ def optimize(
             os.fspath(output or os.path.join(session.workspace(), "unused")),
             Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run, budget),
             criteria,
-            Filters(*map(_several, (backend, device, dtype))).checked(session.catalog),
+            Filters(*map(_several, (backend, device, dtype))).checked(session.catalog, QUANTIZED),
         )
         return Result(**vars(run(session, request, stream)))

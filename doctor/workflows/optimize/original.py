@@ -27,7 +27,8 @@ def data_findings(model: Model, dataset: Dataset) -> list[Finding]:
     def found_in(samples: Sequence[Sample]) -> list[Finding]:
         return findings_of_calls((npz.load(sample.inputs) for sample in samples), model.inputs)
 
-    findings = found_in(dataset.samples) if dataset.origin is Origin.USER and dataset.unit != "prompt" else []
+    are_calls = dataset.origin is Origin.USER and dataset.unit != "prompt" and not dataset.timed_generation
+    findings = found_in(dataset.samples) if are_calls else []
     if grave := next((finding for finding in findings if finding.severity is Severity.ERROR), None):
         bad = (one.name for one in dataset.samples if any(each.severity is Severity.ERROR for each in found_in([one])))
         raise UsageError(f"cannot use {next(bad, dataset.source)}: {gist(grave.title)}.")

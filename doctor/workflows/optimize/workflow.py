@@ -3,21 +3,23 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import NamedTuple, TextIO
 
 from doctor.diagnosis import gates
-from doctor.evaluation import output
+from doctor.evaluation import generated, output
 from doctor.evaluation.build_cache import BuildCache
 from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.destination import Destination
 from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.pictures import Pictures
 from doctor.evaluation.results import ModelResult, report_on
 from doctor.evaluation.scores import opening
 from doctor.models import recording
 from doctor.models.dataset import MOST_INPUTS, TEXTS_IN_A_CALL, Dataset, load_dataset
+from doctor.models.generation import as_generative, load_prompts
 from doctor.models.inputs import Inputs
 from doctor.models.model import Model, UnreadableModel, networks, open_model
 from doctor.models.readers import Amount
@@ -30,17 +32,20 @@ from doctor.strategies.goal import Budget, Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
 from doctor.wording import gist, literal, typed
 from doctor.workflows.optimize import original
+from doctor.workflows.optimize.pipeline import PipelineSearch, Whole
 from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import Session
 from probes.api.models import HubModel, ModelSpec
-from probes.api.outcome import Status
+from probes.api.outcome import FAILURES, Status
 from probes.backends import BACKENDS
 from probes.backends.coreml import BACKEND as COREML
 
 Say = Callable[[str], None]
 #: How often each candidate is timed before the final.
 _TURNS = 3
+_PICTURES = 3
+_NOT_A_PIPELINE = Whole()
 
 
 class OptimizeRequest(NamedTuple):
@@ -61,8 +66,14 @@ class OptimizeRequest(NamedTuple):
         return set(self.filters.backends) == {COREML.name}
 
 
-def _with_dataset(session: Session, request: OptimizeRequest, spec: ModelSpec) -> tuple[Model, Dataset]:
+def _with_dataset(
+    session: Session, request: OptimizeRequest, spec: ModelSpec, why_one_pass: str = ""
+) -> tuple[Model, Dataset]:
     model = open_model(session, request.name, spec, every_axis=True)
+    why_not = "Core ML's palettes are chosen for one pass" if request.wants_palettes else why_one_pass
+    model = as_generative(session, model, request.inputs, request.criteria.is_scored, why_not)
+    if model.generation:
+        return model, load_prompts(session, model, request.inputs)
     amount = Amount(max(MOST_INPUTS, request.criteria.inputs_needed), TEXTS_IN_A_CALL)
     return model, load_dataset(session, model, request.inputs, amount, needs_processing=True)
 
@@ -104,24 +115,70 @@ def _with_palettes(problem: Problem) -> ModelResult:
     return original.refusal(problem.evaluator) or (planned if problem.goal.dry_run else conversion.optimize(problem))
 
 
-def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -> Iterator[tuple[str, ModelResult]]:
+def _optimized(request: OptimizeRequest, problem: Problem) -> ModelResult:
+    evaluator = problem.evaluator
+    result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
+    notes = [*result.notes[:1], *evaluator.scorecard.notes(), *result.notes[1:]]
+    why = evaluator.model.why_one_pass
+    findings = [*result.findings, *([generated.judged_as_one_pass(why)] if why and result.chosen else [])]
+    result = result._replace(findings=findings, notes=notes).about(evaluator.model)
+    return result.with_scores(result.scores, evaluator.dataset.unit)
+
+
+def _together(
+    request: OptimizeRequest, problems: dict[str, Problem], results: dict[str, ModelResult], draft: str, say: Say
+) -> Whole:
+    """Nothing for any other model than a pipeline whose networks all have a result that runs here."""
+    first = next(iter(problems.values())).evaluator
+    all_run = all(one.chosen and one.chosen.status is not Status.UNVERIFIED for one in results.values())
+    if "" in results or first.dataset.unit != "prompt" or request.wants_palettes or not all_run:
+        return _NOT_A_PIPELINE
+    assert isinstance(request.spec, HubModel)
+    prompts = list(dict.fromkeys(sample.group for sample in first.dataset.samples))[:_PICTURES]
+    pictures = Pictures(first.session, request.spec, prompts, draft)
+    return PipelineSearch(pictures, problems, results, partial(_optimized, request), say).run(draft)
+
+
+def _why_no_route(result: ModelResult) -> str:
+    """Nothing if a route worked in float32, so that only a lower precision missed."""
+    failed = [path for path in result.paths if path.status in FAILURES]
+    has_route = result.chosen or any(path.metrics for path in result.paths if path.dtype != "float32")
+    return "" if has_route or not failed else f"no route exports it with a cache ({failed[0].id}: {failed[0].reason})"
+
+
+def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -> tuple[dict[str, ModelResult], Whole]:
     budget = Budget(request.goal.budget or math.inf, time.monotonic())
-    parts = _parts(session, request, say)
+    parts, problems = _parts(session, request, say), {}
     warnings = {name: original.data_findings(*part) for name, part in parts.items()}
-    for name, (model, dataset) in parts.items():
+    results = {}
+
+    def optimize_part(name: str, model: Model, dataset: Dataset) -> None:
         folder = os.path.join(draft, name) if name else draft
         os.makedirs(folder, exist_ok=True)
         evaluator = Evaluator.of(session, model, dataset.split(model), request.criteria, _TURNS, restore_scales=True)
         evaluator.build_cache = BuildCache(session)
-        problem = Problem(evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name), budget)
-        result = _with_palettes(problem) if request.wants_palettes else _best_path(problem)
-        notes = [*result.notes[:1], *evaluator.scorecard.notes(), *result.notes[1:]]
-        result = result._replace(findings=[*result.findings, *warnings[name]], notes=notes).about(evaluator.model)
-        yield name, result.with_scores(result.scores, dataset.unit)
+        problems[name] = Problem(
+            evaluator, request.goal, request.filters, folder, partial(_prefixed, say, name), budget
+        )
+        results[name] = _optimized(request, problems[name])
+
+    for name, (model, dataset) in parts.items():
+        optimize_part(name, model, dataset)
+        if model.generation and (why := _why_no_route(results[name])):
+            say("no route generates, so trying one forward pass")
+            optimize_part(name, *_with_dataset(session, request, model.spec, why))
+    whole = _together(request, problems, results, draft, say)
+    return {name: one._replace(findings=[*one.findings, *warnings[name]]) for name, one in results.items()}, whole
 
 
 def _prefixed(say: Say, component: str, line: str) -> None:
     say(f"{component}: {line}" if component else line)
+
+
+def _loading(folder: str, needs: str, use: str) -> str:
+    """Lines of Python. ``needs`` has the imports of ``use``."""
+    imports, expression = literal(folder)
+    return f"{imports if imports != needs else ''}{needs}import doctor\nmodel = doctor.load({expression})\n{use}"
 
 
 def _located(result: ModelResult, component: str, folder: str) -> ModelResult:
@@ -132,22 +189,31 @@ def _located(result: ModelResult, component: str, folder: str) -> ModelResult:
     if not folder:  # another component failed, so this one's result is gone
         return result._replace(paths=paths, chosen=None, notes=())
     artifact = os.path.join(folder, component) if component else folder
-    imports, expression = literal(artifact)
-    needs, use = result.usage
-    code = f"{imports if imports != needs else ''}{needs}import doctor\nmodel = doctor.load({expression})\n{use}"
+    code = _loading(artifact, *result.usage)
     if result.chosen.status is Status.UNVERIFIED:
         code = f"doctor check {typed(artifact)}  # on a Mac"
     chosen: Path = paths[0]._replace(code=code, measured={**(paths[0].measured or {}), "artifact": artifact})
     return result._replace(paths=[chosen, *paths[1:]], chosen=chosen)
 
 
-def _report(session: Session, request: OptimizeRequest, results: dict[str, ModelResult], written: bool) -> Report:
+def _report(
+    session: Session,
+    request: OptimizeRequest,
+    results: dict[str, ModelResult],
+    written: bool,
+    whole: Whole = _NOT_A_PIPELINE,
+) -> Report:
     folder, title = request.output if written else "", os.path.basename(request.name.rstrip("/\\"))
     told = {name: one for name, one in results.items() if written or not one.chosen}
     located = {name: _located(one, name, folder) for name, one in results.items()}
     report = report_on(session, "optimize", located)
     report.ok = written or all(one.planned for one in results.values())
     report.verdict = "\n".join(f"{name or title} {opening(one.scores)}{one.verdict}" for name, one in told.items())
+    report.findings = [*report.findings, *whole.findings]
+    if whole.figures and report.chosen:
+        report.verdict = f"{title} {whole.verdict()}\n{report.verdict}"
+        report.chosen = report.chosen._replace(code=_loading(folder, "", 'pictures = model.generate(["a red house"])'))
+        report.details.update(pipeline=whole.figures, notes=[*whole.notes, *report.details["notes"]])
     repairs = [{"summary": what, "nodes": nodes} for one in told.values() for what, nodes in one.changes.items()]
     report.details["notes"].append(f"Wrote {folder}." if written else "Nothing was written.")
     report.details.update(model=request.name, output=folder or None, repairs=repairs)
@@ -190,11 +256,12 @@ def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> 
         if absent := _absent(session, request):
             return _report(session, request, {"": ModelResult(f"cannot be optimized. {absent}")}, False)
         try:
-            results = dict(_results(session, request, draft, partial(tell, progress)))
+            results, whole = _results(session, request, draft, partial(tell, progress))
         except UnreadableModel as error:
-            results = {"": ModelResult(f"cannot be optimized: {gist(str(error), 400)}")}
+            results, whole = {"": ModelResult(f"cannot be optimized: {gist(str(error), 400)}")}, _NOT_A_PIPELINE
         if written := all(result.chosen for result in results.values()):
             if "" not in results:
-                output.write_manifest(draft, {"source": scrubbed(request.name), "components": list(results)})
+                fields = {"source": scrubbed(request.name), "components": list(results), **whole.for_manifest()}
+                output.write_manifest(draft, fields)
             destination.commit(draft)
-    return _report(session, request, results, written)
+    return _report(session, request, results, written, whole)

@@ -86,9 +86,9 @@ class OnnxRuntime(Backend):
         return (FuseAttention(),)
 
     def quantizers(self) -> Sequence[Quantizer]:
-        from .recipes import BlockInt8Weights, DynamicInt8, StaticQdq
+        from .recipes import BlockInt4Weights, BlockInt8Weights, DynamicInt8, StaticQdq
 
-        return DynamicInt8(), BlockInt8Weights(), StaticQdq()
+        return DynamicInt8(), BlockInt8Weights(), BlockInt4Weights(), StaticQdq()
 
     def settings(self, options: RunnerOptions) -> RunnerSettings:
         settings = {"providers": provider_chain(options.device.description), "threads": options.threads}

@@ -7,8 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from inspect import signature
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from probes.api.backend import path_of
 from probes.api.errors import BackendError, stage
@@ -17,7 +16,10 @@ from probes.api.outcome import Status
 from probes.api.recipes import Artifact, BuildRequest, Layer, LayerCounts, Quantizer, Recipe, Tuner
 from probes.runtime import npz, scratch
 
-_SMOOTHING_CALLS, _BLOCK_SIZE = 16, 128
+if TYPE_CHECKING:
+    from probes.backends.onnxruntime import graphs
+
+_SMOOTHING_CALLS = 16
 
 
 class FuseAttention(Tuner):
@@ -101,20 +103,22 @@ class _OnnxQuantizer(Quantizer):
 
             return graphs.layers(path_of(model))
 
+    def _rounded(self, layer: graphs.WeightedNode) -> Any:
+        from probes.backends.onnxruntime.graphs import TABLE
+        from probes.backends.onnxruntime.simulator import rounded
+
+        has_channels = self.per_channel and layer.node.op_type != TABLE
+        return rounded(layer.values, layer.output_axis if has_channels else None, self._weight_levels)
+
     def sensitivity(self, request: BuildRequest) -> list[Layer]:
         with stage("run"):
-            from probes.backends.onnxruntime import graphs
-            from probes.backends.onnxruntime.simulator import OnnxSimulator, rounded
+            from probes.backends.onnxruntime.simulator import OnnxSimulator
             from probes.runtime.sensitivity import measure
-
-            def round_weight(layer: graphs.WeightedNode) -> Any:
-                has_channels = self.per_channel and layer.node.op_type != graphs.TABLE
-                return rounded(layer.values, layer.output_axis if has_channels else None, self._weight_levels)
 
             inputs, outputs = self.quantization.rounds_activations, self.quantization is Quantization.STATIC
             with tempfile.TemporaryDirectory(dir=scratch.folder()) as folder:
                 return measure(
-                    OnnxSimulator(path_of(request.model), folder, self._kinds, round_weight, inputs, outputs),
+                    OnnxSimulator(path_of(request.model), folder, self._kinds, self._rounded, inputs, outputs),
                     request.calibration or request.examples,
                 )
 
@@ -135,7 +139,7 @@ class _OnnxQuantizer(Quantizer):
             from probes.backends.onnxruntime import graphs
 
             self._quantize(source, path, request, graphs.is_large(source))
-        return Artifact(path, dtype="int8")
+        return Artifact(path, dtype=self.dtype)
 
 
 @dataclass(frozen=True)
@@ -232,32 +236,39 @@ class BlockInt8Weights(_OnnxQuantizer):
     """``MatMulNBits``, with a scale for each block of a weight. It gains where reading the weights takes the time."""
 
     quantization = Quantization.WEIGHTS
+    bits: ClassVar[int] = 8
 
     @property
     def _kinds(self) -> list[str]:
-        return ["MatMul", "Gemm"]
+        return ["MatMul", "Gemm", *(["Gather"] if self.smallest and self.bits == 8 else [])]
 
     def unsuited(self, layers: LayerCounts) -> str:
         return "" if layers.products else "the model has no matrix product"
 
     def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
-        from probes.backends.onnxruntime import graphs
+        from probes.backends.onnxruntime import blocks, graphs
 
-        too_old = BackendError(Status.SKIPPED, "convert", "this ONNX Runtime has no MatMulNBits of 8 bits")
-        try:
-            from onnxruntime.quantization import matmul_nbits_quantizer as nbits
-        except ImportError:
-            raise too_old from None
-        if "bits" not in signature(nbits.DefaultWeightOnlyQuantConfig).parameters:
-            raise too_old
         # Level 4 rounds the activations too, which made-up inputs would flatter.
         level = 4 if request.calibration else 1
-        config = nbits.DefaultWeightOnlyQuantConfig(_BLOCK_SIZE, is_symmetric=True, accuracy_level=level, bits=8)
-        quantizer = nbits.MatMulNBitsQuantizer(
-            graphs.load(source), nodes_to_exclude=self._kept_nodes, algo_config=config
-        )
-        quantizer.model.replace_gemm_with_matmul()
-        quantizer.process()
-        if not any(node.op_type == "MatMulNBits" for node in quantizer.model.model.graph.node):
-            raise BackendError(Status.SKIPPED, "convert", "it takes only matrix products with constant weights")
-        quantizer.model.save_model_to_file(path, is_large)
+        model = blocks.quantize(graphs.load(source), self.bits, self.keep, level, self.smallest)
+        graphs.save(model, os.path.dirname(path), is_large)
+
+
+@dataclass(frozen=True)
+class BlockInt4Weights(BlockInt8Weights):
+    title = "ONNX Runtime int4"
+    dtype, kept_dtype, bits = "int4", "int8", 4
+
+    def _rounded(self, layer: graphs.WeightedNode) -> Any:
+        from probes.backends.onnxruntime import blocks
+
+        if layer.output_axis == 0:
+            return blocks.rounded_in_blocks(layer.values.T, self.bits, blocks.INT4_BLOCK).T
+        return blocks.rounded_in_blocks(layer.values, self.bits, blocks.INT4_BLOCK)
+
+    def sensitivity(self, request: BuildRequest) -> list[Layer]:
+        from probes.backends.onnxruntime import blocks, graphs
+
+        with stage("run"):
+            in_int8 = {head.name for head in blocks.tied_heads(graphs.load(path_of(request.model)).graph).values()}
+        return [layer for layer in super().sensitivity(request) if not in_int8.issuperset(layer.nodes)]

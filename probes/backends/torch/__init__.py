@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from probes import dtypes
 from probes.api.backend import Backend, Device, RunnerOptions
 from probes.api.faults import Fault
-from probes.api.models import MODULE, HubModel, ModelFunction, ModelSpec, RunnerSettings, Signature, Target, TensorSpec
+from probes.api.models import (
+    MODULE,
+    Generation,
+    HubModel,
+    ModelFunction,
+    ModelSpec,
+    RunnerSettings,
+    Signature,
+    Target,
+    TensorSpec,
+)
 
 if TYPE_CHECKING:
     from probes.api.behaviour import Behaviour, Frozen, Intermediates
@@ -111,6 +121,39 @@ class Torch(Backend):
         from .pipelines import record
 
         return record(model, parts, prompt, seed, folder)
+
+    def float32_bytes(self, model: HubModel) -> int:
+        from .hub import float32_bytes
+
+        return float32_bytes(model)
+
+    def generation(self, model: HubModel) -> Generation | None:
+        from .generation import describe
+
+        return describe(model)
+
+    def generate(self, model: HubModel, generation: Mapping[str, Any], threads: int, sample: Sample) -> None:
+        """Writes the tokens that the model's own ``generate`` gives to the sample's ``expected``."""
+        from .generation import generate
+
+        generate(model, generation, threads, sample)
+
+    def record_networks(
+        self, model: HubModel, generation: Mapping[str, Any], calls: Sequence[str], folder: str
+    ) -> list[dict[str, str]]:
+        from .generation import record_calls
+
+        return record_calls(model, generation, calls, folder)
+
+    def save_pipeline(self, model: HubModel, networks: Sequence[str], folder: str) -> None:
+        from .pipelines import save
+
+        save(model, networks, folder)
+
+    def thumbnails(self, paths: Sequence[str]) -> list[str]:
+        from .pipelines import thumbnails
+
+        return thumbnails(paths)
 
     def end_recording(self) -> None:
         from .pipelines import open_pipeline

@@ -31,7 +31,7 @@ def components(hub_model: HubModel) -> list[str]:
         return sorted(_pipeline(hub_model), key=lambda name: name not in ("unet", "transformer"))
 
 
-def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> tuple[Any, list[str]]:
+def _weights(kind: Any, hub_model: HubModel, subfolder: str, **given: Any) -> tuple[Any, list[str]]:
     """The model in float32 whatever its config says, and the weights that its checkpoint lacks.
 
     Without --trust only safetensors load: the other format is a pickle.
@@ -48,6 +48,7 @@ def _weights(kind: Any, hub_model: HubModel, subfolder: str) -> tuple[Any, list[
             use_safetensors=None if hub_model.trust else True,
             output_loading_info=True,
             **options,
+            **given,
         )
     except OSError as error:
         hint = "" if hub_model.trust else " Weights that are a pickle (.bin) load only with --trust."
@@ -93,6 +94,19 @@ def _transformers_class(hub_model: HubModel, config: dict[str, Any]) -> Any:
     return getattr(library, _AUTO_CLASSES[task] if task else own or remote, None) or getattr(library, remote)
 
 
+def float32_bytes(hub_model: HubModel) -> int:
+    """Of a generative model's weights, from its config alone. Zero for any other model, or if that does not tell."""
+    try:
+        library = import_module("transformers")
+        kind = getattr(library, read_json(hub_model, "config.json")["architectures"][0])
+        if not kind.can_generate():
+            return 0
+        with torch.device("meta"):
+            return 4 * kind(pretrained(library.AutoConfig, hub_model, trust_remote_code=False)).num_parameters()
+    except Exception:  # loading it will say what is wrong
+        return 0
+
+
 def _part(model: Any, name: str) -> Any:
     if name in ("encoder", "decoder") and getattr(model.config, "is_encoder_decoder", False):
         return getattr(model, f"get_{name}")()
@@ -102,7 +116,8 @@ def _part(model: Any, name: str) -> Any:
     return parts[name]
 
 
-def network(hub_model: HubModel) -> Any:
+def network(hub_model: HubModel, **options: Any) -> Any:
+    """``options`` are for transformers' ``from_pretrained``."""
     component, pipeline = hub_model.component, _pipeline(hub_model)
     if pipeline and component not in pipeline:
         raise refusal(f"it has no component '{component}'. It has: {', '.join(pipeline)}")
@@ -112,7 +127,7 @@ def network(hub_model: HubModel) -> Any:
         raise refusal("it has no config.json and no model_index.json")
     if "_class_name" in config:
         return _whole(*_weights(getattr(import_module("diffusers"), config["_class_name"]), hub_model, subfolder))
-    model, missing = _weights(_transformers_class(hub_model, config), hub_model, subfolder)
+    model, missing = _weights(_transformers_class(hub_model, config), hub_model, subfolder, **options)
     if missing and not hub_model.task:  # the config may name a head that was never saved
         model, missing = _weights(import_module("transformers").AutoModel, hub_model, subfolder)
     model = _whole(model, missing)

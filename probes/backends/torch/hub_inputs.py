@@ -11,6 +11,7 @@ from probes.api.errors import refusal
 from probes.api.models import HubModel, TensorSpec
 from probes.backends.torch.adapter import ModuleAdapter
 from probes.backends.torch.hub import network, task_of
+from probes.runtime.standalone_pipeline import decodes
 from probes.tasks.processors import processed_size
 
 
@@ -31,7 +32,7 @@ def _token_inputs(config: Any, parameters: Any) -> list[TensorSpec]:
     return [spec for spec in specs if spec.name in parameters or spec.name == "input_ids"]
 
 
-def _transformers_inputs(model: Any) -> list[TensorSpec]:
+def transformers_inputs(model: Any) -> list[TensorSpec]:
     config, parameters = model.config, inspect.signature(model.forward).parameters
     vision, text = (getattr(config, name, None) or config for name in ("vision_config", "text_config"))
     if "pixel_values" in parameters and hasattr(getattr(config, "encoder", None), "image_size"):
@@ -67,7 +68,7 @@ def _as_processed(spec: TensorSpec, hub_model: HubModel) -> TensorSpec:
 def _transformers_adapter(model: Any, hub_model: HubModel) -> ModuleAdapter:
     parameters = inspect.signature(model.forward).parameters
     fixed = {"use_cache": False} if "use_cache" in parameters else {}
-    specs = [_as_processed(spec, hub_model) for spec in _transformers_inputs(model)]
+    specs = [_as_processed(spec, hub_model) for spec in transformers_inputs(model)]
     if (
         hub_model.component == "decoder" and "encoder_hidden_states" in parameters
     ):  # without them it would skip its attention
@@ -104,7 +105,7 @@ def _unet_adapter(model: Any) -> ModuleAdapter:
 def _diffusers_adapter(model: Any) -> ModuleAdapter:
     if type(model).__name__ in ("UNet2DModel", "UNet2DConditionModel"):
         return _unet_adapter(model)
-    if hasattr(model, "decode") and "latent_channels" in model.config:  # a pipeline only decodes with it
+    if decodes(model):
         spec = TensorSpec("latents", "float32", ("batch", model.config.latent_channels, "height", "width"))
         return ModuleAdapter(model, [spec], lambda module, tensors: module.decode(tensors["latents"]))
     raise refusal(

@@ -8,7 +8,7 @@ import torch
 
 from probes.api.backend import Device, Library, PreparedOp, Runner
 from probes.api.errors import stage
-from probes.api.models import MODULE, RunnerConfig, Target
+from probes.api.models import MODULE, HubModel, RunnerConfig, Target
 from probes.api.trials import KernelTime, Placement
 from probes.backends.torch import BACKEND
 from probes.backends.torch.ops import EagerOp, sent_to_cpu
@@ -49,6 +49,14 @@ class TorchLibrary(Library):
             return super().open(config)
         from probes.backends.torch import loaders, runner  # they need torch 2, which the cells do not
 
+        if isinstance(config.model, HubModel) and "results" in config.settings:
+            from probes.backends.torch.pipelines import PipelineRunner
+
+            return PipelineRunner(config.model, config.settings)
+        if config.generation:
+            from probes.backends.torch.generation import OriginalRunner
+
+            return OriginalRunner(loaders.load(config.model), config.settings, config.generation)
         device, dtype = config.settings["device"], config.settings["dtype"]
         return runner.Runner(loaders.load(config.model, device).moved(device, dtype).named, config.settings, ())
 

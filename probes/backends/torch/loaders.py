@@ -9,7 +9,7 @@ import torch
 from probes.api.errors import BackendError, stage
 from probes.api.models import ExportedProgram, HubModel, LiveModel, ModelFunction, ModelSpec, ScriptedModel
 from probes.api.outcome import Status
-from probes.backends.torch import hub_inputs, live, pipelines, scripted
+from probes.backends.torch import hub_inputs, live, networks, pipelines, scripted
 from probes.backends.torch.adapter import ModuleAdapter, adapter_of, from_example, training_modules
 from probes.backends.torch.seeding import seed
 from probes.runtime import user_code
@@ -56,6 +56,8 @@ def _load(model: ModelSpec, device: str) -> ModuleAdapter:
         if isinstance(model, ScriptedModel):
             return scripted.load(model)
         assert isinstance(model, HubModel)
+        if model.network:
+            return networks.load(model)
         return pipelines.load(model) if model.recorded_arguments else hub_inputs.load(model)
 
 

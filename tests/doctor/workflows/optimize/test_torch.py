@@ -141,14 +141,14 @@ def test_a_decoder_on_texts_takes_other_lengths_and_left_padding(run, tmp_path, 
     (tmp_path / "texts.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-16"))
     arguments = "--inputs", tmp_path / "texts.txt", "--backend", "openvino", "--dtype", "fp32"
     said = run("optimize", tmp_path / "gpt", "-o", tmp_path / "out", *arguments)
-    assert "40 texts" in said["notes"][0]
+    assert "Read 40 texts, and took 32 of them." in said["notes"]
     feeds = {"input_ids": np.arange(27).reshape(3, 9) % 10, "attention_mask": np.triu(np.ones((3, 9), "int64"))}
     true = model(**{name: torch.tensor(values) for name, values in feeds.items()}).logits.detach().numpy()
     real = feeds["attention_mask"] > 0
     assert snr(true[real], library.load(tmp_path / "out")(**feeds)["logits"][real]) > 60
 
 
-def test_a_pipeline_is_optimized_a_component_at_a_time(run, small_pipeline, tmp_path, normal, snr):
+def test_a_pipeline_is_optimized_by_component_and_makes_pictures(run, small_pipeline, tmp_path, normal, snr):
     pipeline = small_pipeline(tmp_path / "pipe")
     (tmp_path / "prompts.txt").write_text("\n".join(TEXTS[:3]))
     out = tmp_path / "out"
@@ -169,5 +169,8 @@ def test_a_pipeline_is_optimized_a_component_at_a_time(run, small_pipeline, tmp_
     )
     true = pipeline.vae.decode(torch.tensor(sample)).sample.detach()
     assert snr(true, library.load(out / "vae")(latents=sample)["sample"]) > 60
-    with pytest.raises(library.UsageError, match="unet"):
-        library.load(out)
+    (own,) = pipeline("six", generator=torch.Generator().manual_seed(7), num_inference_steps=9, output_type="np").images
+    (found,) = library.load(out).generate("six", seed=7, num_inference_steps=9, output_type="np")
+    assert snr(own - 0.5, found - 0.5) > 60
+    assert len(said["pipeline"]["pictures"]) == 3
+    assert str(tmp_path) not in "".join(path.read_text("utf-8") for path in out.glob("pipeline/**/*.json"))

@@ -1,0 +1,93 @@
+"""Prompts or recordings in, new text out."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from probes.prediction.choosing import Sampling
+from probes.prediction.loop import NO_TOKEN, Loop
+from probes.prediction.predictor import ENCODERS, as_list
+from probes.prediction.texts import TextEncoder, is_conversation
+
+#: Unless the caller says how many. A transcript may fill the context.
+_USUAL_NEW_TOKENS = 256
+#: What a tokenizer decodes the first bytes of a character as.
+_HALF_A_CHARACTER = "\ufffd"
+
+
+def prompt_problem(generation: Mapping[str, Any], prompt_tokens: int, new_tokens: int) -> str:
+    """Why a prompt cannot be continued by so many tokens, or nothing. A recording counts as one."""
+    start, context = len(generation["start"]), generation["context"]
+    if not prompt_tokens:
+        return "a prompt has no tokens"
+    if start and prompt_tokens > (generation["source_context"] or prompt_tokens):
+        return f"a prompt has {prompt_tokens:,} tokens, and the model reads at most {generation['source_context']:,}"
+    if context and not start and prompt_tokens >= context:
+        return f"a prompt of {prompt_tokens:,} tokens leaves no room in the model's context of {context:,}"
+    if context and (start or prompt_tokens) + new_tokens > context:
+        before = f"{start} start tokens" if start else f"a prompt of {prompt_tokens:,} tokens"
+        return f"{before} and {new_tokens:,} new ones do not fit the model's context of {context:,}"
+    return ""
+
+
+def room_after(generation: Mapping[str, Any], prompt_tokens: int) -> int | None:
+    """How many new tokens fit the context, if the model has a limit."""
+    return generation["context"] - (len(generation["start"]) or prompt_tokens) if generation["context"] else None
+
+
+def _checked(sampling: Sampling) -> Sampling:
+    if not (sampling.temperature >= 0 and sampling.top_k >= 0 and 0 < sampling.top_p <= 1):
+        raise ValueError("temperature and top_k are 0 or more, and top_p is above 0 and up to 1")
+    asks_to_sample = sampling.top_k or sampling.top_p < 1
+    return sampling._replace(temperature=sampling.temperature or 1.0) if asks_to_sample else sampling
+
+
+class Generator:
+    def __init__(self, folder: str, manifest: Mapping[str, Any], loop: Loop) -> None:
+        processing, self._generation, self._loop = manifest["processing"], manifest["generation"], loop
+        self._reads, settings = processing["reads"], processing["encoding"]
+        self._encoder = ENCODERS[self._reads](folder, settings, manifest["inputs"])
+        self._tokenizer = TextEncoder(folder, settings["transcript"], ()) if "transcript" in settings else self._encoder
+
+    def _most_tokens(self, prompt_tokens: int, asked: int | None) -> int:
+        if not (asked is None or (isinstance(asked, numbers.Integral) and asked > 0)):
+            raise ValueError(f"max_new_tokens is a whole number above zero, not {asked!r}")
+        if problem := prompt_problem(self._generation, prompt_tokens, asked or 1):
+            raise ValueError(problem)
+        room = room_after(self._generation, prompt_tokens) or _USUAL_NEW_TOKENS
+        return asked or (min(room, _USUAL_NEW_TOKENS) if self._reads == "text" else room)
+
+    def _steps(self, items: Sequence[Any], max_new_tokens: int | None, sampling: Sampling) -> Iterator[list[int]]:
+        arrays, contexts = self._encoder(items)
+        if any(context.get("is_cut") for context in contexts):
+            seconds = self._encoder.settings["most_samples"] / self._encoder.settings["rate"]
+            raise ValueError(f"a recording is longer than the {seconds:g} s that the model hears at once")
+        most = min(self._most_tokens(context.get("length", 1), max_new_tokens) for context in contexts)
+        arrays.pop("decoder_input_ids", None)
+        return self._loop.new_tokens(arrays, 0, most, _checked(sampling))
+
+    def _text(self, tokens: Iterable[int]) -> str:
+        assert isinstance(self._tokenizer, TextEncoder)
+        return self._tokenizer.text([token for token in tokens if token != NO_TOKEN])
+
+    def texts(self, items: Any, max_new_tokens: int | None, batch_size: int, sampling: Sampling) -> list[str]:
+        listed, found = [items] if is_conversation(items) else as_list(items, self._reads), []
+        for first in range(0, len(listed), max(batch_size, 1)):
+            own = sampling if sampling.seed is None else sampling._replace(seed=sampling.seed + first)
+            steps = self._steps(listed[first : first + max(batch_size, 1)], max_new_tokens, own)
+            found += [self._text(row) for row in zip(*steps)]
+        return found
+
+    def pieces(self, item: Any, max_new_tokens: int | None, sampling: Sampling) -> Iterator[str]:
+        """All the tokens are decoded each time, since a token's text depends on its neighbours."""
+        tokens, sent, text = [], 0, ""
+        for (token,) in self._steps([item], max_new_tokens, sampling):
+            tokens.append(token)
+            text = self._text(tokens)
+            if len(whole := text.rstrip(_HALF_A_CHARACTER)) > sent:
+                yield whole[sent:]
+                sent = len(whole)
+        if text[sent:]:
+            yield text[sent:]

@@ -1,0 +1,62 @@
+"""The settings with which a result reads prompts, and writes text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from probes.api.errors import stage
+from probes.api.models import HubModel, TensorSpec
+from probes.api.tasks import TEXT, Processing
+from probes.prediction.loop import NO_TOKEN
+from probes.prediction.texts import TextEncoder
+from probes.tasks import processors
+from probes.tasks.heads import Source
+
+_PROBE_CONVERSATION = [
+    {"role": "user", "content": "A Café's  menu,\non 2 lines?"},
+    {"role": "assistant", "content": "Tea."},
+    {"role": "user", "content": "And 東京?"},
+]
+
+
+def _chats_alike(tokenizer: Any, settings: dict[str, Any], folder: str) -> bool:
+    own = tokenizer.apply_chat_template(_PROBE_CONVERSATION, add_generation_prompt=True, tokenize=False)
+    with suppress(Exception):  # a template may use any extension of transformers'
+        return TextEncoder(folder, settings, ()).rendered(_PROBE_CONVERSATION) == own
+    return False
+
+
+def _prompt_settings(source: Source, settings: dict[str, Any], is_continued: bool) -> dict[str, Any]:
+    """A prompt is never cut. One that is continued is padded on the left, so that all end together."""
+    settings.update(most_tokens=None, is_prompt=True, padding_side="left" if is_continued else "right")
+    if is_continued and source.file("tokenizer_config.json"):
+        tokenizer = source.load("AutoTokenizer")
+        if tokenizer.chat_template:
+            special = {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)}
+            settings.update(chat_template=tokenizer.get_chat_template(), special_tokens=special)
+            source.notes.append("Each prompt is a user's message in its chat template.")
+            if "processor" not in settings and not _chats_alike(tokenizer, settings, source.folder):
+                settings.update(processors.fall_back_on("AutoTokenizer", source))
+    return settings
+
+
+def for_generation(model: HubModel, known: Processing) -> Processing:
+    """``known`` is as for one forward pass."""
+    source, settings = Source(model, known.reads, known.folder), dict(known.encoding)
+    with stage("build"):
+        if known.reads == TEXT:
+            settings = _prompt_settings(source, settings, is_continued="decoder_start" not in settings)
+        else:
+            settings["transcript"] = processors.text_settings(source, TensorSpec("", "int64", None), known.task)
+            if samples := getattr(source.load("AutoFeatureExtractor"), "n_samples", None):
+                settings["most_samples"] = samples
+    notes = [note.replace("`predict`", "`generate`") for note in dict.fromkeys([*known.notes, *source.notes])]
+    return known._replace(encoding=settings, notes=notes, problem="it generates, so use `generate`")
+
+
+def texts_of(processing: Processing, rows: Sequence[Sequence[int]]) -> list[str]:
+    with stage("build"):
+        tokenizer = TextEncoder(processing.folder, processing.encoding.get("transcript", processing.encoding), ())
+        return [tokenizer.text([token for token in row if token != NO_TOKEN]) for row in rows]
