@@ -45,7 +45,7 @@ def _open(config: RunnerConfig) -> Runner:
 
         model.pipeline.safety_checker = None  # as in the original that it is held against
         return partial(picture_as_array, model.pipeline)
-    return model.loop or (lambda inputs: model(**inputs))
+    return model.loop if config.generation else lambda inputs: model(**inputs)
 
 
 def _of_decoder(config: RunnerConfig) -> RunnerConfig:

@@ -141,7 +141,7 @@ def test_a_decoder_on_texts_takes_other_lengths_and_left_padding(run, tmp_path, 
     (tmp_path / "texts.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-16"))
     arguments = "--inputs", tmp_path / "texts.txt", "--backend", "openvino", "--dtype", "fp32"
     said = run("optimize", tmp_path / "gpt", "-o", tmp_path / "out", *arguments)
-    assert "Read 40 texts, and took 32 of them." in said["notes"]
+    assert any(note.startswith("Read 40 texts") and "took 32" in note for note in said["notes"])
     feeds = {"input_ids": np.arange(27).reshape(3, 9) % 10, "attention_mask": np.triu(np.ones((3, 9), "int64"))}
     true = model(**{name: torch.tensor(values) for name, values in feeds.items()}).logits.detach().numpy()
     real = feeds["attention_mask"] > 0
