@@ -25,6 +25,8 @@ class _Planner(Planner):
             return f"it cannot be run here; --backend {backend.name} converts for it"
         if self.model.generation and backend.prefers_fixed_axes:
             return "its sizes are fixed, and a cache grows"
+        if self.model.generation and target.quantization is Quantization.DYNAMIC:
+            return "all the tokens of a call would share one range, so its error would depend on the call"
         if self.model.generation and target.quantization is Quantization.STATIC:
             return "its ranges would come from a few steps, and must hold for a text of any length"
         if target.quantization and target.quantization.rounds_activations and not self.evaluator.dataset.calibration:
@@ -73,8 +75,6 @@ class _Planner(Planner):
         """Those that keep the precision come first: the others are made from them, and must beat them."""
         target, reference = plan.target, self.evaluator.own_target
         is_slow, scheme = bool(plan.tuner and plan.tuner.is_slow), [None, *Quantization].index(target.quantization)
-        if self.model.generation and target.quantization is Quantization.DYNAMIC:  # there, weights alone usually win
-            scheme = len(Quantization)
         return is_slow, target != reference, target.dtype != reference.dtype, scheme
 
     def in_order(self) -> list[Plan]:

@@ -152,9 +152,8 @@ def test_a_pipeline_is_optimized_by_component_and_makes_pictures(run, small_pipe
     pipeline = small_pipeline(tmp_path / "pipe")
     (tmp_path / "prompts.txt").write_text("\n".join(TEXTS[:3]))
     out = tmp_path / "out"
-    said = run(
-        "optimize", tmp_path / "pipe", "-o", out, "--inputs", tmp_path / "prompts.txt", "--backend", "onnxruntime"
-    )
+    arguments = "--inputs", tmp_path / "prompts.txt", "--backend", "onnxruntime", "--dtype", "float32", "--budget", 1
+    said = run("optimize", tmp_path / "pipe", "-o", out, *arguments)
     assert list(said["components"]) == json.loads((out / "manifest.json").read_text())["components"]
     assert {name: path["verified_calls"] for name, path in said["components"].items()} == {
         "unet": 12,
