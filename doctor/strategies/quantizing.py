@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _SATURATION = "int8_saturation"
 _MOST_MIXES = 4
-#: In dB: how far above the gate a mix aims, and the surplus that is worth a try with less.
-_MARGIN_DB, _SURPLUS_DB = 0.5, 2.0
+#: In dB: how far above the gate a mix aims at least, and the surplus over that which is worth a try with less.
+_MARGIN_DB, _SURPLUS_DB = 0.5, 1.5
 #: In dB: what to add after a miss that no dB measure, such as a metric's, and the most to add at once.
 _STEP_DB, _LARGEST_STEP_DB = 3.0, 20.0
 #: A mix is built only if it should be this much better than the best so far.
@@ -105,9 +105,11 @@ class QuantizerSearch:
     def _next_gain_db(self, mix: Mix, evaluation: Evaluation, tries: int) -> float | None:
         """What the next mix should gain, from what this one really gave. None if it is as good as it gets."""
         shortfall = 0.0 if self._evaluator.criteria.drop_replaces_gate else self._shortfall_db(evaluation)
+        # Of several mixes on the same inputs, one that only just passes has had luck. So they aim an error higher.
+        lacking = shortfall + max(evaluation.fidelity.error_db if evaluation.fidelity else 0.0, _MARGIN_DB)
         if self._search.passes(evaluation):
-            return mix.gain_db + shortfall + _MARGIN_DB if shortfall < -_SURPLUS_DB else None
-        return mix.gain_db + min(shortfall + _MARGIN_DB if shortfall > 0 else _STEP_DB * (tries + 1), _LARGEST_STEP_DB)
+            return mix.gain_db + lacking if lacking < -_SURPLUS_DB else None
+        return mix.gain_db + min(lacking if shortfall > 0 else _STEP_DB * (tries + 1), _LARGEST_STEP_DB)
 
     def _with_layers_kept(self, rounded: Evaluation) -> Evaluation:
         quantizer, affordable = _quantizer_of(rounded), self._affordable(rounded)
