@@ -1,6 +1,6 @@
 """``doctor optimize`` on generative models, against their own ``generate()`` and onnxruntime-genai, on unseen inputs.
 
-``generation.py [CASE ...]``. The SmolLM2 cases need ``onnxruntime-genai``, and Whisper the program ``espeak-ng``.
+``generation.py [CASE ...]``. Whisper needs the program ``espeak-ng``.
 """
 
 from __future__ import annotations

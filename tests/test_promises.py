@@ -120,3 +120,12 @@ def test_a_stored_folder_predicts(stored_folder, doctor, tmp_path):
     assert [model.labels[scores.argmax()] for scores in model.predict(["very good", "bad"])] == ["positive", "negative"]
     (tmp_path / "texts.txt").write_text("good\nnot so bad\n")
     assert doctor("check", stored_folder, "--inputs", tmp_path / "texts.txt").code == 0
+
+
+@pytest.mark.parametrize(
+    "stored_folder", sorted(RELEASES[0].parent.glob("*/generating")), ids=lambda one: one.parent.name
+)
+def test_a_stored_folder_generates(stored_folder, doctor):
+    texts = json.loads((stored_folder.parent / "generated.json").read_text(encoding="utf-8"))
+    assert library.load(stored_folder).generate(list(texts), 12) == list(texts.values())
+    assert "generated a few tokens" in doctor("check", stored_folder).out

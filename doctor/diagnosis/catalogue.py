@@ -192,7 +192,9 @@ GRAPH_FAULTS: dict[FaultKind, Entry] = {
         "The result does without it. Do not reshape this model to a fixed size yourself.",
         severity=Severity.INFO,
     ),
-    "route-not-tried": Entry("A route that might work was not tried", "", "Install that, and run the command again."),
+    "route-not-tried": Entry(
+        "A route that might do better was not tried", "", "Install that, and run the command again."
+    ),
     "cpu-fallback": Entry(
         "{target} quietly runs {nodes} on the CPU",
         "The provider has no kernel for them, so their tensors are copied to the CPU and back on every run.",

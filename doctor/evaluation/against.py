@@ -9,10 +9,11 @@ from doctor.evaluation.criteria import Criteria
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.reference import Reference, observed
 from doctor.models.dataset import MOST_INPUTS, Dataset, load_dataset
+from doctor.models.generation import load_prompts
 from doctor.models.inputs import Inputs
 from doctor.models.model import Model
 from doctor.models.readers import Amount
-from doctor.wording import gist
+from doctor.wording import gist, listed
 from matrix.errors import UsageError
 from matrix.session import Session
 from probes.api.faults import Fault
@@ -68,6 +69,24 @@ def _translated(dataset: Dataset, taken: Mapping[str, TensorSpec]) -> Dataset:
     return replace(dataset, samples=samples, edge_cases=edge_cases, stress_cases=stress_cases)
 
 
+def _recorded(reference: Reference) -> Reference:
+    if not reference.method or not reference.dataset.has_outputs():
+        error = reference.run and reference.run.error
+        why = gist(error.message, 300) if error else "nothing here runs it"
+        raise UsageError(f"cannot compare with {reference.model.name}: {why}")
+    return reference
+
+
+def generating_against(
+    session: Session, model: Model, original: Model, inputs: Inputs, criteria: Criteria
+) -> Evaluator:
+    """For a result that generates, and an original with its ``generation``."""
+    if (taken := {spec.name for spec in model.inputs}) != {spec.name for spec in original.inputs}:
+        raise UsageError(f"{model.name} takes {listed(sorted(taken))}, so it was not made from {original.name}.")
+    reference = _recorded(Reference(session, original, load_prompts(session, original, inputs)))
+    return Evaluator(session, model, reference.dataset, replace(criteria, may_be_lossy=True), reference)
+
+
 def evaluator_against(session: Session, model: Model, original: Model, inputs: Inputs, criteria: Criteria) -> Evaluator:
     """``inputs`` are those of the original."""
     needed = [spec for spec in model.inputs if not spec.optional]
@@ -84,12 +103,7 @@ def evaluator_against(session: Session, model: Model, original: Model, inputs: I
         criteria.is_scored,
     )
     original = observed(session, original, dataset)
-    reference = Reference(session, original, dataset.with_stress_cases(original))
-    if not reference.method or not reference.dataset.has_outputs():
-        why = (
-            gist(reference.run.error.message, 300) if reference.run and reference.run.error else "nothing here runs it"
-        )
-        raise UsageError(f"cannot compare with {original.name}: {why}")
+    reference = _recorded(Reference(session, original, dataset.with_stress_cases(original)))
     outputs = _paired(model.outputs, original.outputs or list(npz.load(dataset.samples[0].expected)))
     model = replace(model, outputs=tuple(partner or name for name, partner in outputs.items()))
     criteria = replace(criteria, may_be_lossy=True)

@@ -80,7 +80,7 @@ class Evaluator:
     @cached_property
     def networks(self) -> dict[str, Evaluator]:
         """Of a generative model that is to be converted. They only build: it is judged as a whole."""
-        found = networks_of(self.session, self.model, self.dataset) if self.dataset.timed_generation else {}
+        found = networks_of(self.session, self.model, self.dataset) if self.model.generation else {}
         return {
             name: Evaluator(self.session, *network, self.criteria, Reference(self.session, *network), self.caveats)
             for name, network in found.items()

@@ -220,9 +220,7 @@ class Dataset:
             samples=[typical, *(sample for sample in kept if sample is not typical)],
             calibration=[sample for sample in samples if sample.group in spare],
             # A result takes any batch that its model takes, whatever size the user named.
-            edge_cases=_optional(
-                [*self.edge_cases, *(self._other_batches(model) if self.pinned and not self.timed_generation else ())]
-            ),
+            edge_cases=_optional([*self.edge_cases, *(self._other_batches(model) if self.pinned else ())]),
         )
 
 

@@ -1,7 +1,8 @@
 """A model that generates text, and its dataset: prompts with the original's own continuations."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ MOST_PROMPTS, NEW_TOKENS = 32, 32
 #: The length of the long prompt, and the longest sliding window that it goes past.
 _LONG_PROMPT, LONGEST_WINDOW = 300, 4096
 _TOKENS_AFTER_AN_EDGE_CASE = 8
-#: So many calls of each network are kept for converters and for calibration.
+#: The prompts of so many calls calibrate its networks.
 _NETWORK_CALLS = 4
 OWN_PROMPTS_SOURCE = "optdoctor's own prompts"
 _OWN_PROMPTS = (
@@ -51,10 +52,13 @@ _OWN_PROMPTS = (
 )
 
 
+def may_generate(model: Model) -> bool:
+    return isinstance(model.spec, HubModel) and model.task in GENERATING and not model.spec.component
+
+
 def as_generative(session: Session, model: Model, inputs: Inputs, is_scored: bool, why_not: str = "") -> Model:
     """With its ``generation``, or with the reason why it gets none. A model that does not generate is as it was."""
-    spec = model.spec
-    if not (isinstance(spec, HubModel) and model.task in GENERATING and not spec.component):
+    if not (may_generate(model) and isinstance(spec := model.spec, HubModel)):
         return model
     try:
         generation = session.executor(TORCH.name, "Reading").run(TORCH.generation, spec)
@@ -162,7 +166,7 @@ class _Continuer:
         # Few tokens of a continuation say little of its speed. The length of a transcript or a translation is given.
         usual = NEW_TOKENS if self._is_continued else int(np.median(np.hstack(lengths)))
         timed = given.new_sample(self._free_call(typical, usual, True))
-        return replace(given, samples=samples, edge_cases=edge_cases, served=None, timed_generation=timed)
+        return replace(given, samples=samples, edge_cases=edge_cases, timed_generation=timed)
 
 
 def load_prompts(session: Session, model: Model, inputs: Inputs, most: int = MOST_PROMPTS) -> Dataset:
@@ -178,14 +182,23 @@ def load_prompts(session: Session, model: Model, inputs: Inputs, most: int = MOS
     return _Continuer(session, model, dataset).dataset()
 
 
+def with_a_short_generation(dataset: Dataset, generation: Mapping[str, Any]) -> Dataset:
+    """For a result without its original: an edge case in which it uses its cache."""
+    prompts = _prompts_of(npz.load(dataset.samples[0].inputs), not generation["start"])
+    if "input_ids" in prompts:
+        prompts = {name: values[:, -_TOKENS_AFTER_AN_EDGE_CASE:] for name, values in prompts.items()}
+    new_tokens = min(room_after(generation, _length(prompts)) or NEW_TOKENS, _TOKENS_AFTER_AN_EDGE_CASE)
+    call = {**prompts, **dict.fromkeys(("min_new_tokens", "max_new_tokens"), np.array(new_tokens))}
+    return replace(dataset, edge_cases=[*dataset.edge_cases, dataset.new_sample(call, "a short generation")])
+
+
 def networks_of(session: Session, model: Model, dataset: Dataset) -> dict[str, tuple[Model, Dataset]]:
     """Each with the calls that it is converted with and calibrated on."""
     spec, generation = model.spec, model.generation
     assert generation and isinstance(spec, HubModel)
-    typical, calibration = dataset.samples[0], dataset.calibration[:_NETWORK_CALLS]
+    calls = dataset.samples[0].inputs, [sample.inputs for sample in dataset.calibration[:_NETWORK_CALLS]]
     with reader(session, f"cannot run {model.name}", spec) as executor:
-        calls = [sample.inputs for sample in (typical, *calibration)]
-        recorded = executor.run(TORCH.record_networks, spec, generation.settings, calls, session.workspace())
+        recorded = executor.run(TORCH.record_networks, spec, generation.settings, *calls, session.workspace())
     found = {}
     for name, network in generation.networks.items():
         own_spec = replace(spec, network=name, has_cache=not generation.why_no_cache)

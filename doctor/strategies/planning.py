@@ -75,6 +75,9 @@ class _Planner(Planner):
         """Those that keep the precision come first: the others are made from them, and must beat them."""
         target, reference = plan.target, self.evaluator.own_target
         is_slow, scheme = bool(plan.tuner and plan.tuner.is_slow), [None, *Quantization].index(target.quantization)
+        generation, has_builder = self.model.generation, bool(BACKENDS[target.backend].decoder_builder())
+        if generation and generation.is_llama_like and has_builder and target.dtype not in HALVES:
+            return -1, target.dtype != reference.dtype, scheme  # it may spare the others their long exports
         return is_slow, target != reference, target.dtype != reference.dtype, scheme
 
     def in_order(self) -> list[Plan]:

@@ -25,6 +25,7 @@ _LOSES_BY_FAR = 0.8
 _ROUNDS = 3
 #: A loss of this many dB is no matter of rounding.
 _BROKEN_DB = 10.0
+_SHARE_OF_FLOAT32 = {"float16": 1 / 2, "bfloat16": 1 / 2, "int8": 1 / 4, "int4": 1 / 8}
 
 
 def _is_broken_beside(one: Evaluation, other: Evaluation) -> bool:
@@ -222,6 +223,20 @@ class PrecisionSearch(RouteSearch):
         bases = [(one, self._bases.get(runtime)) for one, runtime in zip(lower, runtimes, strict=True)]
         return [(one, self._base_to_quantize(base) if one.target.quantization else base) for one, base in bases if base]
 
+    def _not_worth_an_export(self, target: Target) -> str:
+        """For a generative model, each of whose exports takes minutes. The reason, or nothing."""
+        model, best = self.evaluator.model, self.best()
+        if not (model.generation and best and best.target.quantization):
+            return ""
+        if self.by_size:
+            least = model.weight_bytes * _SHARE_OF_FLOAT32.get(target.dtype, 1)
+            return f"its weights alone would outweigh {best.path().id}" if least > best.size else ""
+        is_fused = BACKENDS[best.target.backend].decoder_builder() in best.candidate.recipes
+        is_rival = target.device == best.target.device and target.backend != best.target.backend
+        if is_fused and is_rival and target.backend not in self._problem.filters.backends:
+            return f"{best.path().id} passes with fused attention, which it lacks; --backend {target.backend} tries it"
+        return ""
+
     def run_all(self, plans: Sequence[Plan]) -> None:
         reference = self.evaluator.own_target
         if self.evaluator.reference.run:
@@ -230,5 +245,6 @@ class PrecisionSearch(RouteSearch):
             if self.baseline is None:
                 self.base(reference.backend, reference.device)
         for plan in plans:
-            skipped = Evaluation(Candidate(plan.target), Status.SKIPPED, remark="the budget was spent")
-            self.found.append(skipped if self.must_stop() else self.run(plan))
+            why_not = "the budget was spent" if self.must_stop() else self._not_worth_an_export(plan.target)
+            skipped = Evaluation(Candidate(plan.target), Status.SKIPPED, remark=why_not)
+            self.found.append(skipped if why_not else self.run(plan))

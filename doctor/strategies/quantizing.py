@@ -71,7 +71,7 @@ class QuantizerSearch:
     def _try(self, quantizer: Quantizer) -> Evaluation:
         found, preparation = [], quantizer.preparation()
         for dtype in self._float_dtypes:
-            target = self._target._replace(float_dtype=dtype, is_prepared=bool(preparation))
+            target = self._target._replace(float_dtype=dtype, is_fitted=quantizer.is_fitted)
             candidate = self._base.candidate.then(target, *preparation, quantizer)
             disabled = (*candidate.disabled_passes, *quantizer.disabled_passes())
             found.append(self._search.evaluate(candidate._replace(disabled_passes=disabled)))
@@ -162,6 +162,8 @@ class QuantizerSearch:
         # 7-bit weights cannot saturate, and 8-bit ones are finer.
         saturates = quantizer.quantization.rounds_activations and self._saturates()
         options = [*quantizer.finer_options(layers), *([{"seven_bits": False}] if saturates else [])]
+        if not self._evaluator.dataset.calibration:
+            options = [option for option in options if not replace(quantizer, **option).is_fitted]
         if self._search.passes(best := self._try(replace(quantizer, seven_bits=saturates))):
             return self._with_coarser_options(best)
         if self._is_worth_refining(best := self._with_finer_options(best, options)):

@@ -13,7 +13,7 @@ from doctor.wording import pip
 from probes.api.faults import Fault
 from probes.api.models import BATCH, MODULE, Target
 from probes.api.outcome import Status
-from probes.api.recipes import Quantizer
+from probes.api.recipes import Quantizer, Recipe
 from probes.backends import BACKENDS
 
 
@@ -30,15 +30,19 @@ class RouteSearch:
         found = routes(self.evaluator.model.spec.format, BACKENDS[target.backend])
         return [route for route in found if all(name in installed for recipe in route for name in recipe.packages)]
 
+    def _lacks_packages(self, recipe: Recipe) -> bool:
+        """If so, the report will say which."""
+        session = self.evaluator.session
+        if lacking := [name for name in recipe.packages if name not in session.stack.packages]:
+            command = pip(session.environment, f"install {' '.join(lacking)}")
+            self.evaluator.caveats.append(Fault("route-not-tried", f"The route {recipe.describe()} needs: {command}"))
+        return bool(lacking)
+
     def _note_lacking_packages(self, target: Target) -> None:
         """Once a route has failed, the user must know that there is another."""
         every = routes(self.evaluator.model.spec.format, BACKENDS[target.backend])
         for recipe in (recipe for route in every for recipe in route):
-            if lacking := [name for name in recipe.packages if name not in self.evaluator.session.stack.packages]:
-                command = pip(self.evaluator.session.environment, f"install {' '.join(lacking)}")
-                self.evaluator.caveats.append(
-                    Fault("route-not-tried", f"The route {recipe.describe()} needs: {command}")
-                )
+            self._lacks_packages(recipe)
 
     def evaluate(self, candidate: Candidate) -> Evaluation:
         if BACKENDS[candidate.target.backend].prefers_fixed_axes:
@@ -100,11 +104,22 @@ class RouteSearch:
             return found
         return self.most_telling(tried)
 
+    def _by_decoder_builder(self, target: Target) -> Evaluation | None:
+        """If it passes, no export is tried."""
+        backend, generation = BACKENDS[target.backend], self.evaluator.model.generation
+        builder = backend.decoder_builder()
+        if not (builder and generation and generation.is_llama_like and target.device == "cpu"):
+            return None
+        if self._lacks_packages(builder):
+            return None
+        evaluation = self.evaluate(Candidate(target, saved((builder,), backend)[0]))
+        return evaluation if self.passes(evaluation) else None
+
     def base(self, backend: str, device: str) -> Evaluation:
         """The model in its own precision on that backend's runtime."""
         target = Target(BACKENDS[backend].runtime, device, self.evaluator.model.dtype)
         if target not in self._bases:
-            self._bases[target] = self.best_route(target)
+            self._bases[target] = self._by_decoder_builder(target) or self.best_route(target)
         return self._bases[target]
 
     def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
@@ -116,6 +131,8 @@ class RouteSearch:
         """7-bit weights cannot saturate, and 8-bit ones are finer."""
         route = saved(base.candidate.recipes, BACKENDS[base.target.backend])[0]
         in_float = base.candidate._replace(recipes=route)
+        if not quantizer.quantization.rounds_activations:
+            return self.evaluate(in_float.then(plan.target, quantizer))
         first = self.evaluate(in_float.then(plan.target, replace(quantizer, seven_bits=True)))
         if first.status is not Status.WRONG:
             return first

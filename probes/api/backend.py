@@ -156,6 +156,10 @@ class Backend(ABC):
         """From one format to another, in the model's own precision."""
         return ()
 
+    def decoder_builder(self) -> Recipe | None:
+        """For the CPU: it writes a Llama-like decoder from its weights, in kernels that no export would reach."""
+        return None
+
     def savers(self) -> Sequence[Recipe]:
         """The ways to write a model that it opens in its own format. With none, the model's file is copied."""
         return ()

@@ -146,6 +146,8 @@ class Generation(NamedTuple):
     rules_not_followed: Sequence[str] = ()
     #: By dynamic axis: the largest size for which its exports are right.
     limits: Mapping[str, int] = {}
+    #: It is a decoder alone, with rotary embeddings and a cache.
+    is_llama_like: bool = False
 
 
 class Quantization(Enum):
@@ -172,13 +174,13 @@ class Target(NamedTuple):
     float_dtype: str = "float32"
     #: The name of the ``Tuner`` that it went through, if it is not the plain model.
     tuning: str = ""
-    #: A step before its quantizer read the calibration samples.
-    is_prepared: bool = False
+    #: Its weights depend on the calibration samples.
+    is_fitted: bool = False
 
     @property
     def is_calibrated(self) -> bool:
         """It is fitted to some inputs, and must be verified on others."""
-        return self.is_prepared or self.quantization in (Quantization.STATIC, Quantization.PALETTES)
+        return self.is_fitted or self.quantization in (Quantization.STATIC, Quantization.PALETTES)
 
     @property
     def compute_dtype(self) -> str:

@@ -139,6 +139,11 @@ class Quantizer(Recipe):
         """Steps before it that fit the float model to the calibration samples. Its tries share them."""
         return ()
 
+    @property
+    def is_fitted(self) -> bool:
+        """Its weights depend on the calibration samples."""
+        return bool(self.preparation())
+
     def disabled_passes(self) -> tuple[str, ...]:
         """The runtime's graph passes that would undo what it did."""
         return ()

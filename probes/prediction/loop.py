@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import numpy as np
@@ -26,6 +26,11 @@ def present_name(name: str) -> str:
     return f"present_{name}"
 
 
+def cache_names(inputs: Iterable[str]) -> list[str]:
+    """Of a decoder with these inputs."""
+    return [name[len(past_name("")) :] for name in inputs if name.startswith(past_name(""))]
+
+
 def positions_of(mask: np.ndarray) -> np.ndarray:
     return np.maximum(mask.cumsum(axis=1) - 1, 0)
 
@@ -40,11 +45,20 @@ class DecoderState:
         self._cache = {name: np.zeros((rows, heads, 0, width), np.float32) for name, (heads, width) in cache.items()}
         self._tokens = self._mask = np.zeros((rows, 0), np.int64)
 
+    def _row_by_row(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        rows = [
+            self._decoder({name: values if name == "wanted" else values[[row]] for name, values in feeds.items()})
+            for row in range(len(feeds["tokens"]))
+        ]
+        return {name: np.concatenate([outputs[name] for outputs in rows]) for name in rows[0]}
+
     def _step(self, tokens: np.ndarray, mask: np.ndarray, wanted: int, skips_padding: bool) -> np.ndarray:
+        # After a cache, ONNX Runtime's fused attention takes several tokens only for a single row.
+        decode = self._row_by_row if self._cache and self._tokens.size and min(tokens.shape) > 1 else self._decoder
         self._tokens, self._mask = np.hstack([self._tokens, tokens]), np.hstack([self._mask, mask])
         fed = tokens if self._cache else self._tokens
         length, positions = fed.shape[1], positions_of(self._mask if skips_padding else np.ones_like(self._mask))
-        outputs = self._decoder(
+        outputs = decode(
             {
                 "tokens": np.ascontiguousarray(fed, np.int64),
                 "mask": self._mask,

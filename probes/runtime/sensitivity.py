@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from probes.api.recipes import Layer
-from probes.prediction.loop import past_name, present_name
+from probes.prediction.loop import cache_names, present_name
 from probes.runtime import npz
 from probes.runtime.fidelity import Comparison, Meter
 
@@ -42,7 +42,7 @@ def measure(simulator: QuantizationSimulator, calls: Sequence[str]) -> list[Laye
     by_size = by_size[len(by_size) // 3 :] + by_size[: len(by_size) // 3]
     if not (layers := simulator.layers(npz.load(by_size[0]))):
         return []
-    is_decoder = past_name("key_0") in npz.load(by_size[0])
+    is_decoder = bool(cache_names(npz.load(by_size[0])))
     effort = _EFFORT_ON_A_DECODER if is_decoder else 1
     runs = effort * _WORK / max(sum(layer.work for layer in layers), 1)
     step = math.ceil(len(layers) / min(max(runs, _FEWEST_GROUPS), effort * _MOST_GROUPS))

@@ -9,7 +9,6 @@ from typing import Any
 from probes.api.errors import stage
 from probes.api.models import HubModel, TensorSpec
 from probes.api.tasks import TEXT, Processing
-from probes.prediction.loop import NO_TOKEN
 from probes.prediction.texts import TextEncoder
 from probes.tasks import processors
 from probes.tasks.heads import Source
@@ -59,4 +58,4 @@ def for_generation(model: HubModel, known: Processing) -> Processing:
 def texts_of(processing: Processing, rows: Sequence[Sequence[int]]) -> list[str]:
     with stage("build"):
         tokenizer = TextEncoder(processing.folder, processing.encoding.get("transcript", processing.encoding), ())
-        return [tokenizer.text([token for token in row if token != NO_TOKEN]) for row in rows]
+        return [tokenizer.text(list(row)) for row in rows]

@@ -7,13 +7,16 @@ from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.generated import tokens_per_second
 from doctor.evaluation.planning import Plan
-from doctor.models.generation import NEW_TOKENS, as_generative, load_prompts
+from doctor.models.generation import NEW_TOKENS, as_generative, load_prompts, may_generate
 from doctor.models.inputs import Inputs
+from doctor.models.model import Model
 from doctor.report import Path
 from doctor.strategies.routes import RouteSearch
 from doctor.wording import count, gist
 from matrix.errors import UsageError
+from probes.api.backend import Backend
 from probes.api.models import Quantization
+from probes.api.recipes import Quantizer
 from probes.backends import BACKENDS
 
 _PROMPTS = 8
@@ -27,10 +30,15 @@ class Checked(NamedTuple):
     notes: Sequence[str] = ()
 
 
+def int8_quantizer(backend: Backend, model: Model) -> Quantizer | None:
+    """A model that generates gets only its weights rounded, as in ``optimize``."""
+    if not may_generate(model):
+        return backend.int8_quantizer()
+    return next((one for one in backend.quantizers() if one.quantization is Quantization.WEIGHTS), None)
+
+
 def _can_generate(one: Plan | Evaluation) -> bool:
-    """A float16 graph that was only simulated cannot, and nor can fixed sizes or static ranges."""
-    if one.target.quantization is Quantization.STATIC:
-        return False
+    """A float16 graph that was only simulated cannot, and nor can fixed sizes."""
     is_right = isinstance(one, Evaluation) and one.is_right and not one.simulated
     return is_right and not BACKENDS[one.target.backend].prefers_fixed_axes
 
@@ -60,7 +68,7 @@ def check(one_pass: Evaluator, inputs: Inputs, found: Sequence[Plan | Evaluation
     search, found, rows = RouteSearch(evaluator), list(found), [row._replace(milliseconds=None) for row in rows]
     for position, one in enumerate(found):
         if isinstance(one, Evaluation) and _can_generate(one):
-            quantizer = BACKENDS[one.target.backend].int8_quantizer() if one.target.quantization else None
+            quantizer = int8_quantizer(BACKENDS[one.target.backend], model) if one.target.quantization else None
             evaluation = search.run(Plan(one.target, quantizer, one.runs_as))
             evaluation.warnings += one.warnings
             found[position], rows[position] = evaluation, _row(evaluator, evaluation)

@@ -47,7 +47,7 @@ class CheckRequest(NamedTuple):
 
 class _Planner(Planner):
     def quantizers(self, backend: Backend) -> Sequence[Quantizer]:
-        return list(filter(None, [backend.int8_quantizer()]))
+        return list(filter(None, [generating.int8_quantizer(backend, self.model)]))
 
     def rule_out(self, target: Target) -> str:
         only_int8 = not BACKENDS[target.backend].precisions and target.backend in self.filters.backends_asked()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from doctor.diagnosis import faults
 from doctor.evaluation import explaining, manifest, ranking, stored_samples
-from doctor.evaluation.against import evaluator_against
+from doctor.evaluation.against import evaluator_against, generating_against
 from doctor.evaluation.criteria import DEFAULT, Criteria
 from doctor.evaluation.evaluation import Candidate, path_for
 from doctor.evaluation.evaluator import Evaluator
@@ -13,6 +13,7 @@ from doctor.evaluation.manifest import StoredModel
 from doctor.evaluation.reference import Reference
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import Dataset, Origin, load_dataset
+from doctor.models.generation import as_generative, with_a_short_generation
 from doctor.models.inputs import Inputs
 from doctor.models.model import Model, open_original
 from doctor.models.spec import ensure_trusted
@@ -36,6 +37,9 @@ def _without_original(
         dataset = load_dataset(session, model, inputs)
         notes += dataset.notes
         notes.append(f"{dataset.describe()} Without the original, only their being finite was judged.")
+    if stored.config.generation:
+        dataset = with_a_short_generation(dataset, stored.config.generation)
+        notes.append("It also generated a few tokens. --against compares those with the original's.")
     if own:
         notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
     dataset = replace(dataset, samples=[*own, *(sample._replace(annotations="") for sample in dataset.samples)])
@@ -64,8 +68,13 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         raise UsageError("a metric is held against the original's. Name that with --against.")
     if request.against:
         original = open_original(session, *request.against)
-        evaluator = evaluator_against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
+        if stored.config.generation:
+            original = as_generative(session, original, request.inputs, criteria.is_scored)
+        against = generating_against if original.generation else evaluator_against
+        evaluator = against(session, replace(model, limits=stored.limits), original, request.inputs, criteria)
         notes = [evaluator.dataset.describe(), *evaluator.scorecard.notes(), f"Compared with {original.name}."]
+        if stored.config.generation and not original.generation:
+            notes.append(f"It ran for one forward pass: {original.why_one_pass or 'the original does not generate'}.")
         if stored.max_drop is not None and criteria.max_drop is None:
             flags = f"--max-drop {stored.max_drop:g}" + (f" --metric {typed(stored.metric)}" if stored.metric else "")
             notes.append(f"It is held to dB here. To hold it to what it was made for, give --inputs and {flags}.")
@@ -80,8 +89,6 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         notes.append(f"Not measured: {BACKENDS[path.backend].title}'s own arithmetic and speed. It does not run here.")
     elif evaluation.is_right:
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
-    if stored.config.generation:
-        notes.append("Its networks ran for one forward pass. It did not generate.")
     if request.against:
         findings = explaining.findings(evaluator, [(evaluation, path)]) + evaluator.metric_warnings(evaluation)
         return ModelResult("", [path], None, findings, notes=notes).with_scores(

@@ -10,7 +10,7 @@ from probes.api.backend import EVERY_PASS, Backend, Device, RunnerOptions
 from probes.api.models import ONNX, RunnerSettings
 
 if TYPE_CHECKING:
-    from probes.api.recipes import Quantizer, Tuner
+    from probes.api.recipes import Quantizer, Recipe, Tuner
     from probes.case import Case
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -79,6 +79,11 @@ class OnnxRuntime(Backend):
         from .script import script
 
         return script(case, device)
+
+    def decoder_builder(self) -> Recipe:
+        from .recipes import GenAiBuilder
+
+        return GenAiBuilder()
 
     def tuners(self) -> Sequence[Tuner]:
         from .recipes import FuseAttention

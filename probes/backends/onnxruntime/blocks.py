@@ -46,9 +46,7 @@ def _in_blocks(model: Any, bits: int, block: int, skipped: Sequence[str], accura
     if "bits" not in signature(nbits.DefaultWeightOnlyQuantConfig).parameters:
         raise too_old
     config = nbits.DefaultWeightOnlyQuantConfig(block, is_symmetric=bits == 8, accuracy_level=accuracy_level, bits=bits)
-    # A Gemm that is turned into a MatMul first gets a longer name.
-    excluded = [*skipped, *(f"{name}_MatMul" for name in skipped)]
-    quantizer = nbits.MatMulNBitsQuantizer(model, nodes_to_exclude=excluded, algo_config=config)
+    quantizer = nbits.MatMulNBitsQuantizer(model, nodes_to_exclude=graphs.with_later_names(skipped), algo_config=config)
     quantizer.model.replace_gemm_with_matmul()
     quantizer.process()
     return quantizer.model.model

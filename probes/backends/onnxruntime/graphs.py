@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -82,6 +84,21 @@ def weighted_nodes(graph: Any) -> list[WeightedNode]:
         if node.op_type in (CONVOLUTION, RECURRENT) or (len(weight.dims) == 2 and "transA" not in flags):
             found.append(WeightedNode(node, weight, 0 if node.op_type == CONVOLUTION or "transB" in flags else 1))
     return found
+
+
+def products_by_input(graph: Any) -> dict[str, list[WeightedNode]]:
+    """Those whose weight nothing else reads, so that it may be changed."""
+    uses = Counter([*(name for node in graph.node for name in node.input), *(one.name for one in graph.output)])
+    found = defaultdict(list)
+    for product in weighted_nodes(graph):
+        if product.node.op_type in PRODUCTS and uses[product.weight.name] == 1:
+            found[product.node.input[0]].append(product)
+    return dict(found)
+
+
+def with_later_names(nodes: Iterable[str]) -> list[str]:
+    """A quantizer first turns a Gemm into a MatMul, which gets a longer name."""
+    return [name for node in nodes for name in (node, f"{node}_MatMul")]
 
 
 def layers(path: str) -> LayerCounts:

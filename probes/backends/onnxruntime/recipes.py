@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from probes.api.backend import path_of
 from probes.api.errors import BackendError, stage
-from probes.api.models import ONNX, ModelSpec, Quantization
+from probes.api.models import MODULE, ONNX, HubModel, ModelSpec, Quantization
 from probes.api.outcome import Status
 from probes.api.recipes import Artifact, BuildRequest, Layer, LayerCounts, Quantizer, Recipe, Tuner
 from probes.runtime import npz, scratch
@@ -20,6 +20,23 @@ if TYPE_CHECKING:
     from probes.backends.onnxruntime import graphs
 
 _SMOOTHING_CALLS = 16
+
+
+class GenAiBuilder(Recipe):
+    takes, gives = MODULE, ONNX
+    tool = "onnxruntime"
+    title = "onnxruntime-genai's builder"
+    packages = ("onnxruntime-genai",)
+
+    def describe(self) -> str:
+        return "by onnxruntime-genai's builder"
+
+    def build(self, request: BuildRequest) -> Artifact:
+        assert isinstance(request.model, HubModel)
+        with stage("convert"):
+            from probes.backends.onnxruntime import genai
+
+            return genai.build(request.model, request.inputs, request.folder)
 
 
 class FuseAttention(Tuner):
@@ -88,11 +105,6 @@ class _OnnxQuantizer(Quantizer):
     @property
     def _weight_levels(self) -> int:
         return 63 if self.seven_bits else 127
-
-    @property
-    def _kept_nodes(self) -> list[str]:
-        """A Gemm that is turned into a MatMul first gets a longer name."""
-        return [*self.keep, *(f"{name}_MatMul" for name in self.keep)]
 
     def _settings(self) -> dict[str, bool]:
         return {**super()._settings(), "one scale for each weight": not self.per_channel}
@@ -164,13 +176,15 @@ class DynamicInt8(_OnnxQuantizer):
     def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
         from onnxruntime.quantization import quantize_dynamic
 
+        from probes.backends.onnxruntime import graphs
+
         quantize_dynamic(
             source,
             path,
             op_types_to_quantize=self._kinds,
             per_channel=self.per_channel,
             reduce_range=self.seven_bits,
-            nodes_to_exclude=self._kept_nodes,
+            nodes_to_exclude=graphs.with_later_names(self.keep),
             use_external_data_format=is_large,
             extra_options={"DefaultTensorType": 1},  # float32, for what follows a fused op and so has no known type
         )
@@ -245,12 +259,19 @@ class BlockInt8Weights(_OnnxQuantizer):
     def unsuited(self, layers: LayerCounts) -> str:
         return "" if layers.products else "the model has no matrix product"
 
+    def _float_model(self, source: str, request: BuildRequest, is_large: bool) -> Any:
+        from probes.backends.onnxruntime import graphs
+
+        return graphs.load(source)
+
     def _quantize(self, source: str, path: str, request: BuildRequest, is_large: bool) -> None:
         from probes.backends.onnxruntime import blocks, graphs
 
         # Level 4 rounds the activations too, which made-up inputs would flatter.
         level = 4 if request.calibration else 1
-        model = blocks.quantize(graphs.load(source), self.bits, self.keep, level, self.smallest)
+        model = blocks.quantize(
+            self._float_model(source, request, is_large), self.bits, self.keep, level, self.smallest
+        )
         graphs.save(model, os.path.dirname(path), is_large)
 
 
@@ -258,6 +279,25 @@ class BlockInt8Weights(_OnnxQuantizer):
 class BlockInt4Weights(BlockInt8Weights):
     title = "ONNX Runtime int4"
     dtype, kept_dtype, bits = "int4", "int8", 4
+    uses_gptq: bool = False
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.uses_gptq
+
+    def _settings(self) -> dict[str, bool]:
+        return {"GPTQ": self.uses_gptq, **super()._settings()}
+
+    def finer_options(self, layers: LayerCounts) -> Sequence[dict[str, Any]]:
+        return [{"uses_gptq": True}]
+
+    def _float_model(self, source: str, request: BuildRequest, is_large: bool) -> Any:
+        from probes.backends.onnxruntime.compensation import compensate
+
+        model = super()._float_model(source, request, is_large)
+        if self.uses_gptq:
+            compensate(model, request.calibration, self.keep, is_large)
+        return model
 
     def _rounded(self, layer: graphs.WeightedNode) -> Any:
         from probes.backends.onnxruntime import blocks

@@ -16,6 +16,9 @@ import onnxruntime
 BFLOAT16, BFLOAT16_CODE = "tensor(bfloat16)", 16
 #: Parts of the names of the element types that numpy lacks.
 NOT_IN_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2")
+#: In a decoder's metadata: its attention can write each new key and value into the array that holds the old ones.
+SHARES_CACHE = "optdoctor.shares_cache"
+_SPARE_TOKENS = 128
 
 
 def preload(providers: Sequence[str]) -> None:
@@ -63,6 +66,38 @@ def _open(path: str, settings: Mapping[str, Any], sizes: Mapping[str, int], opti
     return session
 
 
+def _with_room(past: np.ndarray, total: int) -> np.ndarray:
+    """An array that begins with these keys or values. The last step's is used again while it is long enough."""
+    rows, heads, length, width = past.shape
+    whole = past.base
+    is_start = isinstance(whole, _CacheArray) and whole.strides == past.strides and len(whole) == rows
+    if not (is_start and whole is not None and whole.shape[2] >= total):
+        whole = _CacheArray((rows, heads, total + _SPARE_TOKENS, width), np.float32)
+        whole[:, :, :length], whole[:, :, length:] = past, 0
+    return whole
+
+
+class _CacheArray(np.ndarray):
+    """One that was made here, and so may be written to."""
+
+
+def _run_with_cache_in_place(session: Any, inputs: dict[str, Any], outputs: Sequence[str]) -> dict[str, Any]:
+    """Otherwise each step would copy the whole cache. The outputs are the logits, and then the cache."""
+    binding, total, presents = session.io_binding(), inputs["mask"].shape[1], {}
+    binding.bind_output(outputs[0])
+    for name, array in inputs.items():
+        if not name.startswith("past_"):
+            binding.bind_cpu_input(name, array)
+            continue
+        whole, present = _with_room(array, total), name.replace("past_", "present_")
+        place = "cpu", 0, np.float32, whole.shape, whole.ctypes.data
+        binding.bind_input(name, *place)
+        binding.bind_output(present, *place)
+        presents[present] = whole[:, :, :total]
+    session.run_with_iobinding(binding)
+    return {outputs[0]: binding.get_outputs()[0].numpy(), **presents}
+
+
 class Runner:
     """At its usual size, all that depends on sizes alone is computed once. Other sizes get a session when they come."""
 
@@ -75,6 +110,8 @@ class Runner:
         self._shapes = {one.name: one.shape for one in session.get_inputs()}
         self._types = {one.name: one.type for one in (*session.get_inputs(), *session.get_overridable_initializers())}
         self._needs_values = any(_numpy_lacks(one.type) for one in (*session.get_inputs(), *session.get_outputs()))
+        is_float32 = set(self._types.values()) == {"tensor(int64)", "tensor(float)"}
+        self._shares_cache = is_float32 and SHARES_CACHE in session.get_modelmeta().custom_metadata_map
 
     def _session_for(self, inputs: dict[str, Any]) -> Any:
         sizes = (pair for name in inputs for pair in zip(self._shapes.get(name, ()), inputs[name].shape))
@@ -88,6 +125,8 @@ class Runner:
         # An export drops the inputs that the model does not use.
         used = {name: array for name, array in inputs.items() if name in self._types}
         session = self._session_for(used)
+        if self._shares_cache:
+            return _run_with_cache_in_place(session, used, self._outputs)
         if self._needs_values:
             values = {name: _to_value(array, self._types[name]) for name, array in used.items()}
             return dict(zip(self._outputs, map(_from_value, session.run_with_ort_values(None, values))))

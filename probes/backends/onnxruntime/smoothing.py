@@ -7,16 +7,15 @@ the weights, which have a scale for each output. The factors are those for which
 
 from __future__ import annotations
 
-import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import helper, numpy_helper
 
-from probes.backends.onnxruntime import graphs, sessions
-from probes.runtime import npz, scratch
+from probes.backends.onnxruntime import graphs
+from probes.backends.onnxruntime.activations import activations
 
 _ALPHAS = (0.3, 0.5, 0.65, 0.8, 1.0)
 #: A layer whose error would keep more than this share is not worth the multiplication.
@@ -34,19 +33,9 @@ class _Channels(NamedTuple):
 
 
 def _observed(model: Any, names: Sequence[str], calls: Sequence[str], is_large: bool) -> dict[str, _Channels]:
-    outputs, own = model.graph.output, len(model.graph.output)
-    given = {output.name for output in outputs}
-    outputs.extend(helper.make_empty_tensor_value_info(name) for name in names if name not in given)
     rows: dict[str, list[Any]] = defaultdict(list)
-    with tempfile.TemporaryDirectory(dir=scratch.folder()) as folder:
-        run = sessions.function_of(graphs.save(model, folder, is_large))
-        del outputs[own:]
-        for call in calls:
-            found = run(npz.load(call))
-            for name in (name for name in names if found[name].size):
-                values = found[name].reshape(-1, found[name].shape[-1])
-                rows[name].append((values.min(0), values.max(0), np.square(values).mean(0)))
-        del run
+    for name, values in activations(model, names, calls, is_large):
+        rows[name].append((values.min(0), values.max(0), np.square(values).mean(0)))
     return {name: _Channels(*np.swapaxes(np.array(each), 0, 1)) for name, each in rows.items()}
 
 
@@ -76,11 +65,7 @@ def best_factors(seen: _Channels, weights: np.ndarray, weight_levels: int) -> np
 
 def smooth(path: str, folder: str, calls: Sequence[str], weight_levels: int) -> str:
     model, is_large = graphs.load(path), graphs.is_large(path)
-    graph, by_input = model.graph, defaultdict(list)
-    uses = Counter([*(name for node in graph.node for name in node.input), *(one.name for one in graph.output)])
-    for product in graphs.weighted_nodes(graph):
-        if product.node.op_type in graphs.PRODUCTS and uses[product.weight.name] == 1:
-            by_input[product.node.input[0]].append(product)
+    graph, by_input = model.graph, graphs.products_by_input(model.graph)
     scalings = {}
     for name, seen in _observed(model, list(by_input), calls, is_large).items():
         products = by_input[name]

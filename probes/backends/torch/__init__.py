@@ -139,11 +139,11 @@ class Torch(Backend):
         generate(model, generation, threads, sample)
 
     def record_networks(
-        self, model: HubModel, generation: Mapping[str, Any], calls: Sequence[str], folder: str
+        self, model: HubModel, generation: Mapping[str, Any], typical: str, calibration: Sequence[str], folder: str
     ) -> list[dict[str, str]]:
         from .generation import record_calls
 
-        return record_calls(model, generation, calls, folder)
+        return record_calls(model, generation, typical, calibration, folder)
 
     def save_pipeline(self, model: HubModel, networks: Sequence[str], folder: str) -> None:
         from .pipelines import save

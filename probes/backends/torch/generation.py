@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -18,7 +18,7 @@ from probes.api.trials import Sample
 from probes.backends.torch import loaders, networks
 from probes.backends.torch.adapter import ModuleAdapter
 from probes.backends.torch.runner import Runner
-from probes.prediction.loop import DECODER, ENCODER, NO_TOKEN, Loop, past_name, positions_of
+from probes.prediction.loop import DECODER, ENCODER, NO_TOKEN, DecoderState, Loop, cache_names, past_name, positions_of
 from probes.runtime import npz
 from probes.runtime.fidelity import snr
 
@@ -155,11 +155,8 @@ class _Recorder:
         self.adapters = {name: networks.adapter_for(model, name, has_cache) for name in names}
         self.calls: dict[str, Mapping[str, np.ndarray]] = {}
         ports = {name: {"inputs": adapter.module.names, "outputs": []} for name, adapter in self.adapters.items()}
-        cache = {
-            spec.name[len(past_name("")) :]: list(spec.dims[1::2])
-            for spec in self.adapters[DECODER].inputs
-            if spec.name.startswith(past_name("")) and spec.dims
-        }
+        dims = {spec.name: spec.dims or () for spec in self.adapters[DECODER].inputs}
+        cache = {name: list(dims[past_name(name)][1::2]) for name in cache_names(dims)}
         self.settings: dict[str, Any] = {**settings, "networks": ports, "cache": cache}
         self.loop = Loop({name: partial(self._run, name) for name in names}, self.settings)
 
@@ -223,27 +220,42 @@ def describe(hub_model: HubModel) -> Generation | None:
         for name, one in recorder.adapters.items()
     }
     not_followed = list(_settings_in_use(config, _RULES_NOT_FOLLOWED))
-    return Generation(
-        recorder.settings, found, type(original).__name__, why_no_cache, not_followed, _limits(original.config)
-    )
+    is_llama_like = bool(getattr(original.config, "rope_parameters", None)) and not (settings["start"] or why_no_cache)
+    architecture, limits = type(original).__name__, _limits(original.config)
+    return Generation(recorder.settings, found, architecture, why_no_cache, not_followed, limits, is_llama_like)
+
+
+def _rows(recorder: _Recorder, call: Mapping[str, np.ndarray]) -> Iterator[tuple[DecoderState, np.ndarray, int]]:
+    """For each prompt by itself: a new state, all its real tokens, and how many of those the prompt has."""
+    for row in range(len(call["continuation"])):
+        own = {name: values[[row]] for name, values in call.items()}
+        state, tokens, mask = recorder.loop.begin(own)
+        whole = np.hstack([tokens[mask == 1], own["continuation"][own["continuation"] != NO_TOKEN]])
+        yield state, whole[None], int(mask.sum())
 
 
 def record_calls(
-    hub_model: HubModel, settings: Mapping[str, Any], calls: Sequence[str], folder: str
+    hub_model: HubModel, settings: Mapping[str, Any], typical: str, calibration: Sequence[str], folder: str
 ) -> list[dict[str, str]]:
-    """For each prompt with its continuation: by network, the file of a call that reads several tokens after a cache."""
-    found = []
+    """By network, the file of a call. The first is to export with, and the others read one whole text each."""
+    found: list[dict[str, str]] = []
+
+    def save() -> None:
+        found.append({name: os.path.join(folder, f"{name} {len(found)}.npz") for name in recorder.calls})
+        for name, path in found[-1].items():
+            npz.save(path, recorder.calls[name])
+
     with stage("build"):
         recorder = _Recorder(networks.with_plain_attention(hub_model), settings, bool(settings["cache"]))
-        for number, call in enumerate(map(npz.load, calls)):
-            state, tokens, mask = recorder.loop.begin(call)
-            whole = np.hstack([tokens, np.maximum(call["continuation"], 0)])
-            mask = np.hstack([mask, np.ones_like(call["continuation"])])
-            # An exporter takes a size of 1 for a fixed one.
-            cached = max(min(tokens.shape[1] + 1, whole.shape[1] - 2), 1)
-            state.next_logits(whole[:, :cached], mask[:, :cached])
-            state.all_logits(whole[:, cached:], mask[:, cached:])
-            found.append({name: os.path.join(folder, f"{name} {number}.npz") for name in recorder.calls})
-            for name, path in found[-1].items():
-                npz.save(path, recorder.calls[name])
+        state, tokens, _ = next(_rows(recorder, npz.load(typical)))
+        # Several tokens after a cache, since an exporter takes a size of 1 for a fixed one.
+        for half in np.hsplit(np.resize(tokens, (1, max(tokens.size, 5))), [2]):
+            state.all_logits(half)
+        save()
+        for call in map(npz.load, calibration):
+            for state, tokens, prompt in _rows(recorder, call):
+                state.all_logits(tokens)
+                last = recorder.calls[DECODER]
+                recorder.calls[DECODER] = {**last, "wanted": last["wanted"][prompt - tokens.size - 1 :]}
+                save()
     return found

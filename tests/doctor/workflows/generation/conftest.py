@@ -15,14 +15,14 @@ LLAMA_LIKE = {
     "intermediate_size": 64,
     "num_hidden_layers": 2,
     "initializer_range": 0.2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
     "max_position_embeddings": 96,
 }
 T5_LIKE = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
 CONFIGS = {
     "LlamaForCausalLM": {**LLAMA_LIKE, "tie_word_embeddings": True},
-    "MistralForCausalLM": {**LLAMA_LIKE, "sliding_window": 6},
+    "MistralForCausalLM": {**LLAMA_LIKE, "sliding_window": 6, "max_position_embeddings": 400},
     "GPT2LMHeadModel": {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 96, "initializer_range": 0.3},
     "T5ForConditionalGeneration": {**T5_LIKE, "initializer_factor": 3.0},
     "OpenAIGPTLMHeadModel": {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 96, "initializer_range": 0.3},

@@ -1,5 +1,6 @@
 """Models that generate text, from ``optimize`` and ``check`` to ``generate``."""
 
+import itertools
 import json
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import transformers
 import doctor as library
 
 EXACT = ("--backend", "onnxruntime", "--device", "cpu", "--dtype", "float32")
+BY_THE_BUILDER = "by onnxruntime-genai's builder"
 UNSEEN = ["blue", "red green é two one six", "four five " * 12]
 CHAT = "<s>{% for m in messages %} {{ m.role }} : {{ m.content }} {{ eos_token }}{% endfor %} assistant :"
 WITHOUT_LIBRARIES = """
@@ -41,6 +43,17 @@ def assert_as_one_pass(model, folder, snr, **more):
     assert all(snr(true[name][:, 2:], found[name][:, 2:]) > 60 for name in found)
 
 
+def assert_its_cache_holds(original, model):
+    """Over a padded batch of several chunks, past the cache's spare room, and for two streams in turn."""
+    long = ["red green two " * 90, "six one " * 10]
+    assert model.generate(long, 6) == [original.text(prompt, 6) for prompt in long]
+    call = {"input_ids": np.array([[4, 9, 5]]), "min_new_tokens": 140, "max_new_tokens": 140}
+    own = original.model.generate(**{**call, "input_ids": torch.tensor(call["input_ids"])}, do_sample=False)
+    assert model.loop(call)["tokens"].tolist() == own[:, 3:].tolist()
+    in_turns = itertools.zip_longest(*(model.stream(prompt, 12) for prompt in UNSEEN), fillvalue="")
+    assert ["".join(pieces) for pieces in zip(*in_turns, strict=True)] == model.generate(UNSEEN, 12)
+
+
 @pytest.mark.parametrize(
     ("architecture", "backend", "rules"),
     [
@@ -61,6 +74,9 @@ def test_in_float32_the_greedy_text_is_the_originals(saved, optimize, tmp_path, 
     assert "no-cache" not in said.blamed
     more = {"decoder_input_ids": np.arange(8).reshape(2, 4)} if "T5" in architecture else {}
     assert_as_one_pass(original.model, tmp_path / "out", snr, **more)
+    if "Mistral" in architecture:
+        assert said["chosen"]["steps"] == [BY_THE_BUILDER]
+        assert_its_cache_holds(original, library.load(tmp_path / "out"))
 
 
 def test_a_chat_model_with_no_inputs(saved, optimize, run, tmp_path):
@@ -87,7 +103,8 @@ def test_a_chat_model_with_no_inputs(saved, optimize, run, tmp_path):
         check=True,
     )
     assert printed.stdout.decode().splitlines() == model.generate("blue")
-    assert run("check", tmp_path / "out", "--against", original.folder).code == 0
+    against = run("check", tmp_path / "out", "--against", original.folder)
+    assert against["chosen"]["metrics"]["top1_agreement"]["result"] == 1
 
 
 def test_the_claimed_divergence_is_that_of_the_folder(saved, optimize, prompts, tmp_path):
@@ -95,8 +112,9 @@ def test_the_claimed_divergence_is_that_of_the_folder(saved, optimize, prompts, 
     said = optimize("--backend", "onnxruntime", "--dtype", "int4", "--goal", "size", "--fidelity", "22")
     chosen, model, divergences = said["chosen"], library.load(tmp_path / "out"), []
     assert chosen["id"] == "onnxruntime/cpu/int4#weights"
-    assert 0 < len(chosen["int8_layers"]) < 14
-    for prompt in prompts.read_text().splitlines():
+    assert 0 < len(chosen["int8_layers"]) < 10
+    verified = [prompt for number, prompt in enumerate(prompts.read_text().splitlines()) if number % 8 < 4]
+    for prompt in verified if "GPTQ" in chosen["reason"] else prompts.read_text().splitlines():
         inputs = original.encoded(prompt)
         tokens = original.model.generate(**inputs, max_new_tokens=32, do_sample=False)[:, :-1]
         first = inputs["input_ids"].shape[1] - 1
@@ -123,9 +141,28 @@ def test_one_forward_pass_claims_nothing_of_generation(saved, optimize, tmp_path
         library.load(tmp_path / "out").generate(["one"])
 
 
+def test_where_no_route_exports_a_cache_one_pass_is_judged(saved, optimize, in_workers, monkeypatch):
+    saved("GPT2LMHeadModel")
+    hook = in_workers("""
+        import torch
+        real = torch.onnx.export
+        def export(*arguments, input_names, **options):
+            if "past_key_0" in input_names:
+                raise RuntimeError("no cache today")
+            return real(*arguments, input_names=input_names, **options)
+        torch.onnx.export = export
+    """)
+    monkeypatch.setenv("PYTHONPATH", hook["PYTHONPATH"])
+    said = optimize(*EXACT, "--no-cache")
+    assert "no route exports it with a cache" in said.finding("one-forward-pass")["cause"]
+    assert "in one forward pass" in said["verdict"]
+
+
 def test_check_generates(saved, run, prompts):
-    said = run("check", saved("GPT2LMHeadModel").folder, "--inputs", prompts, *EXACT)
+    """The builder's attention takes no heads so narrow, so an export steps in."""
+    said = run("check", saved("LlamaForCausalLM", head_dim=8).folder, "--inputs", prompts, *EXACT)
     assert "tokens a second" in said["chosen"]["reason"]
+    assert "through ONNX" in said["chosen"]["reason"]
     assert said["chosen"]["metrics"]["top1_agreement"]["result"] == 1
 
 
