@@ -30,11 +30,11 @@ class RouteSearch:
         found = routes(self.evaluator.model.spec.format, BACKENDS[target.backend])
         return [route for route in found if all(name in installed for recipe in route for name in recipe.packages)]
 
-    def _lacks_packages(self, recipe: Recipe) -> bool:
+    def _lacks_packages(self, recipe: Recipe, install: str = "install") -> bool:
         """If so, the report will say which."""
         session = self.evaluator.session
         if lacking := [name for name in recipe.packages if name not in session.stack.packages]:
-            command = pip(session.environment, f"install {' '.join(lacking)}")
+            command = pip(session.environment, f"{install} {' '.join(lacking)}")
             self.evaluator.caveats.append(Fault("route-not-tried", f"The route {recipe.describe()} needs: {command}"))
         return bool(lacking)
 
@@ -110,7 +110,9 @@ class RouteSearch:
         builder = backend.decoder_builder()
         if not (builder and generation and generation.is_llama_like and target.device == "cpu"):
             return None
-        if self._lacks_packages(builder):
+        # Its package would put the CPU build of the runtime over another one.
+        has_cpu_build = backend.module in self.evaluator.session.stack.packages
+        if self._lacks_packages(builder, "install" if has_cpu_build else "install --no-deps"):
             return None
         evaluation = self.evaluate(Candidate(target, saved((builder,), backend)[0]))
         return evaluation if self.passes(evaluation) else None
