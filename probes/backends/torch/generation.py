@@ -166,14 +166,6 @@ class _Recorder:
         return outputs
 
 
-def _example(adapter: ModuleAdapter) -> dict[str, np.ndarray]:
-    random, found = np.random.default_rng(0), {}
-    for spec in (spec for spec in adapter.inputs if spec.name != "decoder_input_ids"):
-        shape = [dim if isinstance(dim, int) else 2 for dim in spec.dims or ()]
-        found[spec.name] = random.integers(1, spec.table_size or 2, shape).astype(spec.dtype)
-    return found
-
-
 def _controlled(model: Any, settings: Mapping[str, Any], has_cache: bool, call: Mapping[str, Any], true: Any) -> Any:
     """A recorder whose loop gives the original's logits, so that no runtime is blamed for the loop."""
     recorder = _Recorder(model, settings, has_cache)
@@ -193,7 +185,8 @@ def describe(hub_model: HubModel) -> Generation | None:
             raise refusal("that needs transformers 5, as in optdoctor's `generate` extra")
         if not {"input_ids", "input_features"} & set(names) or {"pixel_values", "input_values"} & set(names):
             raise refusal("it reads neither tokens alone nor a spectrogram")
-        example, config = _example(adapter), original.generation_config
+        example = networks.small_call(spec for spec in adapter.inputs if spec.name != "decoder_input_ids")
+        config = original.generation_config
         rules = {**_settings_in_use(config, _RULES), "eos_token_id": _stop_tokens(original)}
         settings = {
             "input": names[0],

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 
 from probes.api.models import BATCH, HubModel, TensorSpec
@@ -83,8 +84,13 @@ def _encoder_inputs(model: Any) -> list[TensorSpec]:
     return [spec for spec in hub_inputs.transformers_inputs(model) if spec.name != "decoder_input_ids"]
 
 
-def _ones(spec: TensorSpec) -> torch.Tensor:
-    return torch.ones([dim if isinstance(dim, int) else 2 for dim in spec.dims or ()], dtype=getattr(torch, spec.dtype))
+def small_call(inputs: Iterable[TensorSpec]) -> dict[str, np.ndarray]:
+    """Random tokens, and ones for the rest. Each dynamic size is 2."""
+    random, found = np.random.default_rng(0), {}
+    for spec in inputs:
+        shape = [dim if isinstance(dim, int) else 2 for dim in spec.dims or ()]
+        found[spec.name] = random.integers(1, spec.table_size or 2, shape).astype(spec.dtype)
+    return found
 
 
 def _cache_inputs(model: Any, encoded: Mapping[str, torch.Tensor]) -> list[TensorSpec]:
@@ -108,7 +114,7 @@ def _decoder_inputs(model: Any, has_cache: bool) -> list[TensorSpec]:
     encoded = {}
     if model.config.is_encoder_decoder:
         source = _encoder_inputs(model)
-        encoded = _encode(model, {spec.name: _ones(spec) for spec in source}, has_cache)
+        encoded = _encode(model, {name: torch.tensor(values) for name, values in small_call(source).items()}, has_cache)
         specs += [
             TensorSpec(name, "float32", (BATCH, *tensor.shape[1:-2], "source", tensor.shape[-1]))
             for name, tensor in encoded.items()
