@@ -33,6 +33,8 @@ _WORTH_A_MIX = 1.08
 _COARSER_DB = 6.0
 #: What is not quantized stays in 16 bits while that costs less than this.
 _NARROW_REST_DB = 1.0
+#: For speed, the most dB that a generative model's int4 may lack for its options to be tried, and for a mix.
+_OPTIONS_REACH_DB, _MIX_REACH_DB = 7.0, 3.0
 
 
 def _quantizer_of(evaluation: Evaluation) -> Quantizer:
@@ -84,6 +86,12 @@ class QuantizerSearch:
     def _is_worth_refining(self, evaluation: Evaluation) -> bool:
         is_inaccurate = evaluation.status is Status.WRONG and evaluation.fidelity is not None
         return is_inaccurate and not self._search.must_stop() and self._search.could_win(evaluation)
+
+    def _is_in_reach(self, evaluation: Evaluation, reach_db: float) -> bool:
+        """Each try of a generative model takes a minute, and one that is far off would end as slow as its int8."""
+        search, best = self._search, self._search.best()
+        is_costly = self._evaluator.model.generation and not search.by_size and best and best.target.quantization
+        return not is_costly or self._shortfall_db(evaluation) < reach_db
 
     def _with_finer_options(self, closest: Evaluation, options: list[dict[str, object]]) -> Evaluation:
         """Each is tried on the most faithful so far. One that the tool refuses is no reason to give up."""
@@ -166,7 +174,9 @@ class QuantizerSearch:
             options = [option for option in options if not replace(quantizer, **option).is_fitted]
         if self._search.passes(best := self._try(replace(quantizer, seven_bits=saturates))):
             return self._with_coarser_options(best)
-        if self._is_worth_refining(best := self._with_finer_options(best, options)):
+        if self._is_in_reach(best, _OPTIONS_REACH_DB):
+            best = self._with_finer_options(best, options)
+        if self._is_in_reach(best, _MIX_REACH_DB) and self._is_worth_refining(best):
             best = self._with_layers_kept(best)
         if self._search.passes(best):
             return best

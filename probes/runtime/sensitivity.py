@@ -18,7 +18,7 @@ from probes.runtime.fidelity import Comparison, Meter
 _WORK = 8e11
 _MOST_CALLS, _FEWEST_GROUPS, _MOST_GROUPS = 4, 12, 100
 #: In a generative model's decoder, neighbouring layers differ widely in how well they take 4 bits.
-_EFFORT_ON_A_DECODER = 4
+_EFFORT_ON_A_DECODER = 2
 #: An op that only streams through memory takes about as long for a value as so many multiplications do.
 WORK_OF_A_VALUE = 32
 #: A layer whose rounding changes nothing on these calls, or ruins all, still needs a place in a sum.

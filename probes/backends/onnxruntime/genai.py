@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,16 @@ def _padding_nodes(graph: Any) -> list[Any]:
     return [helper.make_node(op, inputs, [output], f"/{output}", **options) for op, inputs, output, options in steps]
 
 
+def _restore_window(graph: Any, config: Mapping[str, Any]) -> None:
+    """The builder drops a sliding window that all the layers have, as Mistral's do."""
+    attentions = (node for node in graph.node if node.op_type == _ATTENTION)
+    windows = [one for node in attentions for one in node.attribute if one.name == "local_window_size"]
+    is_in_all_layers = config.get("use_sliding_window", True) and "full_attention" not in config.get("layer_types", ())
+    if config.get("sliding_window") and is_in_all_layers and all(window.i < 0 for window in windows):
+        for window in windows:
+            window.i = config["sliding_window"]
+
+
 def _declared(name: str, dtype: str, dims: Sequence[int | str | None]) -> Any:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), dims)
 
@@ -108,6 +118,7 @@ def build(hub_model: HubModel, inputs: Sequence[TensorSpec], folder: str) -> Art
         _run_builder(source, draft)
         model = onnx.load(os.path.join(draft, _GRAPH), load_external_data=False)
         _adapt(model.graph, inputs)
+        _restore_window(model.graph, hub_files.read_json(hub_model, "config.json"))
         shutil.move(os.path.join(draft, _WEIGHTS), folder)
     model.metadata_props.add(key=SHARES_CACHE, value="1")
     onnx.save(model, path := os.path.join(folder, _GRAPH))
