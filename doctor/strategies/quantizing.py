@@ -146,6 +146,8 @@ class QuantizerSearch:
                 break
             if self._search.passes(evaluation := self._try(replace(quantizer, keep=mix.keep))):
                 best, passing_db = evaluation, mix.gain_db
+                if self._search.by_size and best.size < _WORTH_A_MIX * rounded.size:
+                    break
             elif self._search.passes(best) or self._is_worth_refining(evaluation):
                 missing_db = mix.gain_db
             else:
