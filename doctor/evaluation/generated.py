@@ -11,7 +11,7 @@ from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.models.dataset import Dataset
-from doctor.models.generation import LONGEST_WINDOW, OWN_PROMPTS_SOURCE
+from doctor.models.generation import OWN_PROMPTS_SOURCE, unverified_window
 from doctor.models.model import reader
 from doctor.report import Finding, Severity
 from doctor.reports.summary import duration
@@ -23,10 +23,11 @@ from probes.runtime import npz
 from probes.tasks import metrics, prompts
 
 _SHOWN, _ROUNDS = 3, 3
+_MOST_WORD_ERRORS = 0.1
 Figures = dict[str, Any]
 
 
-def _rows(tokens: np.ndarray) -> list[list[int]]:
+def _token_lists(tokens: np.ndarray) -> list[list[int]]:
     return [row[row != NO_TOKEN].tolist() for row in tokens]
 
 
@@ -43,8 +44,8 @@ def _continuations(evaluator: Evaluator, result: Evaluation) -> list[tuple[list[
     request = TrialRequest(result.run.config, result.target, free, records=True)
     if error := evaluator.trials.submit(request, result.model.isolation).error:
         raise BenchmarkError(result.run.config, error)
-    originals = [row for sample in forced for row in _rows(npz.load(sample.inputs)["continuation"])]
-    results = [row for sample in free for row in _rows(npz.load(sample.expected)["tokens"])]
+    originals = [row for sample in forced for row in _token_lists(npz.load(sample.inputs)["continuation"])]
+    results = [row for sample in free for row in _token_lists(npz.load(sample.expected)["tokens"])]
     return list(zip(originals, results, strict=True))
 
 
@@ -126,9 +127,22 @@ def in_words(figures: Mapping[str, Any]) -> Iterator[str]:
             yield f"Result:   {gist(example['result'], 300)}"
 
 
-def caveats(evaluator: Evaluator) -> Iterator[Finding]:
+def _other_text(evaluator: Evaluator, result: Evaluation) -> str:
+    """What the gate cannot see, since it feeds the original's tokens and language."""
+    figures = result.generated or {}
+    if (rate := figures.get("word_error_rate") or 0) > _MOST_WORD_ERRORS:
+        return f"Its word error rate against the original's transcripts is {rate:.0%}"
+    if figures["diverging_prompts"] and evaluator.criteria.is_exact(evaluator.model, result.target):
+        return f"In full precision, its text is not the original's for {count(figures['diverging_prompts'], 'input')}"
+    return ""
+
+
+def caveats(evaluator: Evaluator, result: Evaluation) -> Iterator[Finding]:
     generation = evaluator.model.generation
     assert generation
+    if title := _other_text(evaluator, result):
+        cause = "It passes when it is fed the original's tokens. Left to itself, it chose others."
+        yield Finding("text-differs", Severity.WARNING, title, cause, "Read the texts side by side before you use it.")
     if generation.why_no_cache:
         title = "The result has no key-value cache, so it reads all its tokens again for each new one"
         cause = f"The model cannot be cached here: {gist(generation.why_no_cache)}. Its speed-up falls as a text grows."
@@ -140,7 +154,7 @@ def caveats(evaluator: Evaluator) -> Iterator[Finding]:
     if evaluator.dataset.source == OWN_PROMPTS_SOURCE:
         title, cause = "The result was verified on none of your prompts", "On other kinds of text it may lose more."
         yield Finding("few-inputs", Severity.INFO, title, cause, "Give a file of prompts with --inputs.")
-    if (window := generation.settings["window"] or 0) > LONGEST_WINDOW:
+    if window := unverified_window(generation, evaluator.dataset):
         title = f"No prompt went past the sliding window of {window:,} tokens"
         cause = "What the result does with a longer text was not verified."
         yield Finding("not-examined", Severity.WARNING, title, cause, "Give such a prompt with --inputs.")
@@ -151,6 +165,6 @@ def caveats(evaluator: Evaluator) -> Iterator[Finding]:
 
 
 def judged_as_one_pass(why: str) -> Finding:
-    title = "Only one forward pass was judged, and the result cannot generate"
+    title = "Only one forward pass was judged, and not how it generates"
     cause = f"Generation was not tried: {why}. A pass without a cache says nothing of how fast the model generates."
     return Finding("one-forward-pass", Severity.WARNING, title, cause, "To generate, keep the original's generate().")

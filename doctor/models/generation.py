@@ -16,21 +16,19 @@ from matrix.errors import UsageError
 from matrix.session import Session
 from probes.api.behaviour import Behaviour
 from probes.api.errors import BackendError
-from probes.api.models import HubModel
+from probes.api.models import Generation, HubModel
 from probes.api.tasks import TEXT
 from probes.api.trials import Sample
 from probes.backends.torch import BACKEND as TORCH
 from probes.prediction.generator import prompt_problem, room_after
 from probes.prediction.loop import NO_TOKEN
 from probes.runtime import cores, npz
-from probes.tasks import GENERATING
+from probes.tasks import GENERATING, SPEECH
 
 MOST_PROMPTS, NEW_TOKENS = 32, 32
 #: The length of the long prompt, and the longest sliding window that it goes past.
-_LONG_PROMPT, LONGEST_WINDOW = 300, 4096
+_LONG_PROMPT, _LONGEST_WINDOW = 300, 4096
 _TOKENS_AFTER_AN_EDGE_CASE = 8
-#: The prompts of so many calls calibrate its networks.
-_NETWORK_CALLS = 4
 OWN_PROMPTS_SOURCE = "optdoctor's own prompts"
 _OWN_PROMPTS = (
     "Explain why the sky is blue.",
@@ -53,7 +51,8 @@ _OWN_PROMPTS = (
 
 
 def may_generate(model: Model) -> bool:
-    return isinstance(model.spec, HubModel) and model.task in GENERATING and not model.spec.component
+    is_ctc = model.task == SPEECH and all(spec.name != "decoder_input_ids" for spec in model.inputs)
+    return isinstance(model.spec, HubModel) and model.task in GENERATING and not (model.spec.component or is_ctc)
 
 
 def as_generative(session: Session, model: Model, inputs: Inputs, is_scored: bool, why_not: str = "") -> Model:
@@ -83,7 +82,7 @@ def _prompts_of(call: Feeds, is_continued: bool) -> Feeds:
     return {name: np.take_along_axis(values, order, axis=1) for name, values in prompts.items()}
 
 
-def _rows(prompts: Feeds) -> Iterator[Feeds]:
+def _single_prompts(prompts: Feeds) -> Iterator[Feeds]:
     """Each by itself, with no padding."""
     for row in range(len(next(iter(prompts.values())))):
         real = prompts["attention_mask"][row] == 1 if "attention_mask" in prompts else slice(None)
@@ -115,7 +114,7 @@ class _Continuer:
         return room_after(self._settings, prompt_tokens) or NEW_TOKENS
 
     def _free_call(self, prompts: Feeds, most: int, is_exact: bool = False) -> Feeds:
-        room = np.array(min(most, *(self._room(_length(row)) for row in _rows(prompts))))
+        room = np.array(min(most, *(self._room(_length(row)) for row in _single_prompts(prompts))))
         return {**prompts, "max_new_tokens": room, **({"min_new_tokens": room} if is_exact else {})}
 
     def _continued(self, call: Feeds) -> Sample:
@@ -135,11 +134,16 @@ class _Continuer:
             yield "in a batch of two", {name: np.vstack([rows[0][name], rows[-1][name]]) for name in rows[0]}
             return
         tokens, settings = np.hstack([row["input_ids"][0] for row in rows]), self._settings
-        length = max(_LONG_PROMPT, min(settings["window"] or 0, LONGEST_WINDOW) + NEW_TOKENS)
+        window = settings["window"] or 0
+        length = max(_LONG_PROMPT, window + NEW_TOKENS if window <= _LONGEST_WINDOW else 0)
         if limit := settings["context" if self._is_continued else "source_context"]:
             length = max(min(length, limit - _TOKENS_AFTER_AN_EDGE_CASE), 1)
         yield "after a prompt of one token", _with_tokens(rows[0], tokens[:1])
-        yield f"after a prompt of {length:,} tokens", _with_tokens(rows[0], np.resize(tokens, length))
+        long = _with_tokens(rows[0], np.resize(tokens, length))
+        if "attention_mask" in long:
+            long = {name: np.vstack([values, values]) for name, values in long.items()}
+            long["attention_mask"][1, _length(rows[0]) :] = 0
+        yield f"after a prompt of {length:,} tokens", _prompts_of(long, self._is_continued)
 
     def dataset(self) -> Dataset:
         given = self._dataset
@@ -149,7 +153,7 @@ class _Continuer:
             self._continued(call)._replace(name=sample.name, group=sample.group, items=sample.items)
             for sample, call in zip(given.samples, calls, strict=True)
         ]
-        rows = sorted((row for one in prompts for row in _rows(one)), key=_length)
+        rows = sorted((row for one in prompts for row in _single_prompts(one)), key=_length)
         edge_cases = [
             self._continued(self._free_call(one, _TOKENS_AFTER_AN_EDGE_CASE, True))._replace(stress=description)
             for description, one in self._edge_prompts(rows)
@@ -182,6 +186,15 @@ def load_prompts(session: Session, model: Model, inputs: Inputs, most: int = MOS
     return _Continuer(session, model, dataset).dataset()
 
 
+def unverified_window(generation: Generation, dataset: Dataset) -> int | None:
+    """A sliding window that a text may go past, and that no prompt did."""
+    window, context = generation.settings["window"], generation.settings["context"]
+    if not window or (context and window >= context):
+        return None
+    prompts = (npz.load(sample.inputs) for sample in (*dataset.everything, *dataset.edge_cases))
+    return window if max(map(_length, prompts)) <= window else None
+
+
 def with_a_short_generation(dataset: Dataset, generation: Mapping[str, Any]) -> Dataset:
     """For a result without its original: an edge case in which it uses its cache."""
     prompts = _prompts_of(npz.load(dataset.samples[0].inputs), not generation["start"])
@@ -196,7 +209,7 @@ def networks_of(session: Session, model: Model, dataset: Dataset) -> dict[str, t
     """Each with the calls that it is converted with and calibrated on."""
     spec, generation = model.spec, model.generation
     assert generation and isinstance(spec, HubModel)
-    calls = dataset.samples[0].inputs, [sample.inputs for sample in dataset.calibration[:_NETWORK_CALLS]]
+    calls = dataset.samples[0].inputs, [sample.inputs for sample in dataset.calibration]
     with reader(session, f"cannot run {model.name}", spec) as executor:
         recorded = executor.run(TORCH.record_networks, spec, generation.settings, *calls, session.workspace())
     found = {}

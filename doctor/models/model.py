@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,7 @@ from probes.api.tasks import Processing
 from probes.backends import BACKENDS, reference_backend
 from probes.backends.torch import BACKEND as TORCH
 from probes.runtime import loading
+from probes.runtime.cores import system_file
 
 if TYPE_CHECKING:
     from doctor.models.graphs.model import OnnxModel
@@ -167,7 +169,9 @@ def ensure_custom_ops(session: Session) -> None:
 
 def _ensure_room(name: str, weight_bytes: int) -> None:
     """Before they are downloaded. The original stays loaded beside what is made of it."""
-    if (needed := 2 * weight_bytes) > (memory := psutil.virtual_memory().total):
+    container = system_file("/sys/fs/cgroup/memory.max").strip()
+    memory = min(psutil.virtual_memory().total, int(container) if container.isdecimal() else sys.maxsize)
+    if (needed := 2 * weight_bytes) > memory:
         raise UsageError(
             f"{name} has {size(weight_bytes)} of weights in float32, so it needs {size(needed)} of memory or more, "
             f"and this machine has {size(memory)}."
@@ -195,7 +199,7 @@ def open_original(session: Session, name: str, spec: ModelSpec) -> Model:
         raise UsageError(f"cannot load {name}: {gist(str(error), 400)}") from None
 
 
-def networks(session: Session, name: str, spec: ModelSpec) -> dict[str, HubModel]:
+def components(session: Session, name: str, spec: ModelSpec) -> dict[str, HubModel]:
     """A pipeline's networks by name. Any other model has none."""
     if not isinstance(spec, HubModel):
         return {}

@@ -173,7 +173,7 @@ def optimize(problem: Problem, planner: Planner, plans: Sequence[Plan]) -> Model
     verdict, changes = _verdict(final, search, winner, paths[0]), winner.model.changes
     if winner.generated:
         notes += generated.in_words(winner.generated)
-        findings += generated.caveats(evaluator)
+        findings += generated.caveats(evaluator, winner)
     on_sizes, other_winners = final.at_other_sizes(winner)
     findings += other_winners
     notes += [timed, *on_sizes, *_when_served(winner), *_sizes_refused(winner), *_within_reach(paths), *search.notes()]

@@ -9,9 +9,9 @@ import numpy as np
 
 
 class Sampling(NamedTuple):
-    """A temperature of zero takes the likeliest token."""
+    """A temperature of zero takes the likeliest token. So does none, without ``top_k`` and ``top_p``."""
 
-    temperature: float = 0.0
+    temperature: float | None = None
     top_k: int = 0
     top_p: float = 1.0
     seed: int | None = None
@@ -46,8 +46,8 @@ class TokenChooser:
                 banned.append(last)
         return banned
 
-    def _sampled(self, scores: np.ndarray) -> int:
-        temperature, top_k, top_p, _ = self._sampling
+    def _sampled(self, scores: np.ndarray, temperature: float) -> int:
+        _, top_k, top_p, _ = self._sampling
         likeliest = np.argsort(-scores)[: top_k or None]
         chances = np.exp((scores[likeliest] - scores.max()).astype(np.float64) / temperature)
         chances = chances[: np.searchsorted(chances.cumsum(), top_p * chances.sum()) + 1]
@@ -66,4 +66,5 @@ class TokenChooser:
             seen = np.unique(history)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
         scores[[token for token in self._banned(history, produced) if token < len(scores)]] = -np.inf
-        return self._sampled(scores) if self._sampling.temperature else int(scores.argmax())
+        temperature = self._sampling.temperature
+        return self._sampled(scores, temperature) if temperature else int(scores.argmax())

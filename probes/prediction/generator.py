@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from probes.prediction.choosing import Sampling
@@ -38,10 +39,10 @@ def room_after(generation: Mapping[str, Any], prompt_tokens: int) -> int | None:
 
 
 def _checked(sampling: Sampling) -> Sampling:
-    if not (sampling.temperature >= 0 and sampling.top_k >= 0 and 0 < sampling.top_p <= 1):
+    if not ((sampling.temperature or 0) >= 0 and sampling.top_k >= 0 and 0 < sampling.top_p <= 1):
         raise ValueError("temperature and top_k are 0 or more, and top_p is above 0 and up to 1")
     asks_to_sample = sampling.top_k or sampling.top_p < 1
-    return sampling._replace(temperature=sampling.temperature or 1.0) if asks_to_sample else sampling
+    return sampling._replace(temperature=1.0) if asks_to_sample and sampling.temperature is None else sampling
 
 
 class Generator:
@@ -72,12 +73,23 @@ class Generator:
         assert isinstance(self._tokenizer, TextEncoder)
         return self._tokenizer.text([token for token in tokens if token != NO_TOKEN])
 
+    def _batches(self, items: Sequence[Any], max_new_tokens: int | None, size: int) -> Iterator[Sequence[Any]]:
+        """A prompt that leaves little room would cut the others in its batch short."""
+
+        def room(item: Any) -> int:
+            if not isinstance(self._encoder, TextEncoder):
+                return 0
+            return self._most_tokens(len(self._encoder.tokens(item)[0]), max_new_tokens)
+
+        for alike in (list(run) for _, run in groupby(items, room)):
+            yield from (alike[first : first + size] for first in range(0, len(alike), size))
+
     def texts(self, items: Any, max_new_tokens: int | None, batch_size: int, sampling: Sampling) -> list[str]:
-        listed, found = [items] if is_conversation(items) else as_list(items, self._reads), []
-        for first in range(0, len(listed), max(batch_size, 1)):
-            own = sampling if sampling.seed is None else sampling._replace(seed=sampling.seed + first)
-            steps = self._steps(listed[first : first + max(batch_size, 1)], max_new_tokens, own)
-            found += [self._text(row) for row in zip(*steps)]
+        listed = [items] if is_conversation(items) else as_list(items, self._reads)
+        found: list[str] = []
+        for batch in self._batches(listed, max_new_tokens, max(batch_size, 1)):
+            own = sampling if sampling.seed is None else sampling._replace(seed=sampling.seed + len(found))
+            found += [self._text(row) for row in zip(*self._steps(batch, max_new_tokens, own))]
         return found
 
     def pieces(self, item: Any, max_new_tokens: int | None, sampling: Sampling) -> Iterator[str]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from probes.prediction.encoder import Context, Encoder, UnreadableItem, needed
+from probes.prediction.loop import positions_of
 
 
 def is_conversation(item: Any) -> bool:
@@ -86,6 +87,6 @@ class TextEncoder(Encoder):
             input_ids[row, real], mask[row, real] = ids, 1
             segments[row, real] = type_ids if self.settings["has_segments"] else 0
             contexts.append({"text": items[row], "first": first, "length": len(ids), "offsets": offsets})
-        positions = np.maximum(mask.cumsum(axis=1) - 1, 0)
+        positions = positions_of(mask)
         arrays = {"input_ids": input_ids, "attention_mask": mask, "token_type_ids": segments, "position_ids": positions}
         return arrays, contexts

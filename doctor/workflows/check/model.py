@@ -14,7 +14,7 @@ from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
 from doctor.models.dataset import load_dataset, shapes_of
 from doctor.models.inputs import Inputs
-from doctor.models.model import Model, UnreadableModel, networks, open_model, open_original
+from doctor.models.model import Model, UnreadableModel, components, open_model, open_original
 from doctor.models.readers import Amount
 from doctor.report import Path, Severity
 from doctor.strategies.routes import RouteSearch
@@ -91,14 +91,15 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     found, planner = try_paths(evaluator, request.filters)
     example = shapes_of(dataset.samples[0])
     rows = [one.path() if isinstance(one, Plan) else one.checked_path(evaluator.session, example) for one in found]
-    generation = generating.check(evaluator, request.inputs, found, rows)
-    rows = [row._replace(component=component, variant="") for row in generation.rows]
+    checked = generating.check(evaluator, request.inputs, found, rows)
+    rows = [row._replace(component=component, variant="") for row in checked.rows]
     paths, chosen = ranking.choose(rows, request.filters.backends_asked(), request.criteria.native)
-    met = [(one, path) for one, path in zip(generation.found, paths, strict=True) if isinstance(one, Evaluation)]
+    met = [(one, path) for one, path in zip(checked.found, paths, strict=True) if isinstance(one, Evaluation)]
     findings = explaining.findings(
         evaluator, met, Severity.WARNING if chosen else Severity.ERROR, request.repair_command
     )
-    notes = [dataset.describe(), *evaluator.scorecard.notes(), *generation.notes]
+    findings += checked.findings
+    notes = [dataset.describe(), *evaluator.scorecard.notes(), *checked.notes]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
     if any(one.target.quantization and one.fidelity for one, _ in met):
@@ -133,7 +134,7 @@ def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, co
 
 def check_model(session: Session, spec: ModelSpec, request: CheckRequest) -> dict[str, ModelResult]:
     """By the component of a pipeline. Any other model is one part, with no name."""
-    parts = {} if isinstance(spec, HubModel) and spec.component else networks(session, request.name, spec)
+    parts = {} if isinstance(spec, HubModel) and spec.component else components(session, request.name, spec)
     if not parts:
         return {"": _open_and_check(session, spec, request, "")}
     return {name: _open_and_check(session, part, request, name) for name, part in parts.items()}

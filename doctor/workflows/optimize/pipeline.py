@@ -23,12 +23,16 @@ _MARGIN_DB = 3.0
 _FULL_PRECISION_DB = 80.0
 
 
-class Whole(NamedTuple):
+class PipelineOutcome(NamedTuple):
     """What running the pipeline showed. With no ``figures``, its folder holds only the networks."""
 
     figures: dict[str, Any] | None = None
     notes: Sequence[str] = ()
     findings: Sequence[Finding] = ()
+
+    @property
+    def pictures_differ(self) -> bool:
+        return any(finding.severity is Severity.ERROR for finding in self.findings)
 
     def for_manifest(self) -> dict[str, Any]:
         """A folder is passed on, and the pictures came of the user's prompts."""
@@ -42,17 +46,21 @@ class Whole(NamedTuple):
         return f"makes a whole picture{speed}, at {self.figures['snr_db']} dB"
 
 
-def _not_run(why: str) -> Whole:
+def not_run(why: str) -> PipelineOutcome:
     title = "The networks were verified one by one, and the folder cannot make a picture"
     cause = f"The whole pipeline could not be verified: {gist(why, 300)}. The errors of its steps may add up."
-    return Whole(findings=[Finding("no-picture", Severity.WARNING, title, cause, "Load each network's own folder.")])
+    return PipelineOutcome(
+        findings=[Finding("no-picture", Severity.WARNING, title, cause, "Load each network's own folder.")]
+    )
 
 
-def _too_coarse(network: str, fidelity: Fidelity, gate: Gate) -> Whole:
+def _pictures_differ(network: str | None, fidelity: Fidelity, gate: Gate) -> PipelineOutcome:
     title = f"The finished pictures have {fidelity.snr_db:.1f} dB: {gate.miss(fidelity)}"
     cause = f"The errors of {network} add up over the steps, and no path that was allowed gives it more precision."
     fix = "Allow float32 too, or lower --fidelity."
-    return Whole(findings=[Finding("picture-differs", Severity.ERROR, title, cause, fix)])
+    if not network:
+        cause, fix = "No network has more precision to gain.", "Try another --backend, or one network with --component."
+    return PipelineOutcome(findings=[Finding("picture-differs", Severity.ERROR, title, cause, fix)])
 
 
 def _held_to(problem: Problem, snr_db: float) -> Problem:
@@ -96,26 +104,24 @@ class PipelineSearch:
         self._results[network] = self._optimize(_held_to(self._problems[network], wanted_db))
         return bool(self._results[network].chosen)
 
-    def _search(self) -> Whole:
+    def _search(self) -> PipelineOutcome:
         while self._gate.miss(fidelity := self._pictures.from_folder()):
-            if not (network := self._culprit()):
-                return _not_run(f"in float32 its pictures have {fidelity.snr_db:.1f} dB")
-            if not self._refine(network, fidelity):
-                return _too_coarse(network, fidelity, self._gate)
+            if not ((network := self._culprit()) and self._refine(network, fidelity)):
+                return _pictures_differ(network, fidelity, self._gate)
         if is_timed := not next(iter(self._problems.values())).budget.is_spent:
             self._say("timing a whole picture")
         notes = [f"Compared {count(fidelity.calls, 'finished picture')} with the original's, from the same noise."]
         notes += [f"The errors of {name} added up, so it got more precision." for name in dict.fromkeys(self._refined)]
-        return Whole({"snr_db": round(fidelity.snr_db, 1), **self._pictures.figures(is_timed)}, notes)
+        return PipelineOutcome({"snr_db": round(fidelity.snr_db, 1), **self._pictures.figures(is_timed)}, notes)
 
-    def run(self, folder: str) -> Whole:
+    def run(self, folder: str) -> PipelineOutcome:
         self._say("running the whole pipeline")
         try:
             self._pictures.write(list(self._results))
             output.write_manifest(folder, {"components": list(self._results)})
             whole = self._search()
         except BackendError as error:
-            whole = _not_run(str(error))
+            whole = not_run(str(error))
         for name in () if whole.figures else set(os.listdir(folder)) - set(self._results):
             (shutil.rmtree if os.path.isdir(path := os.path.join(folder, name)) else os.remove)(path)
         return whole

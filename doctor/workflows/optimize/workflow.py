@@ -21,7 +21,7 @@ from doctor.models import recording
 from doctor.models.dataset import MOST_INPUTS, TEXTS_IN_A_CALL, Dataset, load_dataset
 from doctor.models.generation import as_generative, load_prompts
 from doctor.models.inputs import Inputs
-from doctor.models.model import Model, UnreadableModel, networks, open_model
+from doctor.models.model import Model, UnreadableModel, components, open_model
 from doctor.models.readers import Amount
 from doctor.models.spec import function_named, place_of
 from doctor.privacy import scrubbed
@@ -32,7 +32,7 @@ from doctor.strategies.goal import Budget, Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
 from doctor.wording import gist, literal, typed
 from doctor.workflows.optimize import original
-from doctor.workflows.optimize.pipeline import PipelineSearch, Whole
+from doctor.workflows.optimize.pipeline import PipelineOutcome, PipelineSearch, not_run
 from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import Session
@@ -45,7 +45,7 @@ Say = Callable[[str], None]
 #: How often each candidate is timed before the final.
 _TURNS = 3
 _PICTURES = 3
-_NOT_A_PIPELINE = Whole()
+_NOT_A_PIPELINE = PipelineOutcome()
 
 
 class OptimizeRequest(NamedTuple):
@@ -81,7 +81,7 @@ def _with_dataset(
 def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tuple[Model, Dataset]]:
     """A pipeline's networks by name. Any other model, or the one component that was asked for, has no name."""
     name, spec, inputs = request[:3]
-    parts, has_prompts = networks(session, name, spec), not inputs.name or inputs.are_rows
+    parts, has_prompts = components(session, name, spec), not inputs.name or inputs.are_rows
     if not (parts and isinstance(spec, HubModel)) or (spec.component and not (has_prompts and spec.component in parts)):
         return {"": _with_dataset(session, request, spec)}
     if not has_prompts:
@@ -127,12 +127,14 @@ def _optimized(request: OptimizeRequest, problem: Problem) -> ModelResult:
 
 def _together(
     request: OptimizeRequest, problems: dict[str, Problem], results: dict[str, ModelResult], draft: str, say: Say
-) -> Whole:
+) -> PipelineOutcome:
     """Nothing for any other model than a pipeline whose networks all have a result that runs here."""
     first = next(iter(problems.values())).evaluator
     all_run = all(one.chosen and one.chosen.status is not Status.UNVERIFIED for one in results.values())
-    if "" in results or first.dataset.unit != "prompt" or request.wants_palettes or not all_run:
+    if "" in results or request.wants_palettes or not all_run:
         return _NOT_A_PIPELINE
+    if first.dataset.unit != "prompt":
+        return not_run("it does not run from a prompt alone")
     assert isinstance(request.spec, HubModel)
     prompts = list(dict.fromkeys(sample.group for sample in first.dataset.samples))[:_PICTURES]
     pictures = Pictures(first.session, request.spec, prompts, draft)
@@ -141,12 +143,14 @@ def _together(
 
 def _why_no_route(result: ModelResult) -> str:
     """Nothing if a route worked in float32, so that only a lower precision missed."""
-    failed = [path for path in result.paths if path.status in FAILURES]
+    failed = [path for path in result.paths if path.status in FAILURES and path.dtype == "float32"]
     has_route = result.chosen or any(path.metrics for path in result.paths if path.dtype != "float32")
     return "" if has_route or not failed else f"no route exports it with a cache ({failed[0].id}: {failed[0].reason})"
 
 
-def _results(session: Session, request: OptimizeRequest, draft: str, say: Say) -> tuple[dict[str, ModelResult], Whole]:
+def _results(
+    session: Session, request: OptimizeRequest, draft: str, say: Say
+) -> tuple[dict[str, ModelResult], PipelineOutcome]:
     budget = Budget(request.goal.budget or math.inf, time.monotonic())
     parts, problems = _parts(session, request, say), {}
     warnings = {name: original.data_findings(*part) for name, part in parts.items()}
@@ -201,7 +205,7 @@ def _report(
     request: OptimizeRequest,
     results: dict[str, ModelResult],
     written: bool,
-    whole: Whole = _NOT_A_PIPELINE,
+    whole: PipelineOutcome = _NOT_A_PIPELINE,
 ) -> Report:
     folder, title = request.output if written else "", os.path.basename(request.name.rstrip("/\\"))
     told = {name: one for name, one in results.items() if written or not one.chosen}
@@ -210,6 +214,8 @@ def _report(
     report.ok = written or all(one.planned for one in results.values())
     report.verdict = "\n".join(f"{name or title} {opening(one.scores)}{one.verdict}" for name, one in told.items())
     report.findings = [*report.findings, *whole.findings]
+    if whole.pictures_differ:
+        report.verdict = f"{title} makes other pictures than the original\n{report.verdict}".strip()
     if whole.figures and report.chosen:
         report.verdict = f"{title} {whole.verdict()}\n{report.verdict}"
         report.chosen = report.chosen._replace(code=_loading(folder, "", 'pictures = model.generate(["a red house"])'))
@@ -259,7 +265,7 @@ def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> 
             results, whole = _results(session, request, draft, partial(tell, progress))
         except UnreadableModel as error:
             results, whole = {"": ModelResult(f"cannot be optimized: {gist(str(error), 400)}")}, _NOT_A_PIPELINE
-        if written := all(result.chosen for result in results.values()):
+        if written := all(result.chosen for result in results.values()) and not whole.pictures_differ:
             if "" not in results:
                 fields = {"source": scrubbed(request.name), "components": list(results), **whole.for_manifest()}
                 output.write_manifest(draft, fields)

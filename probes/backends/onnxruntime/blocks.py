@@ -8,7 +8,7 @@ from inspect import signature
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, numpy_helper
 
 from probes.api.errors import BackendError
 from probes.api.outcome import Status
@@ -87,22 +87,19 @@ def _lookup(table: graphs.WeightedNode, levels: str, scales: str, graph: Any) ->
     def own(name: str) -> str:
         return f"{node.name}/{name}"
 
-    graph.initializer.extend(numpy_helper.from_array(values, own(name)) for name, values in constants.items())
-    steps: list[tuple[str, list[str], str, dict[str, Any]]] = [
-        ("Gather", [levels, node.input[1]], own("levels"), {}),
-        ("Cast", [own("levels")], own("floats"), {"to": TensorProto.FLOAT}),
-        ("Sub", [own("floats"), own("zero")], own("centred"), {}),
-        ("Reshape", [scales, own("by_block")], own("all_scales"), {}),
-        ("Gather", [own("all_scales"), node.input[1]], own("scales"), {}),
-        ("Mul", [own("centred"), own("scales")], own("blocks"), {}),
-        ("Shape", [node.input[1]], own("indices"), {}),
-        ("Concat", [own("indices"), own("last")], own("shape"), {"axis": 0}),
-        ("Reshape", [own("blocks"), own("shape")], own("padded"), {}),
-        ("Slice", [own("padded"), own("first"), own("width"), own("last")], node.output[0], {}),
+    steps = [
+        graphs.Step("Gather", [levels, node.input[1]], own("levels")),
+        graphs.Step("Cast", [own("levels")], own("floats"), {"to": TensorProto.FLOAT}),
+        graphs.Step("Sub", [own("floats"), own("zero")], own("centred")),
+        graphs.Step("Reshape", [scales, own("by_block")], own("all_scales")),
+        graphs.Step("Gather", [own("all_scales"), node.input[1]], own("scales")),
+        graphs.Step("Mul", [own("centred"), own("scales")], own("blocks")),
+        graphs.Step("Shape", [node.input[1]], own("indices")),
+        graphs.Step("Concat", [own("indices"), own("last")], own("shape"), {"axis": 0}),
+        graphs.Step("Reshape", [own("blocks"), own("shape")], own("padded")),
+        graphs.Step("Slice", [own("padded"), own("first"), own("width"), own("last")], node.output[0]),
     ]
-    return [
-        helper.make_node(op, inputs, [output], f"{output}/node", **options) for op, inputs, output, options in steps
-    ]
+    return graphs.new_nodes(graph, {own(name): values for name, values in constants.items()}, steps)
 
 
 def _own_blocks(table: graphs.WeightedNode, graph: Any) -> tuple[str, str]:
@@ -141,5 +138,5 @@ def quantize(model: Any, bits: int, keep: Collection[str], accuracy_level: int, 
     if not any(node.op_type == "MatMulNBits" for node in model.graph.node):
         raise BackendError(Status.SKIPPED, "convert", "it takes only matrix products with constant weights")
     shrunk = [one.node.name for one in _tables(model.graph) if smallest and one.node.name not in keep]
-    _shrink_tables(model.graph, {table: output for table, (_, output) in heads.items()}, shrunk)
+    _shrink_tables(model.graph, {table: output for table, (_, output) in heads.items() if table not in keep}, shrunk)
     return model

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from probes.api.errors import BackendError
 from probes.api.models import BATCH, HubModel, TensorSpec
@@ -46,8 +46,11 @@ def _run_builder(source: str, folder: str) -> None:
         errors="replace",
         check=False,
     )
+    last_line = done.stderr.strip().rpartition("\n")[2]
+    if done.returncode < 0 or (done.returncode and re.search("MemoryError|OSError", last_line)):
+        raise BackendError(Status.CRASHED, "convert", f"onnxruntime-genai's builder stopped: {last_line}")
     if done.returncode:
-        raise _does_not_apply(f"does not take it: {done.stderr.strip().rpartition(chr(10))[2]}")
+        raise _does_not_apply(f"does not take it: {last_line}")
 
 
 def _our_name(name: str) -> str:
@@ -60,17 +63,16 @@ def _padding_nodes(graph: Any) -> list[Any]:
     """The builder takes padding to be on the right. So it is told of none, and a bias hides ours, on the left."""
     constants = {"one": np.int64(1), "middle_axes": np.array([1, 2], np.int64), "hidden": np.float32(-1e30)}
     constants.update({"seen": np.float32(0), "ones": np.array([1], np.int64)})
-    graph.initializer.extend(numpy_helper.from_array(np.asarray(constants[name]), name) for name in constants)
-    steps: list[tuple[str, list[str], str, dict[str, Any]]] = [
-        ("Max", ["mask", "one"], "attention_mask", {}),
-        ("Cast", ["mask"], "is_real", {"to": TensorProto.BOOL}),
-        ("Where", ["is_real", "seen", "hidden"], "key_bias", {}),
-        ("Unsqueeze", ["key_bias", "middle_axes"], "bias_of_a_query", {}),
-        ("Shape", ["tokens"], "queries", {"start": 1}),
-        ("Concat", ["queries", "ones"], "bias_shape", {"axis": 0}),
-        ("Expand", ["bias_of_a_query", "bias_shape"], "padding_bias", {}),
+    steps = [
+        graphs.Step("Max", ["mask", "one"], "attention_mask"),
+        graphs.Step("Cast", ["mask"], "is_real", {"to": TensorProto.BOOL}),
+        graphs.Step("Where", ["is_real", "seen", "hidden"], "key_bias"),
+        graphs.Step("Unsqueeze", ["key_bias", "middle_axes"], "bias_of_a_query"),
+        graphs.Step("Shape", ["tokens"], "queries", {"start": 1}),
+        graphs.Step("Concat", ["queries", "ones"], "bias_shape", {"axis": 0}),
+        graphs.Step("Expand", ["bias_of_a_query", "bias_shape"], "padding_bias"),
     ]
-    return [helper.make_node(op, inputs, [output], f"/{output}", **options) for op, inputs, output, options in steps]
+    return graphs.new_nodes(graph, constants, steps)
 
 
 def _restore_window(graph: Any, config: Mapping[str, Any]) -> None:

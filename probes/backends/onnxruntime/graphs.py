@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,6 +33,22 @@ class WeightedNode(NamedTuple):
 def is_large(path: str) -> bool:
     """Its weights will not fit into one protobuf. The model is alone in its folder."""
     return sum(entry.stat().st_size for entry in os.scandir(os.path.dirname(path))) > _MOST_PROTOBUF_BYTES
+
+
+class Step(NamedTuple):
+    op: str
+    inputs: Sequence[str]
+    output: str
+    attributes: Mapping[str, Any] = {}
+
+
+def new_nodes(graph: Any, constants: Mapping[str, Any], steps: Iterable[Step]) -> list[Any]:
+    """The constants are added to the graph. The nodes are for the caller to place."""
+    graph.initializer.extend(numpy_helper.from_array(np.asarray(values), name) for name, values in constants.items())
+    return [
+        onnx.helper.make_node(step.op, step.inputs, [step.output], f"{step.output}/node", **step.attributes)
+        for step in steps
+    ]
 
 
 def replace_nodes(graph: Any, nodes: list[Any]) -> None:

@@ -292,7 +292,7 @@ class BlockInt4Weights(BlockInt8Weights):
         return [{"uses_gptq": True}]
 
     def _float_model(self, source: str, request: BuildRequest, is_large: bool) -> Any:
-        from probes.backends.onnxruntime.compensation import compensate
+        from probes.backends.onnxruntime.gptq import compensate
 
         model = super()._float_model(source, request, is_large)
         if self.uses_gptq:

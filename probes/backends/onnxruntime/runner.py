@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
+from probes.prediction.loop import cache_names, past_name, present_name
+
 BFLOAT16, BFLOAT16_CODE = "tensor(bfloat16)", 16
 #: Parts of the names of the element types that numpy lacks.
 NOT_IN_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -85,15 +87,15 @@ def _run_with_cache_in_place(session: Any, inputs: dict[str, Any], outputs: Sequ
     """Otherwise each step would copy the whole cache. The outputs are the logits, and then the cache."""
     binding, total, presents = session.io_binding(), inputs["mask"].shape[1], {}
     binding.bind_output(outputs[0])
-    for name, array in inputs.items():
-        if not name.startswith("past_"):
-            binding.bind_cpu_input(name, array)
-            continue
-        whole, present = _with_room(array, total), name.replace("past_", "present_")
+    cache = cache_names(inputs)
+    for name in inputs.keys() - map(past_name, cache):
+        binding.bind_cpu_input(name, inputs[name])
+    for name in cache:
+        whole = _with_room(inputs[past_name(name)], total)
         place = "cpu", 0, np.float32, whole.shape, whole.ctypes.data
-        binding.bind_input(name, *place)
-        binding.bind_output(present, *place)
-        presents[present] = whole[:, :, :total]
+        binding.bind_input(past_name(name), *place)
+        binding.bind_output(present_name(name), *place)
+        presents[present_name(name)] = whole[:, :, :total]
     session.run_with_iobinding(binding)
     return {outputs[0]: binding.get_outputs()[0].numpy(), **presents}
 

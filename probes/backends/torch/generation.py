@@ -218,7 +218,7 @@ def describe(hub_model: HubModel) -> Generation | None:
     return Generation(recorder.settings, found, architecture, why_no_cache, not_followed, limits, is_llama_like)
 
 
-def _rows(recorder: _Recorder, call: Mapping[str, np.ndarray]) -> Iterator[tuple[DecoderState, np.ndarray, int]]:
+def _whole_texts(recorder: _Recorder, call: Mapping[str, np.ndarray]) -> Iterator[tuple[DecoderState, np.ndarray, int]]:
     """For each prompt by itself: a new state, all its real tokens, and how many of those the prompt has."""
     for row in range(len(call["continuation"])):
         own = {name: values[[row]] for name, values in call.items()}
@@ -240,13 +240,13 @@ def record_calls(
 
     with stage("build"):
         recorder = _Recorder(networks.with_plain_attention(hub_model), settings, bool(settings["cache"]))
-        state, tokens, _ = next(_rows(recorder, npz.load(typical)))
+        state, tokens, _ = next(_whole_texts(recorder, npz.load(typical)))
         # Several tokens after a cache, since an exporter takes a size of 1 for a fixed one.
         for half in np.hsplit(np.resize(tokens, (1, max(tokens.size, 5))), [2]):
             state.all_logits(half)
         save()
         for call in map(npz.load, calibration):
-            for state, tokens, prompt in _rows(recorder, call):
+            for state, tokens, prompt in _whole_texts(recorder, call):
                 state.all_logits(tokens)
                 last = recorder.calls[DECODER]
                 recorder.calls[DECODER] = {**last, "wanted": last["wanted"][prompt - tokens.size - 1 :]}

@@ -25,3 +25,21 @@ def test_the_network_to_blame_gets_more_precision(pipeline, run, tmp_path, snr):
     (own,) = pipeline(generator=torch.Generator().manual_seed(5), output_type="np").images
     (found,) = library.load(tmp_path / "out").generate("", seed=5, output_type="np")
     assert snr(own - 0.5, found - 0.5) > 30
+
+
+def test_pictures_that_differ_in_full_precision_write_nothing(pipeline, run, tmp_path, in_workers, monkeypatch):
+    """The runtime is right on every recorded call, and wrong only inside the pipeline."""
+    hook = in_workers("""
+        import onnxruntime, traceback
+        real = onnxruntime.InferenceSession.run
+        def run(self, *arguments):
+            is_drawing = any("diffusers" in frame.filename for frame in traceback.extract_stack())
+            return [-one if is_drawing else one for one in real(self, *arguments)]
+        onnxruntime.InferenceSession.run = run
+    """)
+    monkeypatch.setenv("PYTHONPATH", hook["PYTHONPATH"])
+    exact = "--backend", "onnxruntime", "--device", "cpu", "--dtype", "float32"
+    said = run("optimize", tmp_path / "pipe", "-o", tmp_path / "out", *exact, "--no-cache")
+    assert (said.code, said["verdict"]) == (1, "pipe makes other pictures than the original")
+    assert "No network has more precision" in said.finding("picture-differs")["cause"]
+    assert not (tmp_path / "out").exists()

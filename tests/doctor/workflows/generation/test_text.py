@@ -71,7 +71,7 @@ def test_in_float32_the_greedy_text_is_the_originals(saved, optimize, tmp_path, 
     figures = said["chosen"]["generation"]
     assert (figures["prompts"], figures["diverging_prompts"]) == (16, 0)
     assert said["chosen"]["metrics"]["kl_divergence"]["result"] < 1e-6
-    assert "no-cache" not in said.blamed
+    assert not {"no-cache", "text-differs", "not-examined"} & set(said.blamed)
     more = {"decoder_input_ids": np.arange(8).reshape(2, 4)} if "T5" in architecture else {}
     assert_as_one_pass(original.model, tmp_path / "out", snr, **more)
     if "Mistral" in architecture:
@@ -93,6 +93,8 @@ def test_a_chat_model_with_no_inputs(saved, optimize, run, tmp_path):
     samples = [model.generate(UNSEEN, 12, temperature=2.0, seed=seed) for seed in (0, 0, 1)]
     assert samples[0] == samples[1] != samples[2]
     assert model.generate(UNSEEN, 12, temperature=2.0, top_k=1) == model.generate(UNSEEN, 12)
+    assert model.generate(UNSEEN, 12, temperature=0, top_p=0.9) == model.generate(UNSEEN, 12)
+    assert model.generate(["one " * 87, "blue"])[1] == model.generate("blue")[0]
     with pytest.raises(ValueError, match="a prompt of 93 tokens and 5 new ones do not fit the model's context of 96"):
         model.generate(["one " * 87], 5)
     with pytest.raises(ValueError, match="use `generate`"):
