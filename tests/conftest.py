@@ -12,6 +12,9 @@ import pytest
 
 ROOT = Path(__file__).resolve().parent.parent
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # the runtimes' idle threads would spin on the other test's core
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 class Result(NamedTuple):
     code: int
