@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from doctor.reports import Document, summary
-from doctor.reports.text import Line, paragraph
+from doctor.reports.text import LEAST_ROOM, Line, paragraph
 from doctor.wording import size, title_of_metric
 from probes.api.trials import PERFECT
 
@@ -81,7 +81,7 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         lead = [(f"{mark} ", style), (padded(row), "bold" if won else "")]
         reason = _reason(path, chosen)
         room = columns - 2 - len(lead[1][0])
-        if len(reason) > room and room < len(reason) / 2:
+        if len(reason) > room and room < max(len(reason) / 2, LEAST_ROOM):
             yield lead
             lead = [("    ", "")]
         yield from paragraph(lead, reason, columns, "green" if won else "dim")

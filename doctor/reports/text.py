@@ -14,6 +14,8 @@ Line = list[tuple[str, str]]
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ufffe\uffff]")
 _ASCII = str.maketrans({"✓": "+", "✗": "x", "•": "*", "·": ".", "±": "~", "→": "->"})
 _WIDEST = 120
+#: A paragraph is never wrapped to fewer columns.
+LEAST_ROOM = 20
 
 
 def printable(text: str) -> str:
@@ -42,7 +44,7 @@ def _wrapped(text: str, room: int) -> list[str]:
 def paragraph(lead: Line, text: str, columns: int, style: str = "") -> Iterator[Line]:
     """``lead``, then the text, wrapped to hang under its own start."""
     indent = sum(len(piece) for piece, _ in lead)
-    room = max(columns - indent, 20)
+    room = max(columns - indent, LEAST_ROOM)
     rows = [row for part in text.split("\n") for row in _wrapped(part, room)]
     for number, row in enumerate(rows):
         yield [*(lead if number == 0 else [(" " * indent, "")]), (row, style)]

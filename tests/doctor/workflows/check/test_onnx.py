@@ -337,7 +337,8 @@ def test_an_overflow_in_an_openvino_file_is_named(run, model, normal, tmp_path):
     assert (said.code, said.blamed["float16-overflow"]) == (1, {"p"})
 
 
-def test_a_picture_too_small_for_its_pools_raises_no_alarm(run, model, normal):
+def test_a_picture_too_small_for_its_pools_raises_no_alarm(run, model, normal, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # on one thread, OpenVINO answers an empty picture with an empty batch
     text = """g (float[n, 3, height, width] x) => (float[n, 4, 1, 1] y) {
         c = Conv<pads = [1, 1, 1, 1]>(x, w)  p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(c)
         y = GlobalAveragePool(p)
