@@ -40,9 +40,10 @@ def measure(simulator: QuantizationSimulator, calls: Sequence[str]) -> list[Laye
     by_size = sorted(calls, key=os.path.getsize)
     # The smaller calls cost less, and the smallest third may be unlike the rest, so it comes last.
     by_size = by_size[len(by_size) // 3 :] + by_size[: len(by_size) // 3]
-    if not (layers := simulator.layers(npz.load(by_size[0]))):
+    first_call = npz.load(by_size[0])
+    if not (layers := simulator.layers(first_call)):
         return []
-    is_decoder = bool(cache_names(npz.load(by_size[0])))
+    is_decoder = bool(cache_names(first_call))
     effort = _EFFORT_ON_A_DECODER if is_decoder else 1
     runs = effort * _WORK / max(sum(layer.work for layer in layers), 1)
     step = math.ceil(len(layers) / min(max(runs, _FEWEST_GROUPS), effort * _MOST_GROUPS))

@@ -75,11 +75,15 @@ def _padding_nodes(graph: Any) -> list[Any]:
     return graphs.new_nodes(graph, constants, steps)
 
 
+def _attentions(graph: Any) -> list[Any]:
+    return [node for node in graph.node if node.op_type == _ATTENTION]
+
+
 def _restore_window(graph: Any, config: Mapping[str, Any]) -> None:
     """The builder drops a sliding window that all the layers have, as Mistral's do."""
-    attentions = (node for node in graph.node if node.op_type == _ATTENTION)
-    windows = [one for node in attentions for one in node.attribute if one.name == "local_window_size"]
-    is_in_all_layers = config.get("use_sliding_window", True) and "full_attention" not in config.get("layer_types", ())
+    windows = [one for node in _attentions(graph) for one in node.attribute if one.name == "local_window_size"]
+    layer_types = config.get("layer_types") or ()
+    is_in_all_layers = config.get("use_sliding_window", True) and "full_attention" not in layer_types
     if config.get("sliding_window") and is_in_all_layers and all(window.i < 0 for window in windows):
         for window in windows:
             window.i = config["sliding_window"]
@@ -90,9 +94,10 @@ def _declared(name: str, dtype: str, dims: Sequence[int | str | None]) -> Any:
 
 
 def _adapt(graph: Any, inputs: Sequence[TensorSpec]) -> None:
-    specs, cache = {spec.name: spec for spec in inputs}, cache_names([spec.name for spec in inputs])
+    specs = {spec.name: spec for spec in inputs}
+    cache = cache_names(specs)
     taken = {_our_name(one.name) for one in graph.input} - {"attention_mask"} | {"mask", "wanted"}
-    attentions = [node for node in graph.node if node.op_type == _ATTENTION]
+    attentions = _attentions(graph)
     head = next((node for node in graph.node if node.name == _HEAD), None)
     if head is None or 2 * len(attentions) != len(cache) or not taken <= set(specs):
         raise _does_not_apply("gives it another kind of attention or state")
