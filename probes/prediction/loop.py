@@ -103,6 +103,7 @@ class Loop:
         """``path`` is the decoder's file. The encoder's has the same name, in a folder beside it."""
         folder, file = os.path.split(path)
         paths = {DECODER: path, ENCODER: os.path.join(folder, ENCODER, file)}
+        settings = {**settings, "shares_cores": len(generation["networks"]) > 1}
         networks = {
             name: runner_class(paths[name], {**settings, "inputs": ports["inputs"]}, ports["outputs"])
             for name, ports in generation["networks"].items()

@@ -54,6 +54,8 @@ def _from_value(value: Any) -> Any:
 def _open(path: str, settings: Mapping[str, Any], sizes: Mapping[str, int], options: Any = None) -> Any:
     options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings["threads"]
+    if settings.get("shares_cores"):  # after a run its threads would spin on, and slow the next network
+        options.add_session_config_entry("session.force_spinning_stop", "1")
     if not settings.get("optimize_graph", True):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     for library in settings.get("custom_ops", ()):

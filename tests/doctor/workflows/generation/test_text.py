@@ -160,6 +160,14 @@ def test_where_no_route_exports_a_cache_one_pass_is_judged(saved, optimize, in_w
     assert "in one forward pass" in said["verdict"]
 
 
+def test_other_text_in_full_precision_gets_a_warning(saved, optimize):
+    """The original obeys a rule that the result does not follow."""
+    saved("GPT2LMHeadModel", rules={"sequence_bias": [[[5], 50.0]]})
+    said = optimize("--backend", "torch", "--device", "cpu", "--dtype", "float32")
+    assert {"text-differs", "generation-config"} <= said.blamed.keys()
+    assert said["chosen"]["generation"]["diverging_prompts"]
+
+
 def test_check_generates(saved, run, prompts):
     """The builder's attention takes no heads so narrow, so an export steps in."""
     said = run("check", saved("LlamaForCausalLM", head_dim=8).folder, "--inputs", prompts, *EXACT)
@@ -175,6 +183,8 @@ def test_what_cannot_fit_is_refused_with_its_figures(saved, refused, tmp_path, m
     assert "a prompt of 600 tokens leaves no room in the model's context of 96" in refused(*command)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100_000, available=100_000))
     assert "this machine has 100 kB" in refused(*command)
+    monkeypatch.setattr("doctor.models.model.system_file", {"/sys/fs/cgroup/memory.max": "50000\n"}.get)
+    assert "this machine has 50 kB" in refused(*command)
 
 
 def test_whisper_takes_sound_files(optimize, word_tokenizer, tmp_path):
