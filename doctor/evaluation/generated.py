@@ -1,5 +1,6 @@
 """What a result writes when it is left to itself, beside the original, and how soon its first token comes."""
 
+import json
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile, zip_longest
@@ -10,13 +11,14 @@ import numpy as np
 from doctor.evaluation.benchmark import BenchmarkError, Timing, benchmark
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.manifest import StoredModel
 from doctor.models.dataset import Dataset
 from doctor.models.generation import OWN_PROMPTS_SOURCE, unverified_window
 from doctor.models.model import reader
 from doctor.report import Finding, Severity
 from doctor.reports.summary import duration
 from doctor.wording import count, gist, listed
-from probes.api.tasks import RECORDING
+from probes.api.tasks import RECORDING, TEXT
 from probes.api.trials import TrialRequest
 from probes.prediction.loop import NO_TOKEN
 from probes.runtime import npz
@@ -158,10 +160,29 @@ def caveats(evaluator: Evaluator, result: Evaluation) -> Iterator[Finding]:
         title = f"No prompt went past the sliding window of {window:,} tokens"
         cause = "What the result does with a longer text was not verified."
         yield Finding("not-examined", Severity.WARNING, title, cause, "Give such a prompt with --inputs.")
+    if longest := generation.limits.get("sequence"):
+        title = f"The result takes {longest:,} tokens in all, and the original may take more"
+        cause = "Past that length its rotary embeddings change their frequencies, and an export keeps the first ones."
+        yield Finding("shorter-context", Severity.WARNING, title, cause, "For longer texts, keep the original.")
     if generation.rules_not_followed:
         title = f"The result does not follow {listed(generation.rules_not_followed)} of the generation config"
         cause = "It chooses a token at a time, greedily or by sampling. The original was run with one beam."
         yield Finding("generation-config", Severity.WARNING, title, cause, "Compare the texts on your own task.")
+
+
+def other_settings(evaluator: Evaluator, stored: StoredModel) -> list[str]:
+    """Where a result reads a prompt or chooses a token otherwise than this original. No gate on logits shows that."""
+    original, own, theirs = evaluator.reference.model.generation, stored.processing, evaluator.dataset.processing
+    assert original and stored.config.generation
+    before, now = (
+        {**settings["rules"], "the start tokens": settings["start"]}
+        for settings in (stored.config.generation, json.loads(json.dumps(original.settings)))
+    )
+    found = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    if own and own.reads == theirs.reads == TEXT and not own.encoding.get("trust"):
+        with reader(evaluator.session, f"cannot tokenize for {evaluator.model.name}") as executor:
+            found += [] if executor.run(prompts.reads_alike, own, theirs) else ["the tokenizer or its chat template"]
+    return found
 
 
 def judged_as_one_pass(why: str) -> Finding:

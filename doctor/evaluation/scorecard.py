@@ -9,6 +9,7 @@ import numpy as np
 from doctor.evaluation.criteria import SMALLEST_DROP, Criteria
 from doctor.evaluation.reference import Reference
 from doctor.models.calls import on_class_order
+from doctor.models.generation import may_generate
 from doctor.models.model import Model, reader
 from doctor.report import Finding, Severity
 from doctor.wording import count, gist, title_of_metric
@@ -168,7 +169,7 @@ class Scorecard:
         if self.criteria.metric and self.original:
             direction = "Lower" if self.original[0].lower_is_better else "Higher"
             found.append(f"{direction} is taken to be better for {self.original[0].name}.")
-        if self.processing.problem and self.processing.reads and not self.reference.model.generation:
+        if self.processing.problem and self.processing.reads and not may_generate(self.reference.model):
             found.append(f"It has no metrics, and a result cannot predict: {self.processing.problem}.")
         return found
 

@@ -79,8 +79,9 @@ def _failure_row(cell: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _parts(document: Document) -> Iterator[str]:
-    yield f"## {'✓' if document['ok'] else '✗'} {_text(document['verdict'])}"
-    yield from map(_text, filter(None, [*document.get("notes", ()), summary.cache_note(document)]))
+    headline, *parts = document["verdict"].split("\n")
+    yield f"## {'✓' if document['ok'] else '✗'} {_text(headline)}"
+    yield from map(_text, filter(None, [*parts, *document.get("notes", ()), summary.cache_note(document)]))
     if code := (document["chosen"] or {}).get("code"):
         yield _fenced(code)
     for stack, environment in summary.environments(document).items():

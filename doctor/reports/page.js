@@ -19,9 +19,11 @@ function drawHead() {
     const parts = [name, `Python ${found.python}`, found.system, found.cpu, ...found.gpus.map((gpu) => gpu.name), ...packages];
     return faint(parts.filter(Boolean).join(" · "));
   });
+  const [headline, ...parts] = report.verdict.split("\n");
   const cached = report.cells.filter((cell) => cell.cached).length;
   document.getElementById("head").append(
-    el("h1", {}, `${report.ok ? "✓" : "✗"} ${report.verdict}`),
+    el("h1", {}, `${report.ok ? "✓" : "✗"} ${headline}`),
+    ...parts.map((line) => el("p", {}, line)),
     ...(report.notes || []).map(faint),
     ...lines,
     cached ? faint(`${cached} of ${report.cells.length} cells are cached.`) : "",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -14,8 +15,8 @@ from probes.prediction.texts import TextEncoder, is_conversation
 
 #: Unless the caller says how many. A transcript may fill the context.
 _USUAL_NEW_TOKENS = 256
-#: What a tokenizer decodes the first bytes of a character as.
-_HALF_A_CHARACTER = "\ufffd"
+#: The end of a text that the next token may change: the first bytes of a character, or a space that is tidied away.
+_UNSETTLED = re.compile("(\ufffd+| (n'?|'[vr ]?)?)$")
 
 
 def prompt_problem(generation: Mapping[str, Any], prompt_tokens: int, new_tokens: int) -> str:
@@ -38,10 +39,16 @@ def room_after(generation: Mapping[str, Any], prompt_tokens: int) -> int | None:
     return generation["context"] - (len(generation["start"]) or prompt_tokens) if generation["context"] else None
 
 
-def _checked(sampling: Sampling) -> Sampling:
+def sampling_of(do_sample: bool | None = None, **options: Any) -> Sampling:
+    """From the keywords of ``generate``, which are named as in transformers."""
+    if unknown := [name for name in options if name not in Sampling._fields]:
+        raise TypeError(f"generate takes do_sample, {', '.join(Sampling._fields)}, and not {unknown[0]}")
+    sampling = Sampling(**options)
     if not ((sampling.temperature or 0) >= 0 and sampling.top_k >= 0 and 0 < sampling.top_p <= 1):
         raise ValueError("temperature and top_k are 0 or more, and top_p is above 0 and up to 1")
-    asks_to_sample = sampling.top_k or sampling.top_p < 1
+    asks_to_sample = do_sample or sampling.top_k or sampling.top_p < 1
+    if do_sample is False:
+        return Sampling()
     return sampling._replace(temperature=1.0) if asks_to_sample and sampling.temperature is None else sampling
 
 
@@ -67,7 +74,7 @@ class Generator:
             raise ValueError(f"a recording is longer than the {seconds:g} s that the model hears at once")
         most = min(self._most_tokens(context.get("length", 1), max_new_tokens) for context in contexts)
         arrays.pop("decoder_input_ids", None)
-        return self._loop.new_tokens(arrays, 0, most, _checked(sampling))
+        return self._loop.new_tokens(arrays, 0, most, sampling)
 
     def _text(self, tokens: Iterable[int]) -> str:
         assert isinstance(self._tokenizer, TextEncoder)
@@ -85,20 +92,24 @@ class Generator:
             yield from (alike[first : first + size] for first in range(0, len(alike), size))
 
     def texts(self, items: Any, max_new_tokens: int | None, batch_size: int, sampling: Sampling) -> list[str]:
+        if batch_size < 1:
+            raise ValueError(f"batch_size is a whole number above zero, not {batch_size!r}")
         listed = [items] if is_conversation(items) else as_list(items, self._reads)
         found: list[str] = []
-        for batch in self._batches(listed, max_new_tokens, max(batch_size, 1)):
+        for batch in self._batches(listed, max_new_tokens, batch_size):
             own = sampling if sampling.seed is None else sampling._replace(seed=sampling.seed + len(found))
             found += [self._text(row) for row in zip(*self._steps(batch, max_new_tokens, own))]
         return found
 
     def pieces(self, item: Any, max_new_tokens: int | None, sampling: Sampling) -> Iterator[str]:
         """All the tokens are decoded each time, since a token's text depends on its neighbours."""
+        if isinstance(item, list) and not is_conversation(item):
+            raise ValueError("stream takes one prompt, and not a list of them")
         tokens, sent, text = [], 0, ""
         for (token,) in self._steps([item], max_new_tokens, sampling):
             tokens.append(token)
             text = self._text(tokens)
-            if len(whole := text.rstrip(_HALF_A_CHARACTER)) > sent:
+            if len(whole := _UNSETTLED.sub("", text)) > sent:
                 yield whole[sent:]
                 sent = len(whole)
         if text[sent:]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
@@ -56,7 +57,10 @@ class TextEncoder(Encoder):
 
     def text(self, tokens: Sequence[int]) -> str:
         tokenizer = self.saved_processor() if "processor" in self.settings else self._tokenizer
-        return tokenizer.decode(tokens, skip_special_tokens=True)
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        if not self.settings.get("tidies_spaces"):
+            return text
+        return re.sub(r" (?=n't|'m|'s|'ve|'re)", "", re.sub(r" (?=[.?!,])", "", text).replace(" ' ", "'"))
 
     def _prepared(self, item: Any) -> tuple[str, ...]:
         if self.settings.get("is_prompt"):

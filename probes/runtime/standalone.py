@@ -18,8 +18,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from probes.prediction.choosing import Sampling
-from probes.prediction.generator import Generator
+from probes.prediction.generator import Generator, sampling_of
 from probes.prediction.loop import Loop
 from probes.prediction.predictor import Predictor
 from probes.runtime.cores import threads
@@ -121,13 +120,14 @@ class LoadedModel:
     ) -> list[str]:
         """The new text for each prompt, list of messages or recording.
 
-        It is greedy, unless it is given ``temperature``, ``top_k`` or ``top_p``. A ``seed`` repeats a sample.
+        It is greedy, unless it is given ``do_sample``, ``temperature``, ``top_k`` or ``top_p``.
+        A ``seed`` repeats a sample.
         """
-        return self._opened_generator().texts(prompts, max_new_tokens, batch_size, Sampling(**sampling))
+        return self._opened_generator().texts(prompts, max_new_tokens, batch_size, sampling_of(**sampling))
 
     def stream(self, prompt: Any, max_new_tokens: int | None = None, **sampling: Any) -> Iterator[str]:
         """What ``generate`` gives for one prompt, piece by piece as it comes."""
-        return self._opened_generator().pieces(prompt, max_new_tokens, Sampling(**sampling))
+        return self._opened_generator().pieces(prompt, max_new_tokens, sampling_of(**sampling))
 
 
 def _print_texts(model: LoadedModel, prompts: list[str]) -> None:

@@ -75,7 +75,7 @@ def _bare_tokenizer(source: Source, file: str) -> dict[str, Any]:
 
 def _tokenizes_alike(tokenizer: Any, settings: Mapping[str, Any], folder: str) -> bool:
     encoder = TextEncoder(folder, settings, ())
-    for item in _PROBE_TEXTS:
+    for item in (*_PROBE_TEXTS, " a ".join(tokenizer.all_special_tokens[:8]) + " b"):
         own = tokenizer(
             *([item] if isinstance(item, str) else item), truncation=True, max_length=settings["most_tokens"]
         )

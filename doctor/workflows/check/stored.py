@@ -4,7 +4,7 @@ import os
 from dataclasses import replace
 
 from doctor.diagnosis import faults
-from doctor.evaluation import explaining, manifest, ranking, stored_samples
+from doctor.evaluation import explaining, generated, manifest, ranking, stored_samples
 from doctor.evaluation.against import evaluator_against, generating_against
 from doctor.evaluation.criteria import DEFAULT, Criteria
 from doctor.evaluation.evaluation import Candidate, path_for
@@ -17,8 +17,8 @@ from doctor.models.generation import as_generative, with_a_short_generation
 from doctor.models.inputs import Inputs
 from doctor.models.model import Model, open_original
 from doctor.models.spec import ensure_trusted
-from doctor.report import Severity
-from doctor.wording import count, gist, typed
+from doctor.report import Finding, Severity
+from doctor.wording import count, gist, listed, typed
 from doctor.workflows.check.model import CheckRequest
 from matrix.errors import UsageError
 from matrix.session import Session
@@ -39,7 +39,7 @@ def _without_original(
         notes.append(f"{dataset.describe()} Without the original, only their being finite was judged.")
     if stored.config.generation:
         dataset = with_a_short_generation(dataset, stored.config.generation)
-        notes.append("It also generated a few tokens. --against compares those with the original's.")
+        notes.append("It also generated a few tokens. --against holds it to the original's.")
     if own:
         notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
     dataset = replace(dataset, samples=[*own, *(sample._replace(annotations="") for sample in dataset.samples)])
@@ -91,6 +91,10 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
         path = path._replace(reason=f"{path.snr_db:.0f} dB" if evaluation.fidelity else path.reason or "loads and runs")
     if request.against:
         findings = explaining.findings(evaluator, [(evaluation, path)]) + evaluator.metric_warnings(evaluation)
+        if evaluator.reference.model.generation and (differing := generated.other_settings(evaluator, stored)):
+            path = path._replace(status=Status.WRONG, reason=f"it differs in {listed(differing)}")
+            title, cause = "The result would write other text", f"It differs from the original in {listed(differing)}."
+            findings.append(Finding("text-differs", Severity.ERROR, title, cause, "Run `doctor optimize` again."))
         return ModelResult("", [path], None, findings, notes=notes).with_scores(
             evaluation.scores, evaluator.dataset.unit
         )

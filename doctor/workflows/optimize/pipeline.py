@@ -112,7 +112,11 @@ class PipelineSearch:
             self._say("timing a whole picture")
         notes = [f"Compared {count(fidelity.calls, 'finished picture')} with the original's, from the same noise."]
         notes += [f"The errors of {name} added up, so it got more precision." for name in dict.fromkeys(self._refined)]
-        return PipelineOutcome({"snr_db": round(fidelity.snr_db, 1), **self._pictures.figures(is_timed)}, notes)
+        figures = {"snr_db": round(fidelity.snr_db, 1), **self._pictures.figures(is_timed)}
+        if not figures["speedup"]:
+            why = "other programs were using the cores" if is_timed else "the budget was spent"
+            notes.append(f"A whole picture has no speed-up, as {why}. The networks' own say little of it.")
+        return PipelineOutcome(figures, notes)
 
     def run(self, folder: str) -> PipelineOutcome:
         self._say("running the whole pipeline")

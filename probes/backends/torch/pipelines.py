@@ -36,7 +36,7 @@ from probes.runtime.standalone_pipeline import (
 _STEPS, _THUMBNAIL = 4, 256
 
 
-class _Decoder(torch.nn.Module):
+class LatentDecoder(torch.nn.Module):
     """A pipeline only decodes with its autoencoder."""
 
     def __init__(self, vae: Any) -> None:
@@ -48,7 +48,7 @@ class _Decoder(torch.nn.Module):
 
 
 def _adapter(module: Any, arguments: Mapping[str, Any]) -> ModuleAdapter:
-    return from_example(_Decoder(module) if decodes(module) else module, (), arguments)
+    return from_example(LatentDecoder(module) if decodes(module) else module, (), arguments)
 
 
 def load(hub_model: HubModel) -> ModuleAdapter:

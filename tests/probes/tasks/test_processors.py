@@ -13,6 +13,7 @@ from probes.api.tasks import Processing
 from probes.prediction.pictures import open_picture
 from probes.prediction.predictor import ENCODERS
 from probes.prediction.sound import open_recording
+from probes.prediction.texts import TextEncoder
 from probes.tasks import processors
 
 VOCABULARY = {word: number for number, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one"])}
@@ -88,3 +89,13 @@ def test_sound_is_resampled_and_mixed(tmp_path, name, rate, channels):
     assert samples.shape == (16000,)
     assert np.abs(np.fft.rfft(samples)).argmax() == 440
     assert samples.std() == pytest.approx(0.5 / 2**0.5, rel=0.05)
+
+
+def test_a_result_tidies_spaces_as_its_tokenizer_does(tmp_path):
+    words = ["[UNK]", "it", "is", "n't", ",", ".", "?", "'", "'s"]
+    tokenizer = transformers.BertTokenizer(vocab=dict(zip(words, range(9), strict=True)))
+    tokenizer.backend_tokenizer.decoder = None
+    tokenizer.save_pretrained(tmp_path)
+    settings, tokens = {"most_tokens": None, "tidies_spaces": True}, [1, 2, 3, 4, 1, 8, 7, 2, 5, 6]
+    own = tokenizer.decode(tokens, clean_up_tokenization_spaces=True)
+    assert TextEncoder(str(tmp_path), settings, ()).text(tokens) == own == "it isn't, it's'is.?"

@@ -20,11 +20,17 @@ LLAMA_LIKE = {
     "max_position_embeddings": 96,
 }
 T5_LIKE = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_layers": 1, "num_heads": 2, "decoder_start_token_id": 0}
+BART_SIZES = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in (("layers", 1), ("attention_heads", 2), ("ffn_dim", 16))
+}
 CONFIGS = {
     "LlamaForCausalLM": {**LLAMA_LIKE, "tie_word_embeddings": True},
     "MistralForCausalLM": {**LLAMA_LIKE, "sliding_window": 6, "max_position_embeddings": 400},
     "GPT2LMHeadModel": {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 96, "initializer_range": 0.3},
     "T5ForConditionalGeneration": {**T5_LIKE, "initializer_factor": 3.0},
+    "BartForConditionalGeneration": {"d_model": 16, "init_std": 0.5, "max_position_embeddings": 96, **BART_SIZES},
     "OpenAIGPTLMHeadModel": {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 96, "initializer_range": 0.3},
 }
 

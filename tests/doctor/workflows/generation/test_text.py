@@ -168,6 +168,22 @@ def test_other_text_in_full_precision_gets_a_warning(saved, optimize):
     assert said["chosen"]["generation"]["diverging_prompts"]
 
 
+def test_a_tokenizer_with_steps_of_its_own_and_an_original_that_changed(saved, word_tokenizer, optimize, run, tmp_path):
+    """BART's class also fills masks."""
+    original = saved("BartForConditionalGeneration")
+    original.tokenizer = word_tokenizer(split_special_tokens=True)
+    original.tokenizer.save_pretrained(original.folder)
+    assert optimize("--backend", "torch", "--device", "cpu", "--dtype", "float32")["task"] == "text2text-generation"
+    model, prompts = library.load(tmp_path / "out"), ["one <s> two </s>", "<pad> red"]
+    assert model.generate(prompts, 8, do_sample=False) == [original.text(prompt, 8) for prompt in prompts]
+    original.model.generation_config.repetition_penalty = 1.3
+    original.model.save_pretrained(original.folder)
+    word_tokenizer(dict(reversed(original.tokenizer.special_tokens_map.items()))).save_pretrained(original.folder)
+    said = run("check", tmp_path / "out", "--against", original.folder, "--trust")
+    assert said.code == 1
+    assert "repetition_penalty and the tokenizer" in said.finding("text-differs")["cause"]
+
+
 def test_check_generates(saved, run, prompts):
     """The builder's attention takes no heads so narrow, so an export steps in."""
     said = run("check", saved("LlamaForCausalLM", head_dim=8).folder, "--inputs", prompts, *EXACT)
