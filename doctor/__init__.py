@@ -3,7 +3,7 @@
 Every pytest run imports this package for its plugin, so each name is imported when it is first used.
 """
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than all of this file
 
@@ -21,10 +21,12 @@ if TYPE_CHECKING:
     from doctor.workflows.preflight.model import preflight as preflight
     from matrix.errors import UsageError as UsageError
     from probes.api.outcome import Outcome as Outcome
+    from probes.ops.custom import Op as Op
 
 _HOMES = {
     "Finding": "doctor.report",
     "Incompatible": "doctor.reports.result",
+    "Op": "probes.ops.custom",
     "Outcome": "probes.api.outcome",
     "Result": "doctor.reports.result",
     "UsageError": "matrix.errors",

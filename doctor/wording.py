@@ -13,7 +13,8 @@ from probes.backends import BACKENDS
 from probes.wording import count as count
 from probes.wording import listed as listed
 
-SHORT = dict(zip(dtypes.ALL, ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool"), strict=True))
+_SHORT_NAMES = ("f64", "f32", "f16", "bf16", "i64", "i32", "i8", "u8", "bool", "e4m3", "e5m2", "i4")
+SHORT = dict(zip(dtypes.KNOWN, _SHORT_NAMES, strict=True))
 _METRIC_TITLES = {
     "ndcg": "NDCG@10",
     "auc": "AUC",

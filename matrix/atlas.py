@@ -65,7 +65,7 @@ class Atlas:
         return dict(self._backends.get(backend, {}).get("releases", {}))
 
     def history(self, cell: Cell) -> History:
-        cells = self._backends.get(cell.backend, {}).get("cells", {}) if cell.device == DEVICE else {}
+        cells = self._backends.get(cell.backend, {}).get("cells", {}) if cell.device == DEVICE and not cell.mode else {}
         letters = next((row for row, ops in cells.get(cell.dtype, {}).items() if f" {cell.op} " in f" {ops} "), "")
         pairs = zip(self.releases(cell.backend), letters, strict=False)
         return History({release: _STATUSES[letter] for release, letter in pairs if letter != UNKNOWN})

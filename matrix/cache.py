@@ -15,6 +15,7 @@ from typing import Any
 
 from matrix.machine import Machine
 from matrix.stack import PROBES, Stack
+from probes import plugins
 from probes.backends import BACKENDS
 
 _COMMON_VARIABLES = (
@@ -38,9 +39,9 @@ def _digest(data: bytes) -> str:
 
 @cache
 def code_key() -> str:
-    """Stands for the probes' own code."""
-    digest = blake2b(digest_size=12)
-    for folder, subfolders, files in os.walk(PROBES):
+    """Stands for the probes' own code, and that of the backends which packages add."""
+    digest, added = blake2b(digest_size=12), map(plugins.folder_of, plugins.backends().values())
+    for folder, subfolders, files in (step for top in (PROBES, *added) for step in os.walk(top)):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(name for name in files if name.endswith(".py")):
             with open(os.path.join(folder, name), "rb") as file:

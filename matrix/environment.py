@@ -8,7 +8,17 @@ from probes.api.backend import Device
 from probes.backends import BACKENDS
 
 #: Beside the backends, these decide what runs.
-_OTHER_PACKAGES = ("numpy", "onnx", "onnxscript", "protobuf", "torchvision", "openvino-dev")
+_OTHER_PACKAGES = (
+    "numpy",
+    "onnx",
+    "onnxscript",
+    "protobuf",
+    "torchvision",
+    "openvino-dev",
+    "transformers",
+    "tokenizers",
+    "diffusers",
+)
 
 
 class BackendInfo(NamedTuple):

@@ -7,7 +7,9 @@ from matrix.catalog import Catalog
 from probes import dtypes
 from probes.api.outcome import FAILURES, Cell, Fallback, Outcome, Status
 from probes.backends import BACKENDS
+from probes.modes import AUTOCAST, BACKWARD, COMPILE
 
+_WITHOUT = {AUTOCAST: "run it in float32, with autocast off", COMPILE: "keep it out of torch.compile"}
 _NARROWER = {"float64": ("float32", "which is less precise"), "int64": ("int32", "if the values fit")}
 
 
@@ -16,11 +18,15 @@ def alternatives(cell: Cell, catalog: Catalog) -> Iterator[tuple[Cell, str]]:
     support = catalog.support(cell.op, cell.backend)
     wider = ("float32",) if catalog.is_quantized(cell) else dtypes.WIDER.get(cell.dtype, ())
     wider = () if support.get("any_dtype") else wider
-    variants = support["variants"].items()
+    variants = () if cell.dtype == "int4" else support["variants"].items()  # its records have none
     options = [(cell._replace(dtype=dtype), f"run it in {dtype}") for dtype in wider]
     options += [(cell._replace(variant=name), summary) for name, summary in variants]
     for dtype in wider[:1]:
         options += [(cell._replace(variant=name, dtype=dtype), f"{summary}, in {dtype}") for name, summary in variants]
+    if cell.mode in _WITHOUT:  # the mode itself may be at fault
+        dtype, summary = "float32" if cell.mode == AUTOCAST else cell.dtype, _WITHOUT[cell.mode]
+        trained = cell._replace(dtype=dtype, mode=BACKWARD)
+        options.append((trained if catalog.has(trained) else trained._replace(mode=""), summary))
     if cell.device != "cpu":
         options.append((cell._replace(device="cpu"), "run it on the CPU"))
         options += [(cell._replace(device="cpu", dtype=dtype), f"run it on the CPU in {dtype}") for dtype in wider[:1]]

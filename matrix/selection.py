@@ -5,15 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from itertools import product
 from typing import NamedTuple
 
 from matrix.catalog import Catalog
 from matrix.errors import UsageError, suggestion
+from matrix.op_names import op_called
 from probes import dtypes
-from probes.api.outcome import Cell
+from probes.api.outcome import Cell, id_matches
 from probes.backends import BACKENDS
+from probes.modes import FORWARD, MODES
 
 KINDS = ("backend", "device", "dtype", "op")
+_FILTER_KINDS = (*KINDS, "mode")
 #: Where nearly all of a model's time goes.
 HEAVY_OPS = ("matmul", "conv2d")
 CORE_DTYPES = ("float32", "float16", "bfloat16")
@@ -35,12 +39,15 @@ def _spelled(kind: str, name: object) -> str:
 
 
 def _known(kind: str, catalog: Catalog) -> Sequence[str]:
-    return {"backend": tuple(BACKENDS), "device": DEVICES, "dtype": dtypes.ALL, "op": tuple(catalog.ops)}[kind]
+    names = tuple(BACKENDS), DEVICES, dtypes.KNOWN, tuple(catalog.ops), (FORWARD, *MODES)
+    return names[_FILTER_KINDS.index(kind)]
 
 
-def checked(kind: str, name: object, catalog: Catalog, more: Sequence[str] = ()) -> str:
+def checked(kind: str, name: object, catalog: Catalog) -> str:
     """The name or glob as optdoctor spells it. One that matches nothing known is bad usage."""
-    pattern, known = _spelled(kind, name), [*_known(kind, catalog), *more]
+    if kind == "op" and not is_glob(str(name)) and (op := op_called(str(name).strip(), catalog)):
+        return op
+    pattern, known = _spelled(kind, name), _known(kind, catalog)
     family = re.sub(r"\.\d+$", "", pattern) if kind == "device" else pattern  # OpenVINO's gpu.1
     if family in known or any(fnmatchcase(candidate, family) for candidate in known):
         return pattern
@@ -53,20 +60,32 @@ def checked(kind: str, name: object, catalog: Catalog, more: Sequence[str] = ())
 
 
 def _checked_requirement(glob: str, catalog: Catalog) -> str:
-    parts = glob.strip().lower().split("/")
+    plain, _, mode = glob.strip().partition("@")
+    parts, mode = plain.split("/"), mode and checked("mode", mode, catalog)
     if len(parts) == len(KINDS):
-        return "/".join(checked(kind, part, catalog) for kind, part in zip(KINDS, parts, strict=True))
-    return "/".join(dtypes.ALIASES.get(part, part) for part in parts)
+        parts = [checked(kind, part, catalog) for kind, part in zip(KINDS, parts, strict=True)]
+    else:
+        parts = [dtypes.ALIASES.get(part.lower(), part.lower()) for part in parts]
+    return "/".join(parts) + ("" if mode in ("", FORWARD) else f"@{mode}")
 
 
-def named_cell(catalog: Catalog, *parts: object) -> Cell:
-    """The one cell with this backend, device, dtype and op, however they are spelled."""
+def named_cell(catalog: Catalog, backend: object, device: object, dtype: object, op: object) -> Cell:
+    """The one cell with these parts, however they are spelled. The op may end in a mode, as in ``conv2d@backward``."""
+    name, _, mode = str(op).partition("@")
+    parts = backend, device, dtype, name, mode or FORWARD
     if globs := [str(part) for part in parts if is_glob(str(part))]:
         raise UsageError(f"'{globs[0]}' is a glob, and one name is needed")
-    cell = Cell(*(checked(kind, part, catalog) for kind, part in zip(KINDS, parts, strict=True)))
+    *plain, mode = (checked(kind, part, catalog) for kind, part in zip(_FILTER_KINDS, parts, strict=True))
+    cell = Cell(*plain)._replace(mode="" if mode == FORWARD else mode)
     if not catalog.has(cell):
-        raise UsageError(f"there is no cell {cell.id}. `doctor list --op {cell.op}` shows its backends and dtypes.")
+        listing = f"doctor list --op {cell.op}" + (f" --mode {cell.mode}" if cell.mode else "")
+        raise UsageError(f"there is no cell {cell.id}. `{listing}` shows its backends and dtypes.")
     return cell
+
+
+def _names_low_precision(pattern: str) -> bool:
+    """``*`` and ``float*`` do not."""
+    return "float8" in pattern or "int4" in pattern
 
 
 def _admits(patterns: Sequence[str], name: str) -> bool:
@@ -74,20 +93,20 @@ def _admits(patterns: Sequence[str], name: str) -> bool:
 
 
 class Filters(NamedTuple):
-    """Names or globs for each part of a cell's id. An empty one admits everything."""
+    """Names or globs for each part of a cell's id. An empty one admits everything, but only the plain mode."""
 
     backends: Sequence[str] = ()
     devices: Sequence[str] = ()
     dtypes: Sequence[str] = ()
     ops: Sequence[str] = ()
+    modes: Sequence[str] = ()
 
-    def checked(self, catalog: Catalog, more_dtypes: Sequence[str] = ()) -> Filters:
-        """``more_dtypes`` are those that a command's paths may have, though no cell does."""
+    def checked(self, catalog: Catalog) -> Filters:
         split = [[name for item in names for name in str(item).split(",")] for names in self]
         return Filters(
             *(
-                [checked(kind, name, catalog, more_dtypes if kind == "dtype" else ()) for name in names]
-                for kind, names in zip(KINDS, split, strict=True)
+                [checked(kind, name, catalog) for name in names]
+                for kind, names in zip(_FILTER_KINDS, split, strict=True)
             )
         )
 
@@ -129,7 +148,7 @@ class Selection:
 
     def _why_empty(self) -> str:
         given = ", ".join(
-            f"{kind} {' or '.join(names)}" for kind, names in zip(KINDS, self.filters, strict=True) if names
+            f"{kind} {' or '.join(names)}" for kind, names in zip(_FILTER_KINDS, self.filters, strict=True) if names
         )
         return f"no cell has {given}. `doctor list` shows each op's backends and dtypes."
 
@@ -138,19 +157,28 @@ class Selection:
             return
         ops = [op for op in self.catalog.ops if _admits(filters.ops, op)]
         wanted = {dtype for dtype in dtypes.ALL if _admits(filters.dtypes, dtype)}
+        if low := list(filter(_names_low_precision, filters.dtypes)):
+            wanted.update(dtype for dtype in dtypes.LOW_PRECISION if _admits(low, dtype))
+        modes = [mode for mode in ("", *MODES) if _admits(filters.modes or [FORWARD], mode or FORWARD)]
         for device in filters.devices_of(backend, listed):
-            for op in ops:
+            for op, mode in product(ops, modes):
                 support = self.catalog.support(op, backend)
                 if device in (support.get("devices") or [device]):
-                    yield from (Cell(backend, device, dtype, op) for dtype in support["dtypes"] if dtype in wanted)
+                    cells = (
+                        Cell(backend, device, dtype, op, "", mode) for dtype in support["dtypes"] if dtype in wanted
+                    )
+                    yield from filter(self.catalog.has, cells) if mode else cells
 
     def _scope(self, glob: str, given: str) -> Filters:
         named = [part for part in glob.split("/") if part in DEVICES and part not in BACKENDS]
         device = glob.split("/")[1:2] if glob.count("/") == len(KINDS) - 1 else named
         own = [] if device == ["*"] else device
-        for scope in (self.filters._replace(devices=self.filters.devices or own), Filters(devices=own)):
+        low = [part for part in glob.split("/") if _names_low_precision(part)]
+        by_itself = Filters(devices=own, dtypes=low, modes=glob.split("@")[1:])
+        within = Filters(*(asked or its for asked, its in zip(self.filters, by_itself, strict=True)))
+        for scope in (within, by_itself):
             cells = (cell for name, backend in BACKENDS.items() for cell in self._within(scope, name, backend.devices))
-            if any(fnmatchcase(cell.id, glob) for cell in cells):
+            if any(id_matches(cell.id, glob) for cell in cells):
                 return scope
         raise UsageError(
             f"--require '{given}' matches no cell. A cell's id is backend/device/dtype/op: torch/cpu/float16/conv2d."
@@ -168,7 +196,7 @@ class Selection:
 
     def _required(self, backend: str, listed: Sequence[str]) -> Iterator[Cell]:
         for glob, scope in self._scopes.items():
-            yield from (cell for cell in self._within(scope, backend, listed) if fnmatchcase(cell.id, glob))
+            yield from (cell for cell in self._within(scope, backend, listed) if self._requires(glob, cell))
 
     def _cells(self, backend: str, listed: Sequence[str]) -> Iterator[Cell]:
         yield from (
@@ -180,5 +208,15 @@ class Selection:
         """``listed`` holds the devices that the backend lists here."""
         return list(dict.fromkeys(self._cells(backend, listed)))
 
+    def _requires(self, glob: str, cell: Cell) -> bool:
+        """An op that no build has for the CPU is required there only by its own name."""
+        is_named = cell.op in (glob.rpartition("/")[2].partition("@")[0], *self.filters.ops)
+        return id_matches(cell.id, glob) and (is_named or not self.catalog.lacks_cpu_kernel(cell))
+
     def is_required(self, cell: Cell) -> bool:
-        return any(fnmatchcase(cell.id, glob) for glob in self.required)
+        return any(self._requires(glob, cell) for glob in self.required)
+
+    def details(self, cells: Iterable[Cell]) -> dict[str, list[str]]:
+        """For a report: the globs, and the cells that they match and do not require."""
+        matched = (cell for cell in cells if any(id_matches(cell.id, glob) for glob in self.required))
+        return {"required": self.required, "exempt": [cell.id for cell in matched if not self.is_required(cell)]}

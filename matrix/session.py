@@ -13,21 +13,26 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 from matrix import cache, machine, stack
 from matrix.catalog import Catalog
 from matrix.environment import BackendInfo, Environment
+from matrix.errors import UsageError
 from matrix.executor import Executor, Isolation
 from matrix.fallbacks import with_fallbacks
 from matrix.jobs import Call, Job
 from matrix.selection import Selection
+from probes import plugins
 from probes.api import wire
 from probes.api.backend import CUSTOM_OPS, Device
+from probes.api.errors import BackendError
 from probes.api.jobs import Reply
 from probes.api.outcome import Cell, Outcome, Status
 from probes.backends import BACKENDS
+from probes.modes import COMPILE
 from probes.runtime import loading
 from probes.runtime.cells import run_cell
 from probes.runtime.cores import cores
 
 if TYPE_CHECKING:
     from matrix.pool import Pool
+    from matrix.process import Process
     from matrix.tempdir import TempDir
 
 _T = TypeVar("_T")
@@ -48,10 +53,15 @@ class Settings(NamedTuple):
     say: Callable[[str], None] = lambda line: None
     #: The whole paths of the libraries with an ONNX model's custom ops.
     custom_ops: Sequence[str] = ()
+    #: The whole paths of the files with further ops for the matrix.
+    probes: Sequence[str] = ()
 
 
 #: The usual time-out for a job on a whole model.
 MODEL_SECONDS = 600.0
+_PROBES_SECONDS = 30.0
+#: To schedule by, for a cell that is compiled.
+_COMPILE_SECONDS = 3.0
 
 
 class Session:
@@ -92,7 +102,24 @@ class Session:
 
     @cached_property
     def catalog(self) -> Catalog:
-        return Catalog(self.settings.use_cache)
+        plugins.declared(plugins.OPS_GROUP)  # so that the catalogue reports a mistake in one
+        catalog = Catalog(self.settings.use_cache)
+        if self.settings.probes or plugins.declared(plugins.OPS_GROUP):
+            from matrix.custom_catalog import entries
+
+            catalog.extend(entries(self.settings.probes, self._cache_file("probes"), self.run_on_probes))
+        return catalog
+
+    def run_on_probes(self, call: Call[_T]) -> _T:
+        """In a process of its own, with no backend. What fails there is a mistake in the user's probes."""
+        process = self._start_process(self.workspace())
+        try:
+            (reply,) = process.run([call], max(2 * self.settings.timeout, _PROBES_SECONDS))
+            return reply.result()
+        except BackendError as error:
+            raise UsageError(f"cannot use the probes: {error.message}") from None
+        finally:
+            process.stop()
 
     @property
     def jobs(self) -> int:
@@ -132,15 +159,19 @@ class Session:
             self._temp = self._temp or TempDir()
             return self._temp.subfolder()
 
+    def _start_process(self, folder: str) -> Process:
+        from matrix.process import Process
+
+        told = {CUSTOM_OPS: self.settings.custom_ops, plugins.VARIABLE: plugins.backends()}
+        variables = {name: json.dumps(value) for name, value in told.items()}
+        return Process(self.stack.command, folder, self.settings.say, variables)
+
     def _started_pool(self) -> Pool:
         from matrix.pool import Pool
-        from matrix.process import Process
 
         with self._lock:
             if not self._pool:
-                variables = {CUSTOM_OPS: json.dumps(self.settings.custom_ops)}
-                start = partial(Process, self.stack.command, self.workspace(), self.settings.say, variables)
-                self._pool = Pool(start, self.jobs, self.settings.timeout)
+                self._pool = Pool(partial(self._start_process, self.workspace()), self.jobs, self.settings.timeout)
             return self._pool
 
     def submit(self, jobs: Sequence[Job[_T]], label: str = "") -> list[Reply[_T]]:
@@ -216,7 +247,7 @@ class Session:
     def _outcome(self, cell: Cell, reply: Reply[Outcome] | None) -> Outcome:
         if reply is None:
             return Outcome(cell, Status.UNAVAILABLE, "load", self.backend(cell.backend).why_unavailable(cell.device))
-        cached = cell.id in self._cache_files[cell.backend].stored
+        cached = self.catalog.cache_key(cell) in self._cache_files[cell.backend].stored
         if reply.error:
             return Outcome(cell, reply.error.status, reply.error.stage, reply.error.message, cached=cached)
         return replace(reply.result(), cached=True) if cached else reply.result()
@@ -225,13 +256,13 @@ class Session:
         usable = {
             place for place in {cell[:2] for cell in cells} if not self.backend(place[0]).why_unavailable(place[1])
         }
-        jobs = {
-            cell.id: Job(cell.backend, Call(run_cell, cell), seconds=BACKENDS[cell.backend].cell_seconds)
-            for cell in cells
-            if cell[:2] in usable
-        }
-        replies = self.run_cached(jobs)
-        return [self._outcome(cell, replies.get(cell.id)) for cell in cells]
+        key_of = self.catalog.cache_key
+        replies = self.run_cached({key_of(cell): self._job(cell) for cell in cells if cell[:2] in usable})
+        return [self._outcome(cell, replies.get(key_of(cell))) for cell in cells]
+
+    def _job(self, cell: Cell) -> Job[Outcome]:
+        seconds = _COMPILE_SECONDS if cell.mode == COMPILE else BACKENDS[cell.backend].cell_seconds
+        return Job(cell.backend, Call(run_cell, cell, self.catalog.source(cell.op)), seconds=seconds)
 
     def outcomes(self, cells: Sequence[Cell]) -> list[Outcome]:
         """Run the cells, and the alternatives of those that fail."""

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
-from probes import dtypes
+from probes import dtypes, float8
+from probes.modes import TRAINING, gradients
 from probes.ops.record import USUAL_OPSET, Input, Op
 
 REWRITE = "rewrite"
+_FLOAT8_OPSET = 21
 _random = np.random.RandomState()
 
 
 def round_to(values: np.ndarray, dtype: str) -> np.ndarray:
     """Round to a dtype. numpy has no bfloat16, so float32 carries those values."""
+    if dtype in dtypes.FLOAT8:
+        return float8.rounded(np.asarray(values), dtype)
     if dtype != "bfloat16":
         return np.asarray(values).astype(dtype)
     bits = np.array(values, dtype=np.float32).view(np.uint32)
@@ -31,7 +36,7 @@ def from_bfloat16(bits: np.ndarray) -> np.ndarray:
 def _draw(spec: Input, dtype: str) -> np.ndarray:
     if spec.values is not None:
         return round_to(np.array(spec.values), dtype)
-    if dtype in dtypes.FLOATS:
+    if dtype in (*dtypes.FLOATS, *dtypes.FLOAT8):
         return round_to(_random.uniform(spec.low, spec.high, spec.shape), dtype)
     if dtype == "bool":
         return np.asarray(_random.randint(0, 2, spec.shape)).astype(bool)
@@ -41,25 +46,32 @@ def _draw(spec: Input, dtype: str) -> np.ndarray:
     return np.asarray(_random.randint(int(low), int(high) + 1, spec.shape)).astype(dtype)
 
 
-def _widen(values: object) -> np.ndarray:
+def widen(values: object) -> np.ndarray:
     array = np.asarray(values)
+    if array.dtype.kind not in "fiub":
+        raise TypeError(f"a reference gives an array of real numbers or a tuple of them, and gave {values!r:.60}")
     return array.astype({"f": np.float64, "b": np.bool_}.get(array.dtype.kind, np.int64))
 
 
 class Case:
     """Inputs are rounded to the dtype before the reference sees them, so only the op's error counts."""
 
-    def __init__(self, op: Op, dtype: str, variant: str = "", quantized: bool = False) -> None:
+    def __init__(self, op: Op, dtype: str, variant: str = "", quantized: bool = False, mode: str = "") -> None:
         self.op = op
         self.variant = variant
+        self.mode = mode
+        #: For one of the cases of ``--mode edges``: how it differs from the usual one.
+        self.title = ""
+        self.is_strided = False
         #: Inputs and result are float32, and the op between them computes in 8 bits.
         self.quantized = quantized
         self.asked = dtype
-        self.dtype = "float32" if quantized else dtype
+        self.dtype = "float32" if quantized or dtype == "int4" else dtype
         form = op.rewrite if variant == REWRITE and op.rewrite else op
         self.torch = form.torch
         self.onnx = form.onnx
         self.opset = op.opset if form is op else USUAL_OPSET
+        self.opset = max(self.opset, _FLOAT8_OPSET) if dtype in dtypes.FLOAT8 else self.opset
         self.input_dtypes = self.dtypes_with(None)
         _random.seed(zlib.crc32(op.name.encode()))
         self.inputs = {name: _draw(spec, self.input_dtypes[name]) for name, spec in op.inputs.items()}
@@ -70,19 +82,50 @@ class Case:
 
     @cached_property
     def feeds(self) -> dict[str, np.ndarray]:
-        return {name: value for name, value in self.inputs.items() if not self.op.inputs[name].weight}
+        feeds = {name: values for name, values in self.inputs.items() if not self.op.inputs[name].weight}
+        if self.is_strided:
+            return {name: np.stack([values, np.zeros_like(values)], -1)[..., 0] for name, values in feeds.items()}
+        return feeds
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        result = self.op.reference(*(values.copy() for values in inputs))
+        return [widen(part) for part in (result if isinstance(result, tuple) else (result,))]
+
+    @cached_property
+    def outputs(self) -> list[np.ndarray]:
+        return self.reference([widen(values) for values in self.inputs.values()])
+
+    @cached_property
+    def cotangents(self) -> dict[int, np.ndarray]:
+        return gradients.cotangents(self.outputs)
+
+    @cached_property
+    def differentiated(self) -> list[str]:
+        """The inputs that get a gradient in the modes that train."""
+        floats = [name for name, dtype in self.input_dtypes.items() if dtype in dtypes.FLOATS]
+        named = floats if self.op.gradients is None else self.op.gradients
+        return [name for name in floats if name in named] if self.cotangents else []
 
     @cached_property
     def expected(self) -> list[np.ndarray]:
-        result = self.op.reference(*map(_widen, self.inputs.values()))
-        return [_widen(part) for part in (result if isinstance(result, tuple) else (result,))]
+        """The outputs, and after them any gradients."""
+        inputs, names = [widen(values) for values in self.inputs.values()], list(self.inputs)
+        trained = self.differentiated if self.mode in TRAINING else []
+        return [*self.outputs, *(gradients.gradient(self.reference, inputs, names.index(name)) for name in trained)]
+
+    @property
+    def result_names(self) -> list[str]:
+        """For each of ``expected``."""
+        trained = self.differentiated if self.mode in TRAINING else []
+        return [*("the result" for _ in self.outputs), *(f"the gradient of {name}" for name in trained)]
 
     @property
     def tolerance(self) -> float:
         if self.quantized:
             return dtypes.QUANTIZED_TOLERANCE
         # An op on integers may still give floats (dequantize), and those are float32.
-        return dtypes.TOLERANCE.get(self.dtype, dtypes.TOLERANCE["float32"])
+        own = dtypes.TOLERANCE.get(self.asked, dtypes.TOLERANCE["float32"])
+        return max(own, gradients.TOLERANCE) if self.mode in TRAINING else own
 
 
 def quantization_step(values: np.ndarray, levels: int = 127) -> float:

@@ -8,15 +8,20 @@ from probes import dtypes
 from probes.case import Case
 from probes.onnx_graph.expression import build
 
+_STRIDED = "inputs = {name: np.stack([one, np.zeros_like(one)], -1)[..., 0] for name, one in inputs.items()}\n"
 _VERDICT = """
 error = 0.0
 for got, want in zip(outputs, expected):
-    got = np.asarray(got, np.float64)
+    got = np.asarray(got)
     if got.shape != want.shape and not got.size == want.size == 1:
         raise SystemExit(f"wrong: shape {{got.shape}}, expected {{want.shape}}")
     if want.dtype.kind == "f":
-        error = np.maximum(error, np.max(abs(got - want) / (abs(want) + np.sqrt(np.mean(want**2)))))
-    elif not (abs(got - want) <= {steps}).all():
+        known = ~np.isnan(want.ravel())  # a gradient has no reference at a kink
+        peak = abs(want.ravel()[known]).max(initial=0) or 1
+        got, want = (values.astype(np.float64).ravel()[known] / peak for values in (got, want))
+        typical = np.sqrt(np.sum(want**2) / max(want.size, 1)) or 1
+        error = np.maximum(error, np.max(abs(got - want) / (abs(want) + typical), initial=0))
+    elif not all(abs(ours - true) <= {steps} for ours, true in zip(got.ravel().tolist(), want.ravel().tolist())):
         raise SystemExit(f"wrong: got {{got.tolist()}}, expected {{want.tolist()}}")
 {coarser}if not error <= {tolerance}:
     raise SystemExit(f"wrong: the relative error is {{error:.2g}}")
@@ -24,7 +29,7 @@ print(f"emulated: ran as {{ran_as}}" if ran_as else f"ok: the relative error is 
 """
 
 
-def _literal(values: np.ndarray) -> str:
+def literal(values: np.ndarray) -> str:
     items = ", ".join(str(value) for value in values.ravel())
     items = items.replace("nan", "np.nan").replace("inf", "np.inf")
     return f'np.array([{items}], "{values.dtype.name}").reshape({values.shape})'
@@ -41,17 +46,18 @@ def _verdict(case: Case, device: str) -> str:
 
 def around(body: str, case: Case, device: str, inputs: dict[str, np.ndarray]) -> str:
     """``body`` turns ``inputs`` into ``outputs``, and sets ``ran_as`` if the op was emulated."""
-    given = "".join(f'    "{name}": {_literal(values)},\n' for name, values in inputs.items())
-    wanted = "".join(f"    {_literal(values)},\n" for values in case.expected)
+    given = "".join(f'    "{name}": {literal(values)},\n' for name, values in inputs.items())
+    wanted = "".join(f"    {literal(values)},\n" for values in case.expected)
+    strided = _STRIDED if case.is_strided else ""
     return (
-        f"import numpy as np\n\ninputs = {{\n{given}}}\n# From numpy, in float64.\nexpected = [\n{wanted}]\n"
+        f"import numpy as np\n\ninputs = {{\n{given}}}\n{strided}# From numpy, in float64.\nexpected = [\n{wanted}]\n"
         f"ran_as = None\n\n{body.strip()}\n{_verdict(case, device)}"
     )
 
 
 def model_lines(case: Case, opset: int = 0) -> str:
     """Defines ``model``. It is given as bytes, because the stack may have no ``onnx`` package."""
-    form = "quantized (QDQ) " if case.quantized else ""
+    form = "quantized (QDQ) " if case.quantized or case.asked == "int4" else ""
     return (
         f"# The {form}ONNX model, at opset {max(opset, case.opset)}: {case.onnx}\n"
         f'model = bytes.fromhex("{build(case, opset).hex()}")'

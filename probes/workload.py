@@ -7,9 +7,11 @@ that a dtype is hopelessly slow. Every backend gets one CPU thread, so that no o
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
+from probes.api.backend import PreparedOp
 from probes.api.errors import BackendError
 from probes.api.outcome import Status
 from probes.backends import BACKENDS
@@ -99,7 +101,10 @@ _CONVOLUTIONAL = Op(
     onnx="Flatten(GlobalAveragePool(Relu(Add(w := Relu(Conv(x, widen)),"
     " Conv(Relu(Conv(Relu(Conv(w, narrow)), spatial, pads=[1, 1, 1, 1])), again)))))",
 )
-_WORKLOADS = {op.name: op for op in (_SMALL, _TRANSFORMER, _CONVOLUTIONAL)}
+#: It shows what a call of the runtime costs by itself.
+_OVERHEAD = Op("overhead", {"x": data(4, 8), "w": weight(8, 8)}, np.matmul, "x @ w", "MatMul(x, w)")
+#: Baselines hold times over those of the transformer and the overhead, so these two must stay as they are.
+_WORKLOADS = {op.name: op for op in (_SMALL, _TRANSFORMER, _CONVOLUTIONAL, _OVERHEAD)}
 
 
 def measure(backend: str, device: str, dtype: str, name: str, rows: int = 1) -> float:
@@ -114,3 +119,15 @@ def measure(backend: str, device: str, dtype: str, name: str, rows: int = 1) -> 
     if not found.within(tolerance):
         raise BackendError(Status.WRONG, "compare", found.describe(tolerance))
     return timer.turn(runner.run)
+
+
+@lru_cache(maxsize=1)
+def _prepared(backend: str, device: str, name: str) -> PreparedOp:
+    runner = BACKENDS[backend].library().prepare(Case(_WORKLOADS[name], "float32"), device, timed=True)
+    timer.warm_up(runner.run)
+    return runner
+
+
+def turn(backend: str, device: str, name: str, by_cpu_time: bool) -> float:
+    """One timing in float32, in milliseconds."""
+    return (timer.turn_by_cpu_time if by_cpu_time else timer.turn)(_prepared(backend, device, name).run)

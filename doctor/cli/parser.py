@@ -78,6 +78,10 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--device": _many("NAME", "cpu, cuda, mps, tensorrt, gpu, npu, ..."),
     "--dtype": _many("NAME", "float32, float16, bfloat16, int8, ..."),
     "--op": _many("NAME", "conv2d, 'conv*', ...; `doctor list` shows them"),
+    "--mode": _many("NAME", "backward, autocast, compile or edges, in place of forward"),
+    "--probes": _many("FILE.py", "add the ops in this file's OPS"),
+    "--record": _switch("write the baselines of the models in pyproject.toml"),
+    "--keep-inputs": _switch("put a few of your inputs into the result, for `doctor check` elsewhere"),
     "--require": _many("GLOB", "exit 1 unless the cells with these ids work"),
     "--native": _switch("an emulated dtype does not count as working"),
     "--inputs": _value(
@@ -108,9 +112,10 @@ _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _INPUTS = ("--inputs", "--columns", "--samples", "--preprocess", "--shape")
 _MODEL = (*_INPUTS, "--task", "--component", "--logits", "--max-drop", "--metric", "--custom-ops", "--trust")
-_GOAL = ("--goal", "--fidelity", "--bits", "--target", "--budget", "--dry-run")
+_FOR_ONE_MODEL = ("--against", *_TARGET, *_MODEL)
+_GOAL = ("--goal", "--fidelity", "--bits", "--target", "--budget", "--keep-inputs", "--dry-run")
 _RUN_USAGE = "\n       ".join(f"doctor run [options] {way} [ARGS]" for way in ("SCRIPT", "-m MODULE", "-- COMMAND"))
-_CELLS = (*_TARGET, "--op", "--require", *_RUN)
+_CELLS = (*_TARGET, "--op", "--mode", "--probes", "--require", *_RUN)
 
 
 class Command(NamedTuple):
@@ -125,9 +130,9 @@ COMMANDS = {
     ),
     "matrix": Command("doctor matrix", "run every cell, or those that the filters choose", _CELLS),
     "check": Command(
-        "doctor check MODEL",
-        "say which paths a model can take here, and which nodes block the others",
-        ("model", "--against", *_TARGET, *_MODEL, "--require", *_RUN),
+        "doctor check [MODEL]",
+        "say which paths a model can take here, or hold those in pyproject.toml to their baselines",
+        ("model", *_FOR_ONE_MODEL, "--record", "--require", "--probes", *_RUN),
     ),
     "repair": Command(
         "doctor repair MODEL -o FILE",
@@ -154,14 +159,18 @@ COMMANDS = {
     ),
     "diff": Command(
         "doctor diff OLD NEW",
-        "compare two JSON reports, and exit 1 if a cell got worse",
+        "compare two JSON reports, and exit 1 if a cell or a path got worse",
         ("old", "new", "--json", "--report"),
     ),
     "reproduce": Command(
-        "doctor reproduce CELL", "print a script that shows a cell's result without optdoctor", ("cell",)
+        "doctor reproduce CELL",
+        "print a script that shows a cell's result without optdoctor",
+        ("cell", "--probes", "--python"),
     ),
     "list": Command(
-        "doctor list", "show the ops, with their backends and dtypes", ("--backend", "--dtype", "--op", "--json")
+        "doctor list",
+        "show the ops, with their backends and dtypes",
+        ("--backend", "--dtype", "--op", "--mode", "--probes", "--python", "--json"),
     ),
 }
 
@@ -204,10 +213,17 @@ def _parser(name: str) -> _Parser:
         allow_abbrev=False,
     )
     for argument in command.arguments:
-        parser.add_argument(*_SHORT.get(argument, ()), argument, **ARGUMENTS[argument])
+        optional = {"nargs": "?"} if (name, argument) == ("check", "model") else {}
+        parser.add_argument(*_SHORT.get(argument, ()), argument, **{**ARGUMENTS[argument], **optional})
     parser.add_argument("--version", action="version", version=f"optdoctor {__version__}")
     parser.set_defaults(command=name, report=[], json=False, verbose=False)
+    parser.set_defaults(python=None, no_cache=False, jobs=None, timeout=None, probes=[])
     return parser
+
+
+def settings_for_one_model(options: argparse.Namespace) -> list[str]:
+    """The flags of ``check`` that were given, and that pyproject.toml has keys for or no use for."""
+    return [flag for flag in _FOR_ONE_MODEL if getattr(options, flag[2:].replace("-", "_"))]
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -15,6 +15,7 @@ RULES = (
     devices.torch_without_the_gpu,
     devices.devices_that_do_not_load,
     cells.our_bugs,
+    cells.suspect_probes,
     cells.crashes,
     cells.wrong_results,
     cells.missing_kernels,

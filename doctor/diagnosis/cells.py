@@ -11,6 +11,7 @@ from matrix.selection import HEAVY_OPS
 from probes.api import outcome as statuses
 from probes.api.outcome import Outcome, Status
 from probes.backends import BACKENDS
+from probes.modes import EDGES
 
 #: For each scenario: the title, what lies behind it, and the code that mends it.
 _SCENARIOS = {
@@ -35,13 +36,13 @@ def _ids(outcomes: Sequence[Outcome]) -> list[str]:
 
 
 def _ops(outcomes: Sequence[Outcome]) -> str:
-    return some(outcome.cell.op for outcome in outcomes)
+    return some(outcome.cell.label for outcome in outcomes)
 
 
 def _dtypes_by_ops(outcomes: Sequence[Outcome]) -> dict[tuple[str, ...], list[str]]:
     ops: dict[str, list[str]] = {}
     for outcome in outcomes:
-        ops.setdefault(outcome.cell.dtype, []).append(outcome.cell.op)
+        ops.setdefault(outcome.cell.dtype, []).append(outcome.cell.label)
     dtypes: dict[tuple[str, ...], list[str]] = {}
     for dtype, names in ops.items():
         dtypes.setdefault(tuple(names), []).append(dtype)
@@ -84,6 +85,8 @@ def _fallbacks(outcomes: Sequence[Outcome]) -> str:
 def _with_releases(finding: Finding, outcomes: Sequence[Outcome], evidence: Evidence) -> Finding:
     """A hang says as much about the machine as about the release."""
     backend, environment = outcomes[0].cell.backend, evidence.environment
+    ops = dict.fromkeys(outcome.cell.op for outcome in outcomes)
+    finding = finding._replace(where=[line for op in ops for line in evidence.catalog.where(op)])
     cells = [outcome.cell for outcome in outcomes if outcome.status != Status.TIMEOUT]
     cells = [cell._replace(op=_OP_BEHIND.get(cell.op, cell.op)) for cell in cells]
     return releases.added(finding, releases.advise(cells, environment.backends[backend].version), backend, environment)
@@ -95,7 +98,10 @@ def _folded(
     examples = list({outcome.cell.op: outcome for outcome in reversed(outcomes)}.values())
     examples.sort(key=outcomes.index)
     cause = "\n".join(
-        [f"{_by_dtype(outcomes)}.", *(f"{example.cell.op}: {gist(example.message, 160)}" for example in examples[:2])]
+        [
+            f"{_by_dtype(outcomes)}.",
+            *(f"{example.cell.label}: {gist(example.message, 160)}" for example in examples[:2]),
+        ]
     )
     return Finding(
         name, severity, title, cause, f"{_fallbacks(outcomes)} {fix}".strip(), command, evidence=_ids(outcomes)
@@ -146,7 +152,11 @@ def emulation(evidence: Evidence) -> Iterator[Finding]:
             fix = "Keep these ops out of hot loops, or use a dtype in which the device has them."
             headline = f"{title} runs {_op_count(moved)} on {where}, not on {device}"
             yield Finding("op-on-cpu", Severity.INFO, headline, cause, fix, evidence=_ids(moved))
-        if widened := [outcome for outcome in outcomes if outcome.runs_as not in statuses.ELSEWHERE]:
+        if eager := [outcome for outcome in outcomes if outcome.runs_as == statuses.EAGER]:
+            headline, cause = f"torch.compile breaks its graph at {_op_count(eager)}", f"{_by_dtype(eager)}."
+            fix = "They run eagerly, and are right. Keep them out of code that is compiled with fullgraph=True."
+            yield Finding("graph-break", Severity.INFO, headline, cause, fix, evidence=_ids(eager))
+        if widened := [outcome for outcome in outcomes if outcome not in moved and outcome not in eager]:
             # Where the products are native, a few ops in float32 are no reason to avoid the dtype.
             broadly = [outcome.cell.dtype for outcome in widened if outcome.cell.op in HEAVY_OPS]
             widened = [outcome for outcome in widened if outcome.cell.dtype in broadly] or widened
@@ -176,6 +186,27 @@ def scenarios(evidence: Evidence) -> Iterator[Finding]:
             yield _with_releases(finding, explained, evidence)
         elif failed:  # the known remedy did not help, so the known cause is not claimed
             yield _folded(op.replace("_", "-"), Severity.WARNING, f"The {op} scenario fails", failed)
+
+
+def suspect_probes(evidence: Evidence) -> Iterator[Finding]:
+    """A user's op that fails in full precision wherever it ran is more likely at fault than the backends are."""
+    tried: dict[tuple[str, str], list[Outcome]] = {}
+    for outcome in evidence.outcomes:
+        cell = outcome.cell
+        has_result = outcome.status not in (Status.UNAVAILABLE, Status.UNVERIFIED)
+        if evidence.catalog.source(cell.op) and cell.dtype not in ("float16", "bfloat16") and has_result:
+            tried.setdefault((cell.op, cell.label), []).append(outcome)
+    for (op, label), outcomes in tried.items():
+        if all(outcome.status in (Status.WRONG, Status.UNSUPPORTED) for outcome in outcomes):
+            title = f"Your op {label} fails on every backend that ran it, so the probe may be at fault"
+            cause, fix = (
+                f"{outcomes[0].cell.id}: {gist(outcomes[0].message)}",
+                "Hold its expressions against its reference.",
+            )
+            if outcomes[0].cell.mode == EDGES:
+                fix += " If they are for one size, set free_axes=()."
+            where = evidence.catalog.where(op)
+            yield Finding("probe-suspect", Severity.WARNING, title, cause, fix, evidence=_ids(outcomes), where=where)
 
 
 def our_bugs(evidence: Evidence) -> Iterator[Finding]:

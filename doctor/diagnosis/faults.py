@@ -5,12 +5,12 @@ from itertools import zip_longest
 
 from doctor.diagnosis import releases
 from doctor.diagnosis.catalogue import GRAPH_FAULTS, MODULE_FAULTS, Entry
-from doctor.diagnosis.op_names import op_named
 from doctor.report import Finding, Path, Severity
 from doctor.wording import count, gist, listed, some
 from matrix import atlas
 from matrix.catalog import Catalog
 from matrix.environment import Environment
+from matrix.op_names import op_named
 from probes import dtypes
 from probes.api.faults import Fault, SourceLine
 from probes.api.outcome import Cell

@@ -7,7 +7,7 @@ from doctor.wording import count, gist, some
 from matrix.environment import Environment
 from matrix.selection import Filters, Selection
 from matrix.session import Session
-from probes.api.outcome import Cell, Outcome
+from probes.api.outcome import Cell, Outcome, id_matches
 from probes.backends import BACKENDS
 
 
@@ -28,7 +28,7 @@ def absent(filters: Filters, environment: Environment) -> str:
 
 def unmatched(selection: Selection, cells: Sequence[Cell]) -> str:
     """A sentence on a requirement that no cell here can meet, or nothing."""
-    unmet = [glob for glob in selection.required if not any(fnmatchcase(cell.id, glob) for cell in cells)]
+    unmet = [glob for glob in selection.required if not any(id_matches(cell.id, glob) for cell in cells)]
     return f"{unmet[0]} is required, and no such cell is here" if unmet else ""
 
 

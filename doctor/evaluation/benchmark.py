@@ -8,12 +8,13 @@ from typing import NamedTuple
 from matrix.executor import Executor, Isolation
 from matrix.session import Session
 from probes.api.errors import BackendError
-from probes.api.models import LiveModel, RunnerConfig
+from probes.api.models import LiveModel, RunnerConfig, Target
 from probes.api.trials import Sample
-from probes.runtime import trial
+from probes.runtime import cells, trial
 
 #: Less than this is never a gain, however steady the clock.
 LEAST_GAIN = 1.05
+_WORKLOAD_ROUNDS = 5
 
 
 class Timing(NamedTuple):
@@ -49,6 +50,26 @@ def _close(executor: Executor, config: RunnerConfig) -> None:
         executor.run(trial.end_turns, config)
 
 
+def _on_one_thread(config: RunnerConfig) -> RunnerConfig:
+    return config._replace(settings={**config.settings, "threads": 1})
+
+
+def against_workload(session: Session, config: RunnerConfig, device: str, sample: Sample, workload: str) -> Timing:
+    """With a fixed workload on the same runtime as the original. On the CPU it goes by CPU time, which other programs
+    hardly change. Raises ``BackendError`` if either fails.
+    """
+    by_cpu_time, target = device == "cpu", Target(config.runtime, device, "float32")
+    config = _on_one_thread(config) if by_cpu_time else config
+    executor, times, fixed = session.executor(config.runtime, "Timing"), [], []
+    try:
+        for _ in range(_WORKLOAD_ROUNDS):
+            times.append(executor.run(trial.take_turn, config, sample, by_cpu_time))
+            fixed.append(executor.run(cells.workload_turn, target, workload, by_cpu_time))
+    finally:
+        _close(executor, config)
+    return timing_of(times, fixed)
+
+
 def benchmark(
     session: Session, configs: Sequence[RunnerConfig], sample: Sample, rounds: int, by_cpu_time: bool = False
 ) -> list[Timing]:
@@ -58,7 +79,7 @@ def benchmark(
     """
     given = configs
     if by_cpu_time:
-        configs = [config._replace(settings={**config.settings, "threads": 1}) for config in given]
+        configs = list(map(_on_one_thread, given))
     times: list[list[float]] = [[] for _ in configs]
     executors = []
     with ExitStack() as closing:

@@ -34,6 +34,8 @@ _EARLY_STOP_DB = 6.0
 _FROZEN_DB, _FROZEN_CAP_DB = 15.0, 35.0
 #: A runtime's own arithmetic may double the error of a result's weights, which costs this much.
 _ARITHMETIC_DB = 3.0
+#: It may also change this share of its integers.
+_FEWER_EQUAL = 0.1
 #: Two replays of a package agree within the first figure. Above the second, float32's rounding decides.
 _REPLAY_DB, _REPLAY_CAP_DB = 1.0, 60.0
 #: With no gate, a result under this gets a warning.
@@ -144,6 +146,8 @@ class Criteria:
     native: bool = False
     #: The dB that the result's weights are known to give. It is then held to that, if that is below the gate.
     promised_db: float | None = None
+    #: Likewise, the share of its integers that is known to be equal.
+    promised_equal: float | None = None
     #: Also reject it if it is much worse at other input sizes than at the one that it was converted with.
     same_at_every_size: bool = False
     #: The ``expected`` of each call on which a trace is wrong, however slightly. An export must not share that error.
@@ -202,11 +206,13 @@ class Criteria:
     def _gate_for(self, target_is_exact: bool, trial: Trial) -> Gate:
         if self._goes_by_metric(target_is_exact, trial):
             return Gate(min(self.gate.snr_db, trial.fidelity.judged_db if trial.fidelity else PERFECT), 0.0)
-        if self.promised_db is not None and trial.placement.replayed:
-            return Gate(min(self.promised_db, _REPLAY_CAP_DB) - _REPLAY_DB, 0.0)
-        if self.promised_db is not None:
-            return Gate(min(self.gate.snr_db, self.promised_db - _ARITHMETIC_DB), 0.0)
-        return self.gate._replace(snr_db=max(self.gate.snr_db, EXACT_DB)) if target_is_exact else self.gate
+        gate = self.gate._replace(snr_db=max(self.gate.snr_db, EXACT_DB)) if target_is_exact else self.gate
+        if self.promised_db is None:
+            return gate
+        equal = max((self.promised_equal or 0) - _FEWER_EQUAL, 0)
+        if trial.placement.replayed:
+            return Gate(min(self.promised_db, _REPLAY_CAP_DB) - _REPLAY_DB, equal)
+        return Gate(min(gate.snr_db, self.promised_db - _ARITHMETIC_DB), equal)
 
     def _least_on_edge_case(self, target: Target, exact: bool, gate: Gate, usual: Fidelity, sample: Sample) -> float:
         if self.promised_db is not None:
@@ -231,7 +237,9 @@ class Criteria:
 
     def _miss_on_samples(self, exact: bool, gate: Gate, found: Fidelity) -> str:
         if self.promised_db is not None:  # the promise is of the figure over all calls
-            return gate.miss(found._replace(error_db=0.0, weakest_call=Weakest(), weakest_part=Weakest()))
+            return gate.miss(
+                found._replace(error_db=0.0, agreement=None, weakest_call=Weakest(), weakest_part=Weakest())
+            )
         if reason := gate.miss(found, gate.snr_db - EXACT_DB if exact else _CALL_SLACK_DB):
             return reason
         if exact and found.equal is not None and found.equal < _EXACT_EQUAL:

@@ -101,6 +101,7 @@ class Evaluation:
     #: For a result that was written.
     serving: ServingStats | None = None
     is_serving_spoilt: bool = False
+    on_stored_samples: Fidelity | None = None
     #: For a generative result: what it writes by itself, and how soon.
     generated: Mapping[str, Any] | None = None
     #: Other programs took the cores. Unless it was then timed by CPU time, its timing is spoilt, and not shown.
@@ -206,6 +207,9 @@ class Evaluation:
             measured["int8_layers" if self.target.dtype == "int4" else "float_layers"] = kept
         if self.generated:
             measured["generation"] = self.generated
+        if stored := self.on_stored_samples:
+            measured["samples_snr_db"] = round(stored.judged_db, 1)
+            measured["samples_equal"] = stored.equal and round(stored.equal, 4)
         if self.slowdown:
             measured["why_slower"] = self.slowdown._asdict()
         if self.serving:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from doctor import files
 from matrix.errors import UsageError
-from probes.api.models import Format, ModelFile, RunnerConfig, Target, TensorSpec
+from probes.api.models import HUB_FILES, Format, ModelFile, RunnerConfig, Target, TensorSpec
 from probes.api.tasks import Processing
 from probes.backends import BACKENDS
 from probes.runtime.standalone import settings_here
@@ -28,8 +28,9 @@ class StoredModel(NamedTuple):
     variant: str
     logits: tuple[str, ...]
     gate_db: float | None
-    #: What its weights gave on the samples in the folder, if it has any.
+    #: What it gave on the samples in the folder, if it has any: the dB, and the share of its integers that was equal.
     samples_db: float | None
+    samples_equal: float | None
     #: By dynamic axis: the largest size that it takes.
     limits: dict[str, int]
     #: None for a folder that takes no items.
@@ -61,6 +62,12 @@ def is_result(folder: str) -> bool:
     return _parsed(folder) is not None
 
 
+def is_meant_as_result(folder: str) -> bool:
+    """Even if its manifest is damaged. A hub model's folder may hold a manifest of its own."""
+    present = {name for name in (NAME, *HUB_FILES) if os.path.isfile(os.path.join(folder, name))}
+    return present == {NAME} or (NAME in present and is_result(folder))
+
+
 def _stays_inside(name: object) -> bool:
     return isinstance(name, str) and not PureWindowsPath(name).anchor and ".." not in PureWindowsPath(name).parts
 
@@ -86,6 +93,7 @@ def _stored_model(folder: str, fields: dict[str, Any]) -> StoredModel:
         tuple(fields.get("logits", ())),
         fields.get("goal", {}).get("snr_db"),
         fields.get("measurements", {}).get("samples_snr_db"),
+        fields.get("measurements", {}).get("samples_equal"),
         dict(fields.get("limits", {})),
         _processing(folder, fields) if "processing" in fields else None,
         fields.get("goal", {}).get("max_drop"),

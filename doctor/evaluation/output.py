@@ -9,7 +9,7 @@ from importlib.resources import files as resources
 from typing import Any
 
 from doctor import __version__, files
-from doctor.evaluation import manifest, snippet
+from doctor.evaluation import manifest, snippet, stored_samples
 from doctor.evaluation.criteria import Criteria, is_exact
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
@@ -19,8 +19,9 @@ from doctor.report import Finding, Path, Severity
 from doctor.wording import count
 from probes import prediction
 from probes.api.backend import path_of
-from probes.api.models import BATCH, ModelFile, RunnerSettings, Target, TensorSpec
+from probes.api.models import BATCH, ModelFile, RunnerConfig, RunnerSettings, Target, TensorSpec
 from probes.api.tasks import TEXT, Processing
+from probes.api.trials import TrialRequest
 from probes.tasks import task_named
 
 SCRIPT = "run.py"
@@ -97,8 +98,8 @@ def write_manifest(folder: str, fields: Mapping[str, Any]) -> None:
 class OutputFolder:
     """A draft of one model's result. ``goal`` is what was asked for, as the manifest records it."""
 
-    def __init__(self, path: str, evaluator: Evaluator, goal: Mapping[str, Any]) -> None:
-        self.path, self._evaluator, self._goal = path, evaluator, goal
+    def __init__(self, path: str, evaluator: Evaluator, goal: Mapping[str, Any], keeps_inputs: bool) -> None:
+        self.path, self._evaluator, self._goal, self._keeps_inputs = path, evaluator, goal, keeps_inputs
 
     def describe(self, evaluation: Evaluation, path: Path) -> None:
         model, run = evaluation.model, evaluation.run
@@ -148,6 +149,13 @@ class OutputFolder:
         assert evaluation.model
         dataset = self._evaluator.narrowed(evaluation.model.inputs).dataset
         notes, number = [verified_on(dataset, evaluation.target)], dataset.count(dataset.held_out(evaluation.target))
+        if stored := evaluation.on_stored_samples:
+            notes += (
+                [f"{stored_samples.FOLDER}/ holds {count(stored.calls, 'call')} of yours."]
+                if self._keeps_inputs
+                else []
+            )
+            notes += stored_samples.caveat(stored.judged_db)
         if dataset.origin is Origin.USER and number >= _ENOUGH:
             return notes, []
         what = {Origin.USER: f"only {count(number, 'input')}", Origin.EXAMPLE: "its example alone"}
@@ -186,4 +194,18 @@ class OutputFolder:
         evaluation.scores = again.scores or evaluation.scores
         if not again.is_right:
             evaluation.fail(again.status, again.faults, f"from its folder: {again.path().reason}")
+        if again.is_right:
+            self._store_samples(evaluation, config._replace(script=""))
         return again.is_right
+
+    def _store_samples(self, evaluation: Evaluation, config: RunnerConfig) -> None:
+        """With what the result gives on them here, to which another machine is held. Those that it fails on go."""
+        assert evaluation.model
+        evaluator, target = self._evaluator.narrowed(evaluation.model.inputs), evaluation.target
+        if samples := stored_samples.write(self.path, evaluator, target, self._keeps_inputs):
+            request = TrialRequest(config, target, samples, logits=evaluator.criteria.logits)
+            run = evaluator.trials.submit(request, evaluation.model.isolation)
+            found = None if run.error else run.trial.fidelity
+            evaluation.on_stored_samples = found if found and found.calls and not found.mismatch else None
+            if not evaluation.on_stored_samples:
+                shutil.rmtree(os.path.join(self.path, stored_samples.FOLDER))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from doctor.models import synthetic
 from doctor.models.dataset import TEXTS_IN_A_CALL, Dataset, Origin, load_dataset
 from doctor.models.edge_cases import Feeds
 from doctor.models.inputs import Inputs
@@ -203,6 +204,21 @@ def with_a_short_generation(dataset: Dataset, generation: Mapping[str, Any]) -> 
     new_tokens = min(room_after(generation, _length(prompts)) or NEW_TOKENS, _TOKENS_AFTER_AN_EDGE_CASE)
     call = {**prompts, **dict.fromkeys(("min_new_tokens", "max_new_tokens"), np.array(new_tokens))}
     return replace(dataset, edge_cases=[*dataset.edge_cases, dataset.new_sample(call, "a short generation")])
+
+
+def made_up_continuation(model: Model, typical: Feeds) -> Feeds:
+    """A short call like that one, with none of its prompt or its text."""
+    shapes = {name: (1, *values.shape[1:]) for name, values in typical.items()}
+    if "input_ids" in typical:
+        length = min(shapes["input_ids"][1], _TOKENS_AFTER_AN_EDGE_CASE)
+        shapes = dict.fromkeys(shapes, (1, length))
+    call = synthetic.make([spec for spec in model.inputs if spec.name in typical], shapes)
+    call.update({name: np.ones_like(values) for name, values in call.items() if name == "attention_mask"})
+    call.update({name: values[:1] for name, values in typical.items() if name == "decoder_input_ids"})
+    # No vocabulary ends before the highest token that the model wrote.
+    highest = min(int(typical["continuation"].max()), 1000)
+    new_tokens = min(typical["continuation"].shape[1], _TOKENS_AFTER_AN_EDGE_CASE)
+    return {**call, "continuation": np.random.default_rng(0).integers(highest + 1, size=(1, new_tokens))}
 
 
 def networks_of(session: Session, model: Model, dataset: Dataset) -> dict[str, tuple[Model, Dataset]]:

@@ -121,6 +121,11 @@ def _file(path: str, trust: bool) -> ModelSpec:
     raise UsageError(f"{path} is not a kind of model that optdoctor reads{sign}. {hint}")
 
 
+def is_hub_id(model: str) -> bool:
+    """By its form. It may end in ``@revision``."""
+    return bool(_HUB_ID.fullmatch(model.partition("@")[0])) and not model.lower().endswith((*_FILE_NAMES, "@"))
+
+
 def _locate(model: str, trust: bool) -> ModelSpec:
     path = os.path.expanduser(model)
     if function := function_named(path):
@@ -130,7 +135,7 @@ def _locate(model: str, trust: bool) -> ModelSpec:
     if os.path.exists(path):
         return _file(path, trust)
     name, _, revision = model.partition("@")
-    if _HUB_ID.fullmatch(name) and not model.lower().endswith(_FILE_NAMES) and not model.endswith("@"):
+    if is_hub_id(model):
         if revision and os.path.isdir(name):
             raise UsageError(f"{name} is a folder, and only a model on the hub has revisions.")
         return HubModel(name, revision=revision)

@@ -1,4 +1,4 @@
-"""What ``--doctor-matrix`` needs of pytest-xdist's gateways."""
+"""What ``--doctor-matrix`` and ``--doctor-models`` need of pytest-xdist's gateways."""
 
 from __future__ import annotations
 

@@ -53,6 +53,8 @@ def _reason(path: dict[str, Any], chosen: set[str]) -> str:
 
 def table(document: Document) -> tuple[list[str], list[list[str]]]:
     """The head and the rows."""
+    if document.get("stacks") and document.get("models"):
+        return summary.models_by_stack(document)
     chosen, measured, rows = chosen_ids(document), document["command"] == "optimize", []
     metric = _metric(document)
     for path in document["paths"]:

@@ -64,3 +64,11 @@ def lines(document: Document, columns: int) -> Iterator[Line]:
         legend = [((mark, style), (f" {status}  ", "dim")) for status, (mark, style) in MARKS.items() if status in seen]
         yield [piece for entry in legend for piece in entry]
     yield from _details(document, columns)
+
+
+def of_models(document: Document) -> Iterator[Line]:
+    """A row for each of a project's models and their paths, and a column for each stack."""
+    head, rows = summary.models_by_stack(document)
+    widths = [max(map(len, column)) + 2 for column in zip(head, *rows, strict=True)]
+    for row in [head, *rows, []] if rows else ():
+        yield [(text.ljust(width), "") for text, width in zip(row, widths, strict=False)]

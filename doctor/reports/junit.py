@@ -5,13 +5,12 @@ fails. A refusal that nobody required, and all that was not tested, is skipped.
 """
 
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
 from doctor.reports import Document, summary
 from doctor.reports.text import printable
-from probes.api.outcome import Status, works
+from probes.api.outcome import Status, id_matches, works
 
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -29,7 +28,8 @@ def _result(item: dict[str, Any], document: Document) -> str | None:
         return None
     if item["status"] == Status.ERROR:
         return "error"
-    required = any(fnmatchcase(item["id"], glob) for glob in document.get("required", ()))
+    required = any(id_matches(item["id"], glob) for glob in document.get("required", ()))
+    required = item.get("required", required and item["id"] not in document.get("exempt", ()))
     return "failure" if required or item["status"] in (Status.WRONG, Status.CRASHED, Status.TIMEOUT) else "skipped"
 
 
@@ -41,10 +41,17 @@ def _cases(document: Document) -> Iterator[_Case]:
     for path in document["paths"] if document["command"] != "doctor" else ():
         result = _result(path, document)
         lost = result == "failure" and document["command"] == "optimize" and document["ok"]  # as most candidates do
-        yield _Case("paths", path["id"], "skipped" if lost else result, f"{path['status']}: {path['reason']}")
+        lost = lost or (result == "failure" and path.get("required") is False)
+        group = ".".join(filter(None, (path.get("stack"), "paths")))
+        yield _Case(group, path["id"], "skipped" if lost else result, f"{path['status']}: {path['reason']}")
+    for model in document.get("models", ()):
+        group = ".".join(filter(None, (model.get("stack"), "models")))
+        yield _Case(group, model["name"], None if model["ok"] else "failure", model["verdict"])
     for change in document.get("changes", ()):
         result = {"worse": "failure", "missing": "skipped"}.get(change["kind"])
-        yield _Case("changes", change["id"], result, f"{change['old']} -> {change['new']}: {change['message']}")
+        yield _Case(
+            "changes", change["id"], result, f"{change['old']} -> {change['new']}: {summary.change_message(change)}"
+        )
     for finding in document["findings"] if document["command"] == "explain" else ():
         quotes = (f"Line {quote['line']}: {quote['text']}" for quote in finding["log"])
         message = "\n".join([finding["title"], *quotes, finding["cause"], f"Fix: {finding['fix']}"])

@@ -70,7 +70,13 @@ def _grid(document: Document) -> Iterator[str]:
 
 
 def _change_row(change: dict[str, Any]) -> tuple[str, ...]:
-    return change["id"], change["kind"], change["old"] or "not run", change["new"] or "not run", gist(change["message"])
+    return (
+        change["id"],
+        change["kind"],
+        change["old"] or "not run",
+        change["new"] or "not run",
+        summary.change_message(change),
+    )
 
 
 def _failure_row(cell: dict[str, Any]) -> tuple[str, ...]:
@@ -91,7 +97,7 @@ def _parts(document: Document) -> Iterator[str]:
     rows = [(name, pair["old"] or "absent", pair["new"] or "absent") for name, pair in versions]
     yield from _table(("package", "old", "new"), rows)
     changes = map(_change_row, document.get("changes", ()))
-    yield from _table(("cell", "change", "old", "new", "message"), changes)
+    yield from _table(("what", "change", "old", "new", "message"), changes)
     yield from _table(
         ("repair", "nodes"),
         ((repair["summary"], some(summary.places_of(repair), 20)) for repair in document.get("repairs", ())),

@@ -83,7 +83,8 @@ function showCell(cell, button) {
 
 function drawGrid(grid, cells) {
   const placeOf = (cell) => [`${cell.backend}/${cell.device}`, cell.stack].filter(Boolean).join(" ");
-  const byKey = new Map(cells.map((cell) => [`${placeOf(cell)}|${cell.dtype}|${cell.op}`, cell]));
+  const rowOf = (cell) => cell.id.split("/").pop();
+  const byKey = new Map(cells.map((cell) => [`${placeOf(cell)}|${cell.dtype}|${rowOf(cell)}`, cell]));
   const places = unique(cells.map(placeOf)).map((place) => {
     const present = new Set(cells.filter((cell) => placeOf(cell) === place).map((cell) => cell.dtype));
     return { place, columns: Object.keys(dtypes).filter((dtype) => present.has(dtype)) };
@@ -97,7 +98,7 @@ function drawGrid(grid, cells) {
     el("thead", {},
       el("tr", {}, el("th", {}), places.map(({ place, columns }) => el("th", { colSpan: columns.length, className: "first" }, place))),
       el("tr", {}, el("th", {}), across("th", (_, dtype) => dtypes[dtype]))),
-    el("tbody", {}, unique(cells.map((cell) => cell.op)).map((op) =>
+    el("tbody", {}, unique(cells.map(rowOf)).map((op) =>
       el("tr", {}, el("th", {}, op), across("td", (place, dtype) => button(byKey.get(`${place}|${dtype}|${op}`)))))));
 }
 
@@ -112,7 +113,7 @@ function drawMatrix() {
   function update() {
     const word = search.value.trim().toLowerCase();
     const cells = report.cells.filter((cell) =>
-      cell.op.includes(word) && menus.every((menu) => !menu.value || cell[menu.id] === menu.value));
+      cell.id.split("/").pop().includes(word) && menus.every((menu) => !menu.value || cell[menu.id] === menu.value));
     shown.textContent = `${cells.length} of ${report.cells.length} cells`;
     drawGrid(grid, cells);
   }
@@ -133,8 +134,9 @@ drawFindings();
 drawPictures();
 drawList("Versions", ["package", "old", "new"],
   Object.entries(report.versions || {}).map(([name, pair]) => [name, pair.old || "absent", pair.new || "absent"]));
-drawList("Changes", ["cell", "change", "old", "new", "message"], (report.changes || []).map((change) =>
-  [change.id, change.kind, change.old || "not run", change.new || "not run", change.message]));
+drawList("Changes", ["what", "change", "old", "new", "message"], (report.changes || []).map((change) =>
+  [change.id, change.kind, change.old || "not run", change.new || "not run", [change.message, ...Object.entries(change.versions || {}).map(
+    ([name, pair]) => `${name} ${pair.old || "absent"} → ${pair.new || "absent"}`)].filter(Boolean).join("; ")]));
 drawList("Releases", ["release", "status", "build"],
   (report.history || []).map((row) => [row.release, row.status || "not measured", row.source]));
 drawPlots();

@@ -26,6 +26,15 @@ def _is_cell(cell: Any) -> bool:
     return has_id and cell.get("status") in STATUSES and all(isinstance(cell.get(name), str | None) for name in texts)
 
 
+def _is_path(path: Any) -> bool:
+    figures = ("snr_db", "milliseconds", "speedup", "size_bytes")
+    return _is_cell(path) and all(isinstance(path.get(name), int | float | None) for name in figures)
+
+
+def _is_model(model: Any) -> bool:
+    return isinstance(model, dict) and {"name", "ok", "verdict"} <= model.keys()
+
+
 def _is_environment(found: Any) -> bool:
     packages = found.get("packages", {}) if isinstance(found, dict) else None
     return isinstance(packages, dict) and all(
@@ -42,6 +51,9 @@ def _fault(document: Any) -> str:
         return "it holds no cells"
     if damaged := [number for number, cell in enumerate(document["cells"], 1) if not _is_cell(cell)]:
         return f"cell {damaged[0]} has no id or no known status"
+    for field, is_whole in (("paths", _is_path), ("models", _is_model)):
+        if not (isinstance(items := document.get(field, []), list) and all(map(is_whole, items))):
+            return f"its {field} are damaged"
     stacks = document.get("stacks", {})
     whole = isinstance(stacks, dict) and all(
         map(_is_environment, (document.get("environment") or {}, *stacks.values()))

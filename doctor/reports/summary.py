@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from doctor.reports import Document
-from doctor.wording import some
+from doctor.wording import gist, some
+from matrix.diff import in_words
 from probes import dtypes
 from probes.api.outcome import STATUSES
 
@@ -30,7 +31,7 @@ def counts(statuses: Iterable[str]) -> str:
 
 
 class Block(NamedTuple):
-    """The cells of one backend and device on one stack, by op and dtype."""
+    """The cells of one backend and device on one stack, by op and dtype. An op has its mode, as in the id."""
 
     title: str
     dtypes: list[str]
@@ -41,9 +42,9 @@ def blocks(document: Document) -> list[Block]:
     groups: dict[tuple[str, str], dict[tuple[str, str], dict[str, Any]]] = {}
     for cell in document["cells"]:
         place = f"{cell['backend']}/{cell['device']}", cell.get("stack", "")
-        groups.setdefault(place, {})[cell["op"], cell["dtype"]] = cell
+        groups.setdefault(place, {})[cell["id"].rpartition("/")[2], cell["dtype"]] = cell
     return [
-        Block(" ".join(place).strip(), sorted({dtype for _, dtype in cells}, key=dtypes.ALL.index), cells)
+        Block(" ".join(place).strip(), sorted({dtype for _, dtype in cells}, key=dtypes.KNOWN.index), cells)
         for place, cells in groups.items()
     ]
 
@@ -55,6 +56,28 @@ def ops_of(shown: Iterable[Block]) -> list[str]:
 def environments(document: Document) -> dict[str, dict[str, Any]]:
     """By stack. The name is empty in a report on one stack."""
     return dict(document.get("stacks") or ({"": document["environment"]} if document.get("environment") else {}))
+
+
+def models_by_stack(document: Document) -> tuple[list[str], list[list[str]]]:
+    """The head and the rows of a table on a project's models."""
+    stacks, found = list(environments(document)), dict[str, dict[str, str]]()
+    for model in document.get("models", ()):
+        stack = model.get("stack", "")
+        found.setdefault(model["name"], {})[stack] = "✓ passes" if model["ok"] else "✗ fails"
+    for path in document["paths"] if found else ():
+        if path.get("required") or path["status"] not in ("skipped", "unavailable"):
+            time = f", {path['slowdown']:.2f}x the time" if path.get("slowdown") else ""
+            found.setdefault(path["id"], {})[path.get("stack", "")] = (
+                f"{MARKS[path['status']][0]} {path['status']}{time}"
+            )
+    return ["", *stacks], [[name, *(found[name].get(stack, "") for stack in stacks)] for name in sorted(found)]
+
+
+def change_message(change: dict[str, Any]) -> str:
+    """With the versions that may be to blame."""
+    return " ".join(
+        filter(None, (gist(change["message"]), change.get("versions") and f"({in_words(change['versions'])})"))
+    )
 
 
 def machine_line(environment: dict[str, Any]) -> str:

@@ -121,7 +121,8 @@ def _paths(document: Document, columns: int) -> Iterator[Line]:
         told = ("emulated", "unverified", "skipped")
         paths = [path for path in paths if not path["milliseconds"] and path["status"] not in told]
     for path in paths:
-        if path["status"] != "unavailable" or document["command"] != "doctor":
+        is_unasked = path.get("required") is False and path["status"] in ("skipped", "unavailable")
+        if not is_unasked and (path["status"] != "unavailable" or document["command"] != "doctor"):
             time = summary.duration(path["milliseconds"])
             reason = ", ".join(filter(None, (time, "chosen" if path["id"] in chosen else "", path["reason"])))
             groups.setdefault((path["status"], reason), []).append(path)
@@ -138,8 +139,8 @@ def _changes(document: Document, columns: int) -> Iterator[Line]:
         style = {"worse": "red", "missing": "yellow", "better": "green"}.get(change["kind"], "dim")
         what = f"{change['id']}: {change['old'] or 'not run'} -> {change['new'] or 'not run'}"
         yield [(change["kind"].ljust(8), style), (what, "")]
-        if change["kind"] == "worse" and change["message"]:
-            yield from paragraph([(" " * 8, "")], gist(change["message"]), columns, "dim")
+        if change["kind"] in ("worse", "missing") and (message := summary.change_message(change)):
+            yield from paragraph([(" " * 8, "")], message, columns, "dim")
     if changes[_MOST_CHANGES:]:
         yield [(f"and {len(changes) - _MOST_CHANGES:,} more; --json or --report has them all", "dim")]
 

@@ -61,3 +61,7 @@ def write(lines: Iterable[Line], stream: TextIO) -> None:
 
     # Lines are wrapped already, and commands must stay whole to be copied.
     Console(file=stream).print(Text("\n").join(Text.assemble(*line) for line in safe), soft_wrap=True)
+
+
+def plain(line: Line) -> str:
+    return printable("".join(piece for piece, _ in line)).rstrip()

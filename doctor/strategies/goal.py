@@ -32,6 +32,8 @@ class Goal(NamedTuple):
     dry_run: bool = False
     #: The seconds after which no further candidate is built.
     budget: float | None = None
+    #: The samples in the result are the user's own inputs, and not made-up ones.
+    keeps_inputs: bool = False
 
     @property
     def gate(self) -> Gate | None:
@@ -62,4 +64,6 @@ class Problem(NamedTuple):
 
     @property
     def output(self) -> OutputFolder:
-        return OutputFolder(self.folder, self.evaluator, self.goal.to_json(self.evaluator.criteria))
+        return OutputFolder(
+            self.folder, self.evaluator, self.goal.to_json(self.evaluator.criteria), self.goal.keeps_inputs
+        )

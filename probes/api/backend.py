@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Callable, ClassVar, NamedTuple, Protocol
 
 from probes.api.faults import Fault
 from probes.api.models import Format, ModelFile, ModelSpec, RunnerConfig, RunnerSettings, Signature, Target, TensorSpec
+from probes.modes import EDGES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -44,6 +45,8 @@ class Execution(NamedTuple):
     tfloat32: bool = False
     #: TensorRT left it to the CUDA provider.
     on_cuda: bool = False
+    #: The compiler left it to eager mode.
+    is_eager: bool = False
 
 
 class PreparedOp(Protocol):
@@ -118,6 +121,8 @@ class Backend(ABC):
     dtypes: tuple[str, ...]
     #: The forms of an op record that it takes: ``torch`` or ``onnx``. A second one is a fallback.
     op_forms: tuple[str, ...]
+    #: The other ways in which it runs a cell.
+    modes: tuple[str, ...] = (EDGES,)
     #: int8 always means a quantized float op here, never plain integers.
     only_quantized = False
 

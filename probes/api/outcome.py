@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import Enum
+from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple
+
+from probes.modes import FORWARD
 
 
 class Word(str, Enum):
@@ -32,14 +35,16 @@ class Status(Word):
     ERROR = "error"
 
 
-#: The op was tried and did not deliver, so a fallback is looked for.
 #: Not known to be wrong, as far as this machine can tell.
 RIGHT = (Status.OK, Status.EMULATED, Status.UNVERIFIED)
 Stage = Literal["build", "convert", "load", "run", "compare"]
+#: The op was tried and did not deliver, so a fallback is looked for.
 FAILURES = (Status.WRONG, Status.UNSUPPORTED, Status.CRASHED, Status.TIMEOUT)
 STATUSES = tuple(Status)
 #: As ``runs_as``, these are a device that stood in for the one asked for, and no dtype.
 ELSEWHERE = ("cpu", "cuda")
+#: As ``runs_as``: torch.compile left the op to eager mode.
+EAGER = "eager"
 
 
 def works(status: Status, runs_as: str | None, native: bool = False) -> bool:
@@ -47,19 +52,30 @@ def works(status: Status, runs_as: str | None, native: bool = False) -> bool:
     return status == Status.OK or (not native and status == Status.EMULATED and runs_as not in ELSEWHERE)
 
 
+def id_matches(cell_id: str, glob: str) -> bool:
+    """A glob that names no mode takes every one."""
+    return fnmatchcase(cell_id if "@" in glob else cell_id.partition("@")[0], glob)
+
+
 class Cell(NamedTuple):
-    """A probe on one backend, device and dtype. ``variant`` names another way to compute it."""
+    """A probe on one backend, device and dtype. ``variant`` names another way to compute it, and ``mode`` to run it."""
 
     backend: str
     device: str
     dtype: str
     op: str
     variant: str = ""
+    mode: str = ""
 
     @property
     def id(self) -> str:
         plain = f"{self.backend}/{self.device}/{self.dtype}/{self.op}"
-        return f"{plain}#{self.variant}" if self.variant else plain
+        return plain + (f"#{self.variant}" if self.variant else "") + (f"@{self.mode}" if self.mode else "")
+
+    @property
+    def label(self) -> str:
+        """Its row in a grid."""
+        return f"{self.op}@{self.mode}" if self.mode else self.op
 
 
 class Fallback(NamedTuple):
@@ -91,5 +107,6 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         cell = {"id": self.cell.id, **dict(zip(("backend", "device", "dtype", "op"), self.cell))}
+        cell["mode"] = self.cell.mode or FORWARD
         found = {name: getattr(self, name) for name in ("status", "stage", "message", "runs_as", "error")}
         return {**cell, **found, "fallback": self.fallback and self.fallback._asdict(), "cached": self.cached}

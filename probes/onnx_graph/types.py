@@ -34,6 +34,7 @@ def name_of(code: int) -> str:
 
 
 def code_of(name: str) -> int:
+    name = name.replace("float8_", "float8")
     return _NAMES.index(name) if name in _NAMES else 0
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from probes import dtypes, float8
 from probes.onnx_graph.types import code_of
 
 
@@ -42,6 +43,11 @@ def stored_tensor(name: str, dtype: str, shape: Sequence[int], data: bytes) -> b
 def tensor(name: str, values: np.ndarray, dtype: str) -> bytes:
     if dtype == "bfloat16":
         raw = (values.astype("<f4").view("<u4") >> 16).astype("<u2").tobytes()
+    elif dtype in dtypes.FLOAT8:
+        raw = float8.encode(values, dtype).tobytes()
+    elif dtype == "int4":  # two in a byte, the first in the low half
+        halves = values.astype(np.int8).view(np.uint8).ravel() & 15
+        raw = (halves[::2] | halves[1::2] << 4).tobytes()
     else:
         raw = values.astype(np.dtype(dtype).newbyteorder("<")).tobytes()
     return stored_tensor(name, dtype, values.shape, raw)

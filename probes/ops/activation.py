@@ -52,7 +52,7 @@ OPS = [
     Op("softsign", _X, lambda x: x / (1 + np.abs(x)), "F.softsign(x)", "Softsign(x)"),
     Op("hardsigmoid", _X, lambda x: np.clip(x / 6 + 0.5, 0, 1), "F.hardsigmoid(x)", "HardSigmoid(x, alpha=1 / 6)"),
     Op("hardswish", _X, lambda x: x * np.clip(x / 6 + 0.5, 0, 1), "F.hardswish(x)", "HardSwish(x)"),
-    Op("log_sigmoid", _X, lambda x: -softplus(-x), "F.logsigmoid(x)", "Log(Sigmoid(x))"),
+    Op("log_sigmoid", _X, lambda x: -softplus(-x), "F.logsigmoid(x)", "Log(Sigmoid(x))", takes_large_values=False),
     Op(
         "glu",
         _X,

@@ -38,6 +38,7 @@ OPS = [
         "F.scaled_dot_product_attention(q, k, v)",
         _BY_HAND.onnx,
         rewrite=_BY_HAND._replace(onnx=None),
+        free_axes=(0,),
     ),
     Op(
         "masked_attention",
@@ -45,6 +46,7 @@ OPS = [
         layers.attention,
         "F.scaled_dot_product_attention(q, k, v, bias)",
         f"MatMul(Softmax(Add({_SCORES}, bias)), v)",
+        free_axes=(0,),
     ),
     Op(
         "causal_attention",

@@ -48,7 +48,12 @@ def _projected_attention(x: np.ndarray, w: np.ndarray, b: np.ndarray) -> np.ndar
 
 
 def _fused(
-    name: str, inputs: dict[str, Input], reference: Callable[..., Any], node: str, standard: str | None = None
+    name: str,
+    inputs: dict[str, Input],
+    reference: Callable[..., Any],
+    node: str,
+    standard: str | None = None,
+    **more: Any,
 ) -> Op:
     return Op(
         name,
@@ -57,6 +62,7 @@ def _fused(
         onnx=f"ms.{node}",
         dtypes=_DTYPES,
         rewrite=Form(_STANDARD, onnx=standard) if standard else None,
+        **more,
     )
 
 
@@ -67,6 +73,7 @@ OPS = [
         lambda x, w, b: np.moveaxis(conv(_first(x), _first(w), b), 1, -1),
         "NhwcConv(x, w, b)",
         f"Transpose(Conv(Transpose(x, {_FIRST}), Transpose(w, {_FIRST}), b), {_LAST})",
+        needs_gpu=True,
     ),
     _fused(
         "nhwc_group_norm",
@@ -74,6 +81,7 @@ OPS = [
         _nhwc_group_norm,
         "GroupNorm(x, w, b, groups=2, activation=0)",
         _standard_group_norm("x"),
+        needs_gpu=True, free_axes=(0,),
     ),
     _fused(
         "skip_group_norm",
@@ -81,6 +89,7 @@ OPS = [
         lambda x, w, b, skip: _nhwc_group_norm(x + skip, w, b),
         "SkipGroupNorm(x, w, b, skip, groups=2, activation=0)",
         _standard_group_norm("Add(x, skip)"),
+        needs_gpu=True, free_axes=(0,),
     ),
     # The CUDA kernels of these two take only the widths that Stable Diffusion has.
     _fused(
@@ -89,6 +98,8 @@ OPS = [
         lambda x, b: (x + b)[..., :1280] * layers.gelu((x + b)[..., 1280:]),
         "BiasSplitGelu(x, b)",
         f"Mul((h := Split(Add(x, b), axis=2, outputs=2))[0], {_standard_gelu('h[1]')})",
+        needs_gpu=True,
+        free_axes=(0,),
     ),
     _fused(
         "bias_add",
@@ -96,6 +107,8 @@ OPS = [
         lambda x, b, skip: x + b + skip,
         "BiasAdd(x, b, skip)",
         "Add(Add(x, b), skip)",
+        needs_gpu=True,
+        free_axes=(0,),
     ),
     _fused(
         "multi_head_attention",
@@ -110,6 +123,7 @@ OPS = [
         lambda x: layers.merge_heads(layers.attention(*x.transpose(3, 0, 2, 1, 4))),
         "MultiHeadAttention(x, num_heads=2)",
         _standard_attention(*(f"Gather(x, {part}, axis=3)" for part in range(3))),
+        needs_gpu=True,
     ),
     _fused(
         "projected_attention",

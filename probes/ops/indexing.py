@@ -100,6 +100,7 @@ OPS = [
         "F.one_hot(x, 4)",
         "OneHot(x, 4, [0, 1])",
         ("int64", "int32"),
+        takes_large_values=False,
     ),
     Op(
         "searchsorted",
@@ -115,5 +116,7 @@ OPS = [
         "torch.arange(1, x, 2, dtype=x.dtype, device=x.device)",
         "Range(const(1), x, const(2))",
         ("float64", "float32", "float16", "int64", "int32"),
+        gradients=(),
+        takes_large_values=False,
     ),
 ]

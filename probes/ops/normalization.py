@@ -14,7 +14,7 @@ OPS = [
         "layer_norm",
         {**_ROWS, "w": weight(8), "b": weight(8)},
         lambda x, w, b: layers.standardize(x) * w + b,
-        "F.layer_norm(x, (8,), w, b)",
+        "F.layer_norm(x, [len(w)], w, b)",
         "LayerNormalization(x, w, b)",
         rewrite=Form(
             "mean and variance spelled out",
@@ -30,6 +30,7 @@ OPS = [
         "F.group_norm(x, 2, w, b)",
         "Add(Mul(Reshape(InstanceNormalization(Reshape(x, [1, 2, -1]), [1.0, 1.0], [0.0, 0.0]), [1, 4, 3, 3]),"
         " Unsqueeze(w, [1, 2])), Unsqueeze(b, [1, 2]))",
+        free_axes=(),
     ),
     Op(
         "batch_norm",
@@ -37,6 +38,7 @@ OPS = [
         layers.batch_norm,
         "F.batch_norm(x, mean, var, w, b)",
         "BatchNormalization(x, w, b, mean, var)",
+        gradients=("x", "w", "b"),
     ),
     Op(
         "instance_norm",
@@ -49,7 +51,7 @@ OPS = [
         "rms_norm",
         {**_ROWS, "w": weight(8)},
         layers.rms_norm,
-        "F.rms_norm(x, (8,), w, 1e-5)",
+        "F.rms_norm(x, [len(w)], w, 1e-5)",
         "RMSNormalization(x, w)",
         opset=23,
         rewrite=Form(

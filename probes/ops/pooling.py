@@ -60,5 +60,6 @@ OPS = [
         lambda x, at: put(np.zeros(16), at, x).reshape(1, 1, 4, 4),
         "F.max_unpool2d(x, at, 2)",
         f"MaxUnpool(x, at, {_window(2)})",
+        free_axes=(),
     ),
 ]

@@ -38,6 +38,8 @@ OPS = [
         {"x": data(4, 6)},
         lambda x: np.round(x * 4) / 4,
         "torch.fake_quantize_per_tensor_affine(x, 0.25, 0, -128, 127)",
+        gradients=(),  # it passes them straight through, which no finite difference shows
+        takes_large_values=False,
     ),
     Op(
         "dynamic_quantize_linear",

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from probes.api.faults import SourceLine
 from probes.dtypes import FLOATS
 
 #: Every runtime since 2023 takes it.
 USUAL_OPSET = 17
+#: The weights of an int4 cell are multiples of the step, and so many of them share a scale.
+INT4_STEP, INT4_BLOCK = 0.125, 32
 
 
 class Input(NamedTuple):
@@ -68,6 +72,16 @@ class Form(NamedTuple):
     onnx: str | None = None
 
 
+class Origin(NamedTuple):
+    """Of an op that a user added."""
+
+    where: SourceLine
+    #: What its ``torch`` expression uses of that file.
+    names: Mapping[str, Any]
+    #: A reproducer must run the file first.
+    is_needed: bool
+
+
 @dataclass(frozen=True)
 class Op:
     """One op. ``torch`` and ``onnx`` are Python expressions over the names in ``inputs``.
@@ -90,3 +104,16 @@ class Op:
     torch_int8: str | None = None
     #: How far an integer result may be off, for ops that round.
     steps: int = 0
+    #: The inputs that get a gradient. None stands for all the floats.
+    gradients: tuple[str, ...] | None = None
+    #: The first feed's axes, of 0 and -1, that the expressions take at any size that the reference takes.
+    free_axes: tuple[int, ...] = (0, -1)
+    #: False where a value is a size or an index, or where large ones have no defined result.
+    takes_large_values: bool = True
+    #: No build has a kernel for the CPU.
+    needs_gpu: bool = False
+    origin: Origin | None = None
+
+    @property
+    def place(self) -> str:
+        return "{}:{}".format(*self.origin.where) if self.origin else self.name

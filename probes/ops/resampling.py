@@ -15,7 +15,7 @@ def _linear(name: str, mode: str, shape: tuple[int, ...]) -> Op:
     return Op(
         name,
         {"x": data(*shape)},
-        lambda x: sampling.resize(x, 2 * shape[-1], sampling.triangle),
+        lambda x: sampling.resize(x, 2 * x.shape[-1], sampling.triangle),
         f"F.interpolate(x, scale_factor=2.0, mode='{mode}')",
         f"Resize(x, None, const({scales}, 'float32'), mode='linear')",
     )
@@ -40,6 +40,7 @@ OPS = [
         lambda x: sampling.resize(x, 6, sampling.cubic),
         "F.interpolate(x, (6, 6), mode='bicubic')",
         "Resize(x, None, None, [1, 1, 6, 6], mode='cubic')",
+        free_axes=(-1,),
     ),
     Op(
         "resize_bicubic_antialias",
@@ -48,6 +49,7 @@ OPS = [
         "F.interpolate(x, (4, 4), mode='bicubic', antialias=True)",
         "Resize(x, None, None, [1, 1, 4, 4], mode='cubic', antialias=1, cubic_coeff_a=-0.5, exclude_outside=1)",
         opset=18,
+        free_axes=(-1,),
     ),
     Op(
         "grid_sample",
@@ -63,6 +65,7 @@ OPS = [
         "F.affine_grid(theta, [1, 1, 4, 4], align_corners=False)",
         "AffineGrid(theta, [1, 1, 4, 4])",
         opset=20,
+        free_axes=(),
     ),
     Op(
         "pixel_shuffle",
@@ -92,5 +95,6 @@ OPS = [
         lambda boxes, scores: sampling.non_max_suppression(boxes[0], scores[0, 0], 0.5),
         onnx="NonMaxSuppression(boxes, scores, [4], const([0.5], 'float32'))",
         dtypes=("float32", "float16"),
+        free_axes=(),
     ),
 ]

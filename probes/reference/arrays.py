@@ -29,6 +29,16 @@ def matrix_exp(x: np.ndarray) -> np.ndarray:
     return total
 
 
+def upper_factor(x: np.ndarray) -> np.ndarray:
+    """Of the LU decomposition, with partial pivoting."""
+    upper = x.copy()
+    for column in range(len(x) - 1):
+        pivot = column + int(np.abs(upper[column:, column]).argmax())
+        upper[[column, pivot]] = upper[[pivot, column]]
+        upper[column + 1 :] -= np.outer(upper[column + 1 :, column] / upper[column, column], upper[column])
+    return np.triu(upper)
+
+
 def quantize(x: np.ndarray, scale: float, zero: int = 128) -> np.ndarray:
     return np.clip(np.round(x / scale) + zero, 0, 255).astype(np.int64)
 

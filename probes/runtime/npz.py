@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Mapping
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -37,7 +37,7 @@ def flat(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {key: array for name, value in values.items() for key, array in _arrays(name, value).items()}
 
 
-def save(path: str, values: Mapping[str, Any]) -> None:
+def save(path: str | IO[bytes], values: Mapping[str, Any]) -> None:
     """Not ``np.savez``, whose own parameters take names that a model may use, such as ``file``."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in flat(values).items():

@@ -39,7 +39,7 @@ def _put_first(folder: Path) -> None:
     sys.path[:] = [str(folder), *(entry for entry in sys.path if entry != str(folder))]
 
 
-def _from_file(place: str) -> Any:
+def module_from_file(place: str) -> Any:
     """As Python runs a script, but under a name by which a spawned process can import it, so not as ``__main__``."""
     path = Path(place).resolve()
     root, name = _module_name(path)
@@ -80,7 +80,7 @@ def function_in(place: str, name: str) -> Callable[..., Any]:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     with _as_script(place):
-        module = _from_file(place) if place.lower().endswith(".py") else import_module(place)
+        module = module_from_file(place) if place.lower().endswith(".py") else import_module(place)
     if not callable(getattr(module, name, None)):
         raise BackendError(Status.UNSUPPORTED, "build", f"{place} has no function '{name}'")
     return getattr(module, name)

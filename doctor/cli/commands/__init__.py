@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from doctor import config
 from doctor.cli.progress import Bars
 from doctor.files import whole_paths
 from doctor.reports.text import tell
@@ -22,17 +23,21 @@ if TYPE_CHECKING:
     from doctor.models.inputs import Inputs
 
 
-@contextmanager
-def open_session(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Session]:
-    custom_ops = whole_paths(getattr(options, "custom_ops", ()))
-    settings = Settings(
+def settings_of(options: Namespace, timeout: float) -> Settings:
+    return Settings(
         options.python,
         not options.no_cache,
         options.jobs,
         options.timeout or timeout,
         partial(tell, sys.stderr),
-        custom_ops,
+        whole_paths(getattr(options, "custom_ops", ())),
+        config.probe_files(options.probes),
     )
+
+
+@contextmanager
+def open_session(options: Namespace, timeout: float = Settings().timeout) -> Iterator[Session]:
+    settings = settings_of(options, timeout)
     with closing(Bars()) as bars, Session(settings, bars if sys.stderr.isatty() else None) as session:
         yield session
 
@@ -42,14 +47,14 @@ def select(session: Session, options: Namespace, core: bool) -> Selection:
     filters = filters_of(options)
     # Only where no name can be wrong, and every backend that is named will have cells.
     plain = set(filters.backends) <= set(BACKENDS) and set(filters.devices) <= {"cpu"}
-    if plain and not (filters.ops or filters.dtypes or options.require):
+    if plain and not (filters.ops or filters.dtypes or filters.modes or options.require):
         whole_backend = len(filters.backends) == 1 and not core
         session.warm(filters.backends or list(BACKENDS), min(session.jobs, 2) if whole_backend else 1)
     return Selection(session.catalog, filters, core, options.require)
 
 
 def filters_of(options: Namespace) -> Filters:
-    return Filters(*(getattr(options, name, ()) for name in ("backend", "device", "dtype", "op")))
+    return Filters(*(getattr(options, name, ()) for name in ("backend", "device", "dtype", "op", "mode")))
 
 
 def criteria_of(options: Namespace) -> Criteria:

@@ -3,7 +3,9 @@
 import os
 from argparse import Namespace
 
+from doctor import config
 from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, spec_of, warm
+from doctor.cli.parser import settings_for_one_model
 from doctor.diagnosis import gates
 from doctor.evaluation import manifest, ranking
 from doctor.evaluation.results import ModelResult, report_on
@@ -12,7 +14,7 @@ from doctor.report import Path, Report
 from doctor.wording import count, listed, typed
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
-from probes.api.models import HUB_FILES, ONNX, HubModel, ModelFile, ModelSpec
+from probes.api.models import ONNX, HubModel, ModelFile, ModelSpec
 from probes.api.outcome import Status
 
 
@@ -32,12 +34,6 @@ def _repair_command(options: Namespace, spec: ModelSpec | None) -> str:
         f"--{name} {typed(values[0])}" for name in ("backend", "device") if len(values := getattr(options, name)) == 1
     ]
     return " ".join(["doctor repair", typed(spec.path), "-o", typed(f"{stem}.repaired{extension}"), *flags])
-
-
-def _is_result(folder: str) -> bool:
-    """Of ``optimize``, even if its manifest is damaged. A hub model's folder may hold a manifest of its own."""
-    present = {name for name in (manifest.NAME, *HUB_FILES) if os.path.isfile(os.path.join(folder, name))}
-    return present == {manifest.NAME} or (manifest.NAME in present and manifest.is_result(folder))
 
 
 def _advice(path: Path) -> str:
@@ -61,11 +57,26 @@ def _verdict(name: str, results: dict[str, ModelResult]) -> str:
     )
 
 
+def _is_configured(options: Namespace) -> bool:
+    """A name from pyproject.toml stands for that model, unless it comes with settings of its own."""
+    if options.model is None:
+        return True
+    project = config.find()
+    is_listed = options.model in (project.model_names() if project else ())
+    if options.record and not is_listed:
+        raise UsageError(f"--record is for the models in {config.FILE}, and none is called '{options.model}'.")
+    return is_listed and (options.record or not settings_for_one_model(options))
+
+
 def run(options: Namespace) -> Report:
+    if _is_configured(options):
+        from doctor.cli.commands import check_project
+
+        return check_project.run(options)
     folder = os.path.expanduser(options.model)
     original = options.against and spec_of(options.against, options, options.task, options.component)
     part = (None, None) if original else (options.task, options.component)  # they then say what the original is
-    spec = None if _is_result(folder) else spec_of(options.model, options, *part)
+    spec = None if manifest.is_meant_as_result(folder) else spec_of(options.model, options, *part)
     if original and spec and not isinstance(spec, ModelFile):
         raise UsageError(f"--against judges an .onnx or .xml file, or a result folder, and {options.model} is none.")
     with open_session(options, MODEL_SECONDS) as session:

@@ -2,24 +2,31 @@
 
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterable
 
 from doctor.report import Report
 from doctor.reports.stored import load
-from doctor.wording import count
+from doctor.wording import count, listed
 from matrix import diff
-from probes.api.outcome import Status
+
+
+def _tally(changes: Iterable[diff.Change]) -> str:
+    """``1 model and 2 paths``."""
+    kinds = Counter(of for of, _ in dict.fromkeys((change.of, change.id) for change in changes))
+    return listed(count(number, of) for of, number in kinds.items()) if kinds else ""
 
 
 def run(options: Namespace) -> Report:
     old, new = load(options.old), load(options.new)
-    changes = diff.changes(old, new)
-    kinds = Counter(change.kind for change in changes)
-    # Left out is not passed: a cell that the baseline counted on must be in the new report.
-    passed = (Status.OK, Status.EMULATED, Status.UNVERIFIED)
-    bad = [f"{count(kinds[diff.WORSE], 'cell')} got worse"] if kinds[diff.WORSE] else []
-    if lost := sum(change.kind == diff.MISSING and change.old in passed for change in changes):
-        bad.append(f"the new report lacks {count(lost, 'cell')} that passed")
-    good = f"no cell got worse ({count(len(changes), 'change')} in {count(len(new['cells']), 'cell')})"
-    verdict = ", and ".join(bad) or good
+    changes, shared = diff.changes(old, new), {of: number for of, number in diff.in_common(old, new).items() if number}
+    bad = [] if shared else ["the two reports have nothing in common"]
+    if worse := _tally(change for change in changes if change.kind == diff.WORSE):
+        bad.append(f"{worse} got worse")
+    if lost := _tally(change for change in changes if change.kind == diff.MISSING and change.fails):
+        bad.append(f"the new report lacks {lost} that passed")
+    verdict = ", and ".join(bad)
+    if not bad:
+        compared = listed(count(number, of) for of, number in shared.items())
+        verdict = f"no {listed(shared, 'or')} got worse ({count(len(changes), 'change')} in {compared})"
     details = {"changes": [change._asdict() for change in changes], "versions": diff.version_changes(old, new)}
     return Report("diff", not bad, f"{verdict[0].upper()}{verdict[1:]}", details=details)

@@ -7,6 +7,7 @@ from doctor.diagnosis import releases
 from doctor.report import Report
 from doctor.wording import listed
 from matrix import atlas
+from matrix.catalog import Catalog
 from probes.api.outcome import Cell
 from probes.backends import BACKENDS
 
@@ -22,7 +23,7 @@ def _verdict(cell: Cell, history: atlas.History) -> str:
 
 
 def run(options: Namespace) -> Report:
-    cell, known = cell_of(options.cell), atlas.shipped()
+    cell, known = cell_of(options.cell, Catalog(use_cache=False)), atlas.shipped()
     history, machine = known.history(cell), known.machine
     note = (
         f"Measured on {machine['system']}, {machine['cpu']} ({machine['features']}). It says nothing of other "

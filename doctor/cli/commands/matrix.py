@@ -21,6 +21,6 @@ def run(options: Namespace) -> Report:
         outcomes = session.run(selection)
     failure = gates.failure(selection, session.environment, outcomes, options.native)
     findings = diagnose(session.environment, outcomes, session.catalog)
-    details = {"required": selection.required, "native": options.native}
+    details = {**selection.details(outcome.cell for outcome in outcomes), "native": options.native}
     verdict = failure or tally(outcomes)
     return Report("matrix", not failure, verdict, session.environment, findings, outcomes, details=details)

@@ -8,7 +8,6 @@ from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session
 from doctor.report import Report
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
-from probes.api.models import QUANTIZED
 
 #: The files of a result that have the ending of a report.
 _TAKEN = ("manifest.json", "recipe.json", "sensitivity.json", "model.xml")
@@ -22,12 +21,20 @@ def run(options: Namespace) -> Report:
     spec = spec_of(options.model, options, options.task, options.component)
     options.python = None
     with open_session(options, MODEL_SECONDS) as session:
-        filters = filters_of(options).checked(session.catalog, QUANTIZED)
+        filters = filters_of(options).checked(session.catalog)
         warm(session, spec, filters, quantizes=True)
         from doctor.strategies.goal import Goal
         from doctor.workflows.optimize.workflow import OptimizeRequest, run
 
-        goal = Goal(options.goal, options.fidelity, options.bits, options.target, options.dry_run, options.budget)
+        goal = Goal(
+            options.goal,
+            options.fidelity,
+            options.bits,
+            options.target,
+            options.dry_run,
+            options.budget,
+            options.keep_inputs,
+        )
         inputs, criteria = inputs_of(options), criteria_of(options)
         request = OptimizeRequest(options.model, spec, inputs, options.output, goal, criteria, filters, options.require)
         return run(session, request, sys.stderr)

@@ -37,5 +37,5 @@ def run(options: Namespace) -> Report:
         cells=outcomes,
         paths=considered,
         chosen=chosen,
-        details={"required": selection.required, "native": options.native},
+        details={**selection.details(outcome.cell for outcome in outcomes), "native": options.native},
     )

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from doctor.diagnosis.logs.kind import USUAL, Named
-from doctor.diagnosis.op_names import op_named
 from doctor.wording import gist, listed, place
 from matrix.catalog import Catalog
 from matrix.environment import Environment
+from matrix.op_names import op_named
 from probes.api.outcome import FAILURES, Cell, Outcome, Status
 from probes.backends import BACKENDS
 

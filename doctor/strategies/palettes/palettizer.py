@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from doctor.evaluation import stored_samples
 from doctor.evaluation.benchmark import BenchmarkError, benchmark
 from doctor.evaluation.criteria import NOISE_DB, Gate
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for, size_of
@@ -85,7 +84,7 @@ class Palettizer:
             yield f"{what} Core ML's own arithmetic and speed. On a Mac, `doctor check` of the folder runs it."
         elif point:
             yield f"Run on Core ML, on the CPU. The stored weights alone give {point.fidelity.snr_db:.1f} dB."
-        yield f"It needs {targets.title(self._oldest_os)} or later. {stored_samples.FOLDER}/ holds a few of the inputs."
+        yield f"It needs {targets.title(self._oldest_os)} or later."
         if self._goal.bits and 2 < self._goal.bits < 4 and self._oldest_os < targets.THREE_BITS:
             yield f"Palettes of 3 bits need {targets.title(targets.THREE_BITS)}, so the recipe has none."
 
@@ -112,7 +111,6 @@ class Palettizer:
             return self._result("converts for Core ML, but no recipe can be measured", [path], [finding])
         if not (result := self._published(self._converted.candidate, None)).is_right:
             return self._result(f"has no Core ML package that passes: {result.path().reason}", [result.path()], [])
-        stored_samples.write(self._problem.folder, self._evaluator.dataset.samples)
         return self._success(result, None, {})
 
     def _unmet(self, search: PaletteSearch, best: Point, gate: Gate, curves: Sequence[dict[str, Any]]) -> ModelResult:
@@ -163,19 +161,17 @@ class Palettizer:
         )
 
     def _write_figures(self, search: PaletteSearch, point: Point, curves: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        """Put the recipe and a few samples beside the package. Gives what the report says of them."""
+        """Put the recipe beside the package. Gives what the report says of them."""
         folder, layers = self._problem.folder, search.allocator.layers
         recipe = {layer.name: bits for layer, bits in zip(layers, point.allocation, strict=True)}
         write_json(folder, "recipe.json", recipe)
         if curves:
             write_json(folder, "sensitivity.json", search.sensitivity())
-        stored = search.fidelity(point.allocation, stored_samples.write(folder, self._evaluator.dataset.samples))
         return {
             "bits": round(point.bits, 3),
             "recipe": recipe,
             "recipes": [*curves, point.to_json("chosen")] if curves else [],
             "weights_snr_db": round(point.fidelity.snr_db, 1),
-            "samples_snr_db": round(stored.snr_db, 1),
         }
 
     def _searched(self, search: PaletteSearch) -> ModelResult:

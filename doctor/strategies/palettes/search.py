@@ -80,12 +80,11 @@ class PaletteSearch:
             rows += self._executor.run(self._probe.noise, self.samples, batch, self.allocator.palettes)
         return np.array(rows)
 
-    def fidelity(self, allocation: Allocation, samples: list[Sample]) -> Fidelity:
-        return self._executor.run(self._probe.fidelity, samples, self.allocator.changes(allocation))
-
     def measured(self, allocation: Allocation) -> Point:
         if allocation not in self._points:
-            found = self.fidelity(allocation, list(self._dataset.samples))
+            found = self._executor.run(
+                self._probe.fidelity, list(self._dataset.samples), self.allocator.changes(allocation)
+            )
             bits, size = self.allocator.average(allocation), self.allocator.size(allocation)
             point = Point(allocation, bits, size, found, is_whole=allocation == self.allocator.whole)
             self._say(f"{point.kind}, {point.bits:.2f} bits: {found.snr_db:.1f} dB")

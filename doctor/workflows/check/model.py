@@ -8,6 +8,7 @@ from doctor.diagnosis import faults
 from doctor.evaluation import explaining, ranking
 from doctor.evaluation.against import evaluator_against
 from doctor.evaluation.criteria import Criteria
+from doctor.evaluation.drift import Tried
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan, Planner
@@ -112,7 +113,8 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     cells = sorted(planner.cells.values(), key=lambda one: one.cell[:3])
     scored = [one for one, path in met if one.scores and (not chosen or path.id == chosen.id)]
     findings += evaluator.metric_warnings(scored[0]) if scored else []
-    result = ModelResult("", paths, chosen, findings, cells, notes).about(original)
+    in_one_pass = {"/".join(one.target[:3]): one for one in found if isinstance(one, Evaluation)}
+    result = ModelResult("", paths, chosen, findings, cells, notes, tried=Tried(evaluator, in_one_pass)).about(original)
     return result.with_scores(scored[0].scores, dataset.unit) if scored else result
 
 

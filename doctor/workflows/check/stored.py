@@ -7,6 +7,7 @@ from doctor.diagnosis import faults
 from doctor.evaluation import explaining, generated, manifest, ranking, stored_samples
 from doctor.evaluation.against import evaluator_against, generating_against
 from doctor.evaluation.criteria import DEFAULT, Criteria
+from doctor.evaluation.drift import Tried
 from doctor.evaluation.evaluation import Candidate, path_for
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.manifest import StoredModel
@@ -33,8 +34,10 @@ def _without_original(
     own = stored_samples.read(model.name)
     notes: list[str] = []
     dataset = Dataset(session.workspace(), Origin.EXAMPLE, "stored calls")
-    if inputs.name or inputs.shapes or not own:
+    is_asked = bool(inputs.name or inputs.shapes)
+    if is_asked or not own or not BACKENDS[stored.config.runtime].platform:  # a replay is slow, and has fixed sizes
         dataset = load_dataset(session, model, inputs)
+    if is_asked or not own:
         notes += dataset.notes
         notes.append(f"{dataset.describe()} Without the original, only their being finite was judged.")
     if stored.config.generation:
@@ -42,8 +45,9 @@ def _without_original(
         notes.append("It also generated a few tokens. --against holds it to the original's.")
     if own:
         notes.append(f"Compared with the original's outputs on {count(len(own), 'stored call')}.")
+        notes += stored_samples.caveat(stored.samples_db)
     dataset = replace(dataset, samples=[*own, *(sample._replace(annotations="") for sample in dataset.samples)])
-    criteria = replace(criteria, promised_db=stored.samples_db)
+    criteria = replace(criteria, promised_db=stored.samples_db, promised_equal=stored.samples_equal)
     return Evaluator(session, model, dataset, criteria, Reference(session, model, dataset)), notes
 
 
@@ -101,7 +105,8 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
     findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
     fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
     findings = [one if one.id == "frozen-size" else one._replace(fix=fix) for one in findings]
-    return ModelResult("", [path], None, findings, notes=notes)
+    tried = Tried(evaluator, {"/".join(stored.target[:3]): evaluation}, evaluation)
+    return ModelResult("", [path], None, findings, notes=notes, tried=tried)
 
 
 def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:

@@ -21,7 +21,7 @@ from matrix.errors import UsageError
 from matrix.selection import Filters
 from matrix.session import MODEL_SECONDS, Session, Settings
 from probes.api.errors import BackendError
-from probes.api.models import QUANTIZED, LiveModel, ModelSpec, ScriptedModel
+from probes.api.models import LiveModel, ModelSpec, ScriptedModel
 from probes.calibration.reading import is_instance
 from probes.runtime import preprocessing
 
@@ -119,6 +119,7 @@ def optimize(
     trust: bool = False,
     native: bool = False,
     budget: float | None = None,
+    keep_inputs: bool = False,
     dry_run: bool = False,
     timeout: float = MODEL_SECONDS,
     progress: bool = True,
@@ -158,8 +159,8 @@ def optimize(
             spec,
             Inputs(os.fspath(inputs) if by_path else None, (), items, named_columns, preprocess, task or "", samples),
             os.fspath(output or os.path.join(session.workspace(), "unused")),
-            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run, budget),
+            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run, budget, keep_inputs),
             criteria,
-            Filters(*map(_several, (backend, device, dtype))).checked(session.catalog, QUANTIZED),
+            Filters(*map(_several, (backend, device, dtype))).checked(session.catalog),
         )
         return Result(**vars(run(session, request, stream)))

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from doctor import config
 from doctor.report import Finding, Severity
 from doctor.wording import count, gist, listed, place
 from matrix.errors import UsageError
@@ -37,10 +38,14 @@ def family(device: object) -> str:
     return re.sub(r":\d+$", "", str(device))
 
 
+def _open_session() -> Session:
+    return Session(Settings(jobs=1, probes=config.probe_files()))
+
+
 def _cell(session: Session, op: str, dtype: object, backend: str, device: object) -> Cell:
     if dtype is None and not is_glob(f"{op}{backend}"):
         offered = session.catalog.support(
-            checked("op", op, session.catalog), checked("backend", backend, session.catalog)
+            checked("op", str(op).partition("@")[0], session.catalog), checked("backend", backend, session.catalog)
         )["dtypes"]
         dtype = offered[0] if offered and "float32" not in offered else None
     return named_cell(session.catalog, backend, family(device), "float32" if dtype is None else dtype, op)
@@ -49,7 +54,7 @@ def _cell(session: Session, op: str, dtype: object, backend: str, device: object
 def _outcomes(session: Session, cells: Sequence[Cell]) -> list[Outcome]:
     """Where the import is all the cost, the core ops run too, so that the script's next question is answered."""
     found, spec = session.outcomes(cells), BACKENDS[cells[0].backend]
-    if not found[0].cached and sum(spec.import_seconds.values()) > 1000 * spec.cell_seconds:
+    if not (found[0].cached or cells[0].mode) and sum(spec.import_seconds.values()) > 1000 * spec.cell_seconds:
         core = [cells[0]._replace(op=op) for op in session.catalog.core if not session.catalog.is_scenario(op)]
         session.outcomes([cell for cell in core if session.catalog.has(cell)])
     return found
@@ -60,9 +65,10 @@ def supports(
 ) -> Outcome:
     """Run one op in a worker, or recall how it went. The outcome is true if the op works.
 
+    ``op`` may be its name in torch or ONNX, and may end in a mode, as in ``conv2d@backward``.
     ``dtype`` is float32 unless named. With ``native``, an op that runs in another dtype does not count.
     """
-    with Session(Settings(jobs=1)) as session:
+    with _open_session() as session:
         (outcome,) = _outcomes(session, [_cell(session, op, dtype, backend, device)])
     return Answer(**vars(outcome), native=native)
 
@@ -108,7 +114,7 @@ def require(
     ops = tuple(op for given in ops for op in (given if isinstance(given, list | tuple | set) else [given]))
     if not ops:
         raise UsageError("name at least one op")
-    with Session(Settings(jobs=1)) as session:
+    with _open_session() as session:
         outcomes = _outcomes(session, list(dict.fromkeys(_cell(session, op, dtype, backend, device) for op in ops)))
         if not (unmet := [outcome for outcome in outcomes if not outcome.works(native)]):
             return

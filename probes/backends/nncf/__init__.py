@@ -28,7 +28,7 @@ class Nncf(Backend):
     import_seconds = {"torch": 1.3, "openvino": 0.3, "nncf": 0.7}
     cell_seconds = 0.1
     shares_process_with = "openvino"
-    dtypes = ("int8",)
+    dtypes = ("int8", "int4")
     op_forms = ("onnx",)
     only_quantized = True
     opens = (ONNX, OPENVINO_IR)

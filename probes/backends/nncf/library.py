@@ -13,6 +13,7 @@ from probes.backends.openvino.library import OpenVinoLibrary
 from probes.backends.openvino.ops import CompiledOp
 from probes.case import Case
 from probes.onnx_graph.expression import build
+from probes.ops.record import INT4_BLOCK
 from probes.runtime.loading import hidden
 
 
@@ -24,12 +25,19 @@ def quantize(case: Case, overflow_fix: bool = True) -> Any:
         return nncf.quantize(model, nncf.Dataset([case.feeds]), subset_size=1, advanced_parameters=advanced)
 
 
+def compress_weights(case: Case) -> Any:
+    model = runtime.read(build(Case(case.op, "float32")))
+    with stage("convert"), hidden(UNUSED):
+        mode = nncf.CompressWeightsMode.INT4_SYM
+        return nncf.compress_weights(model, mode=mode, group_size=INT4_BLOCK, all_layers=True)
+
+
 class NncfLibrary(OpenVinoLibrary):
     def examine(self, device: Device) -> Device:
         return super().examine(device)._replace(default_dtype="")
 
     def prepare(self, case: Case, device: str, timed: bool = False) -> PreparedOp:
-        return CompiledOp(quantize(case), case, device)
+        return CompiledOp(compress_weights(case) if case.asked == "int4" else quantize(case), case, device)
 
 
 LIBRARY = NncfLibrary(BACKEND)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 #: It calls web services and computes nothing here.
 NOT_A_DEVICE = "AzureExecutionProvider"
+#: The kernels that read int4 weights. The profiler does not show those, as they are packed beforehand.
+INT4_KERNELS = ("MatMulNBits", "GatherBlockQuantized")
 _BUILDS = ("gpu", "directml", "openvino", "rocm", "migraphx", "qnn", "cann", "silicon", "webgpu", "training")
 
 
@@ -26,6 +28,16 @@ def device_of(provider: str) -> str:
 def provider_chain(provider: str) -> list[str]:
     """The provider, then those that take the nodes that it leaves."""
     return list(dict.fromkeys([provider, CUDA if device_of(provider) == "tensorrt" else CPU, CPU]))
+
+
+def narrow_types(dtype: str) -> set[str]:
+    """What the profiler shows for a kernel that takes this dtype."""
+    names = {
+        "int8": {"int8", "uint8"},
+        "float8_e4m3fn": {"Float8E4M3FN"},
+        "float8_e5m2": {"Float8E5M2"},
+    }
+    return names.get(dtype, {dtype})
 
 
 def _usual_sizes(options: RunnerOptions) -> dict[str, int]:
@@ -50,7 +62,7 @@ class OnnxRuntime(Backend):
     environment = {"ORT_DISABLE_TELEMETRY": "1"}
     import_seconds = {"onnxruntime": 0.25}
     cell_seconds = 0.001
-    dtypes = dtypes.ALL
+    dtypes = dtypes.KNOWN
     op_forms = ("onnx",)
     opens = (ONNX,)
     precisions = ("float32", "float16", "bfloat16")

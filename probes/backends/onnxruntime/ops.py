@@ -8,9 +8,9 @@ import numpy as np
 
 from probes.api.backend import Execution
 from probes.api.errors import BackendError, stage
-from probes.backends.onnxruntime import CPU, CUDA, sessions
+from probes.backends.onnxruntime import CPU, CUDA, INT4_KERNELS, narrow_types, sessions
 from probes.case import Case
-from probes.dtypes import HALVES
+from probes.dtypes import HALVES, LOW_PRECISION
 from probes.onnx_graph.expression import BFLOAT16_OPSET, build
 
 _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost", "QuantizeLinear", "DequantizeLinear")
@@ -19,12 +19,13 @@ _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost", "QuantizeLinear", "Dequan
 def execution_of(kernels: list[sessions.Kernel], dtype: str, device: str) -> Execution:
     """Judge a profile. A kernel that touches float32 and never the narrower dtype emulates it."""
     work = [kernel for kernel in kernels if kernel.op_type not in _PLUMBING]
-    narrow = {"int8", "uint8"} if dtype == "int8" else {dtype}
+    narrow = narrow_types(dtype)
     # A compiling provider runs the whole graph as one kernel, whose ends say nothing of its inside.
     visible = [kernel for kernel in work if kernel.provider in (CPU, CUDA)]
     widened = any("float" in kernel.types and not kernel.types & narrow for kernel in visible)
+    widened = widened and not (dtype == "int4" and any(kernel.op_type in INT4_KERNELS for kernel in work))
     return Execution(
-        dtype="float32" if widened and dtype in (*HALVES, "int8") else None,
+        dtype="float32" if widened and dtype in (*HALVES, "int8", *LOW_PRECISION) else None,
         on_cpu=device != "cpu" and any(kernel.provider == CPU for kernel in work or kernels),
         on_cuda=device == "tensorrt" and any(kernel.provider == CUDA for kernel in work),
         tfloat32=device in ("cuda", "tensorrt"),
@@ -36,7 +37,7 @@ class OpSession:
         self._case = case
         self._device = device
         # The CPU provider widens only these; any other dtype has its kernel or is refused.
-        self._profiled = not timed and (device != "cpu" or case.quantized or case.dtype in HALVES)
+        self._profiled = not timed and (device != "cpu" or case.quantized or case.asked in (*HALVES, *LOW_PRECISION))
         self._session = self._open(sessions.options(self._profiled, tiny=True))
 
     def _open(self, settings: Any) -> Any:

@@ -1,7 +1,8 @@
 """An ONNX Runtime cell as a script."""
 
+from probes.backends.onnxruntime import INT4_KERNELS, narrow_types
 from probes.case import Case
-from probes.dtypes import HALVES
+from probes.dtypes import HALVES, LOW_PRECISION
 from probes.onnx_graph.expression import BFLOAT16_OPSET
 from probes.script_parts import around, model_lines
 
@@ -42,12 +43,14 @@ for kernel in kernels:
 
 
 def _emulation_lines(case: Case, device: str) -> str:
-    narrow = {"int8", "uint8"} if case.asked == "int8" else {case.asked}
+    narrow = narrow_types(case.asked)
     tests = {"cpu": 'kernel["provider"] == "CPUExecutionProvider"'} if device != "cpu" else {}
     if device == "tensorrt":
         tests["cuda"] = 'kernel["provider"] == "CUDAExecutionProvider"'
-    if case.asked in (*HALVES, "int8"):
+    if case.asked in (*HALVES, "int8", *LOW_PRECISION):
         tests["float32"] = f'"float" in types and types.isdisjoint({sorted(narrow)})'
+    if case.asked == "int4":
+        tests["float32"] = f'not any(one["op_name"] in {INT4_KERNELS} for one in kernels)'
     lines = [f'        if {test}:\n            ran_as = "{name}"' for name, test in reversed(tests.items())]
     return _RUN.format() + "\n".join(lines) if lines else "outputs = session.run(None, inputs)"
 

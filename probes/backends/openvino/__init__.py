@@ -40,7 +40,7 @@ class OpenVino(Backend):
     hidden_at_import = ("openvino_telemetry",)
     import_seconds = {"openvino": 0.3}
     cell_seconds = 0.012
-    dtypes = dtypes.ALL
+    dtypes = dtypes.KNOWN
     op_forms = ("onnx", "torch")
     opens = (ONNX, OPENVINO_IR)
     precisions = ("float32", "float16", "bfloat16")

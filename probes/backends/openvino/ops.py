@@ -39,7 +39,9 @@ class CompiledOp:
             return [np.array(tensor.data) for tensor in self._request.output_tensors]
 
     def executed(self) -> Execution:
+        if self._case.asked == "int4" and runtime.keeps_4_bits(self._compiled):
+            return Execution()
         used = runtime.precisions(self._compiled, self._device, self._case.asked)
         if self._case.asked == "int8" and self._case.quantized:
             return Execution(None if used & {"int8", "uint8"} or not used else runtime.substitute("int8", used))
-        return Execution(runtime.substitute(self._case.dtype, used))
+        return Execution(runtime.substitute(self._case.asked, used))

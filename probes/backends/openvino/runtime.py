@@ -61,6 +61,12 @@ def precisions(compiled: Any, device: str, asked: str) -> set[str]:
     return {dtype for _, dtype in work} & set(dtypes.ALL)
 
 
+def keeps_4_bits(compiled: Any) -> bool:
+    """Its weights were not unpacked as it was compiled."""
+    outputs = (port for node in compiled.get_runtime_model().get_ops() for port in node.outputs())
+    return any(port.get_element_type().bitwidth == 4 for port in outputs)
+
+
 def _role(layer_type: str, op_names: str) -> Literal["product", "conversion", "other"]:
     """Attention may be one fused layer, which only the names of the ops in it give away."""
     if layer_type in PRODUCTS or "Attention" in layer_type or (layer_type == FUSED and "MatMul" in op_names):

@@ -34,9 +34,13 @@ _SHORT = {"float64": "f64", "int64": "i64", "int32": "i32", "int8": "i8", "uint8
 
 
 def run_lines(case: Case, device: str) -> str:
-    own = {_SHORT[case.asked], *(["u8"] if case.quantized or case.asked == "bool" else [])}
+    own = {_SHORT.get(case.asked, case.asked), *(["u8"] if case.quantized or case.asked == "bool" else [])}
     if case.asked in dtypes.FLOATS:
         substitute = f"sorted(used.intersection({sorted({_SHORT[dtype] for dtype in dtypes.FLOATS} - own)}))"
+    elif case.asked in dtypes.LOW_PRECISION:
+        ports = "(port for node in compiled.get_runtime_model().get_ops() for port in node.outputs())"
+        packed = f"any(port.get_element_type().bitwidth == 4 for port in {ports})"
+        substitute = f"None if {packed} else sorted(used.intersection({sorted(HINTS.values())}))"
     else:
         substitute = f"sorted(used) if used.isdisjoint({sorted(own)}) else None"
     hint = HINTS.get(case.dtype, "f32")

@@ -19,6 +19,7 @@ from probes.api.models import (
     Target,
     TensorSpec,
 )
+from probes.modes import MODES
 
 if TYPE_CHECKING:
     from probes.api.behaviour import Behaviour, Frozen, Intermediates
@@ -43,7 +44,8 @@ class Torch(Backend):
     variables = ("TORCH", "PYTORCH", "ATEN_", "CUDA", "CUDNN", "CUBLAS", "NVIDIA_", "HIP", "ROC", "HSA_", "MKL", "SYCL")
     import_seconds = {"torch": 1.3}
     cell_seconds = 0.001
-    dtypes = dtypes.ALL
+    dtypes = dtypes.KNOWN
+    modes = MODES
     op_forms = ("torch",)
     opens = (MODULE,)
     precisions = ("float32", "float16", "bfloat16")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
@@ -13,11 +14,24 @@ from probes.case import Case
 def tensors_of(case: Case, device: str = "cpu", floats: str | None = None) -> dict[str, torch.Tensor]:
     """The inputs as tensors."""
     wanted = case.dtypes_with(floats)
-    return {name: torch.tensor(values).to(device, getattr(torch, wanted[name])) for name, values in case.inputs.items()}
+    found = {name: torch.tensor(one).to(device, getattr(torch, wanted[name])) for name, one in case.inputs.items()}
+    for name in case.feeds if case.is_strided else ():
+        found[name] = torch.stack([found[name], torch.zeros_like(found[name])], -1)[..., 0]
+    return found
+
+
+def own_names(case: Case) -> Mapping[str, Any]:
+    return case.op.origin.names if case.op.origin else {}
+
+
+def function_of(case: Case) -> Callable[..., Any]:
+    """A function of its own, as the compiler wants one."""
+    names = {**own_names(case), "torch": torch, "F": torch.nn.functional}
+    return eval(f"lambda {', '.join(case.inputs)}: ({case.torch})", names)
 
 
 class Call:
-    def __init__(self, expression: str | None, **names: Any) -> None:
+    def __init__(self, expression: str | None, /, **names: Any) -> None:
         assert expression is not None
         self._code = compile(expression, "<torch expression>", "eval")
         self._names = {"torch": torch, "F": torch.nn.functional, **names}
@@ -30,7 +44,7 @@ class Call:
 class OneOp(torch.nn.Module):
     def __init__(self, case: Case, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__()
-        self.call = Call(case.torch)
+        self.call = Call(case.torch, **own_names(case))
         self.fed = list(case.feeds)
         self.held = [name for name in tensors if name not in case.feeds]
         for name in self.held:

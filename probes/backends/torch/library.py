@@ -12,7 +12,9 @@ from probes.api.models import MODULE, HubModel, RunnerConfig, Target
 from probes.api.trials import KernelTime, Placement
 from probes.backends.torch import BACKEND
 from probes.backends.torch.ops import EagerOp, sent_to_cpu
+from probes.backends.torch.training_ops import TrainedOp
 from probes.case import Case
+from probes.modes import TRAINING
 from probes.runtime import npz
 from probes.runtime.timer import PROFILED_RUNS
 
@@ -42,7 +44,7 @@ class TorchLibrary(Library):
     def prepare(self, case: Case, device: str, timed: bool = False) -> PreparedOp:
         if timed:
             torch.set_num_threads(1)
-        return EagerOp(case, device)
+        return TrainedOp(case, device) if case.mode in TRAINING else EagerOp(case, device)
 
     def open(self, config: RunnerConfig) -> Runner:
         if config.model.format != MODULE:

@@ -11,9 +11,10 @@ from importlib import import_module
 import numpy as np
 import torch
 
+from probes import dtypes
 from probes.api.backend import Execution
 from probes.api.errors import stage
-from probes.backends.torch.expression import Call, tensors_of
+from probes.backends.torch.expression import Call, own_names, tensors_of
 from probes.case import WEIGHT_LEVELS, Case, quantization_step
 
 _FALLBACK = re.compile("fall back to run on the CPU|fallback from XPU to CPU")
@@ -23,7 +24,7 @@ def to_numpy(tensor: torch.Tensor) -> np.ndarray:
     tensor = tensor.detach().cpu()
     if tensor.is_quantized:
         tensor = tensor.dequantize()
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    return (tensor.float() if dtypes.canonical(tensor.dtype) in ("bfloat16", *dtypes.FLOAT8) else tensor).numpy()
 
 
 @contextmanager
@@ -41,6 +42,10 @@ def sent_to_cpu(device: str) -> Iterator[list[str]]:
     ops += dict.fromkeys(next(iter(re.findall(r"\w+::\w+", text)), "an op") for text in texts)
 
 
+def has_tfloat32(device: str) -> bool:
+    return device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+
+
 def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
     values = case.inputs[name]
     if name in case.feeds:
@@ -52,9 +57,9 @@ def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:
 
 class EagerOp:
     def __init__(self, case: Case, device: str) -> None:
-        self._tfloat32 = device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+        self._tfloat32 = has_tfloat32(device)
         self._device, self._on_cpu = device, False
-        self._call = Call(case.torch)
+        self._call = Call(case.torch, **own_names(case))
         with stage("build"):
             self._tensors = tensors_of(case, device)
             if case.quantized:

@@ -3,16 +3,41 @@
 from __future__ import annotations
 
 from probes.case import WEIGHT_LEVELS, Case, quantization_step
-from probes.script_parts import around
+from probes.modes import AUTOCAST, COMPILE, TRAINING
+from probes.script_parts import around, literal
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
+_AUTOCAST = """import warnings
+warnings.filterwarnings("error", "(?s).*Disabling")  # where torch has no such autocast, it would go on without
+with torch.autocast("{device}", torch.{dtype}):
+    result = {expression}"""
+_COMPILE = """import torch._dynamo
+def op({names}):
+    return {expression}
+try:
+    result = torch.compile(op, fullgraph=True)({names})
+except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+    torch._dynamo.reset()
+    result, ran_as = torch.compile(op)({names}), 'eager'"""
+_GRADIENTS = """leaves = [leaf.requires_grad_() for leaf in [{leaves}]]
+{call}
+weights = {{{weights}}}
+total = sum((outputs[position] * outputs[position].new_tensor(weights[position])).sum() for position in weights)
+gradients = torch.autograd.grad(total, leaves, allow_unused=True)
+outputs += [torch.zeros_like(leaf) if gradient is None else gradient for leaf, gradient in zip(leaves, gradients)]"""
 
 
 def tensor_lines(case: Case, device: str = "cpu", floats: str | None = None) -> str:
     wanted = case.dtypes_with(floats)
-    return "".join(
-        f'{name} = torch.tensor(inputs["{name}"]).to("{device}", torch.{wanted[name]})\n' for name in case.inputs
-    )
+    if case.mode == AUTOCAST:
+        wanted.update({name: dtype for name, dtype in case.dtypes_with("float32").items() if name not in case.feeds})
+    lines = [f'{name} = torch.tensor(inputs["{name}"]).to("{device}", torch.{wanted[name]})' for name in case.inputs]
+    if case.is_strided:
+        lines += [f"{name} = torch.stack([{name}, torch.zeros_like({name})], -1)[..., 0]" for name in case.feeds]
+    if (origin := case.op.origin) and origin.is_needed:
+        taken = [f"{name} = own[{name!r}]" for name in origin.names]
+        lines = ["import runpy", f"own = runpy.run_path({origin.where.file!r})", *taken, *lines]
+    return "".join(f"{line}\n" for line in lines)
 
 
 def module_lines(case: Case, floats: str | None = None) -> str:
@@ -39,7 +64,22 @@ def _quantizing_lines(case: Case) -> str:
     return "\n".join([*lines, f"result = {case.op.torch_int8}.dequantize()"])
 
 
+def _call_lines(case: Case, device: str) -> str:
+    if case.quantized:
+        return _quantizing_lines(case)
+    if case.mode == AUTOCAST:
+        return _AUTOCAST.format(device=device, dtype=case.dtype, expression=case.torch)
+    if case.mode == COMPILE:
+        return _COMPILE.format(names=", ".join(case.inputs), expression=case.torch)
+    return f"result = {case.torch}"
+
+
 def script(case: Case, device: str) -> str:
-    call = _quantizing_lines(case) if case.quantized else f"result = {case.torch}"
-    results = "outputs = [part.cpu().double().numpy() for part in ([result] if torch.is_tensor(result) else result)]"
+    call = f"{_call_lines(case, device)}\noutputs = [result] if torch.is_tensor(result) else list(result)"
+    if case.mode in TRAINING and case.differentiated:
+        weights = ", ".join(f"{position}: {literal(values)}" for position, values in case.cotangents.items())
+        call = _GRADIENTS.format(leaves=", ".join(case.differentiated), call=call, weights=weights)
+    results = (
+        "outputs = [(one.cpu().double() if one.is_floating_point() else one.cpu()).detach().numpy() for one in outputs]"
+    )
     return around(f"{IMPORTS}\n{tensor_lines(case, device)}{call}\n{results}", case, device, case.inputs)

@@ -4,8 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from doctor.diagnosis.op_names import op_named
 from matrix.catalog import Catalog
+from matrix.op_names import op_named
 
 
 def test_provoked_errors_get_their_kinds(explain, tmp_path):

@@ -1,11 +1,12 @@
 """Its cells."""
 
 from onnx.reference import ReferenceEvaluator
-from probes.backends.reference import BACKEND
 
 from probes.api.backend import Execution, Library
 from probes.api.errors import stage
 from probes.onnx_graph.expression import build
+
+from . import BACKEND
 
 
 class EvaluatedOp:

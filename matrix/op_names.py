@@ -31,7 +31,10 @@ _SAME = {
     "inv": "inverse inv_ex",
     "matmul_integer": "int_mm",
     "qr": "geqrf",
-    "solve": "lu lu_factor",
+    "lu": "lu_factor",
+    "eig": "eigvals",
+    "concat": "cat concatenate",
+    "bce_on_probabilities": "bce_loss",
     "solve_triangular": "triangular_solve",
     "triu": "triu_tril",
     "clamp": "clamp_min clamp_max",
@@ -59,3 +62,15 @@ def op_named(name: str, catalog: Catalog) -> str | None:
     while not (op := _ALIASES.get(plain, plain if plain in catalog.ops else None)) and _FILLER.search(plain):
         plain = _FILLER.sub("", plain, count=1)
     return op
+
+
+def op_called(name: str, catalog: Catalog) -> str | None:
+    """For a name that a user typed: our own, an ONNX node's, or a torch function's with or without its module."""
+    own, function = name.lower(), re.split(r"\.|::", name)[-1]
+    if own in catalog.ops and (name == own or name in catalog.ops[own]["nodes"]):
+        return own
+    if op := _of_node(function, catalog):  # ONNX's Gather is not torch's gather
+        return op
+    plain = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", function).lower()  # as for a module, such as LayerNorm
+    in_torch = (op for op, entry in catalog.ops.items() if entry.get("torch_name") == plain)
+    return next((one for one in (own, plain) if one in catalog.ops), None) or next(in_torch, _ALIASES.get(plain))

@@ -1,0 +1,35 @@
+"""``doctor check`` with no model: those that ``pyproject.toml`` lists."""
+
+from argparse import Namespace
+
+from doctor import config
+from doctor.cli.commands import open_session
+from doctor.cli.parser import settings_for_one_model
+from doctor.diagnosis import gates
+from doctor.report import Report
+from doctor.reports import merged
+from doctor.workflows.check import configured, project
+from matrix.catalog import Catalog
+from matrix.errors import UsageError
+from matrix.session import MODEL_SECONDS
+
+
+def run(options: Namespace) -> Report:
+    """``options.model`` is one of their names, or None for all."""
+    if given := settings_for_one_model(options):
+        raise UsageError(f"{given[0]} needs a model. Those in {config.FILE} have their settings there.")
+    models = configured.models(config.find(), Catalog(not options.no_cache), options.model)
+    for model in () if options.record else models:
+        project.baseline_of(model)  # a missing one is told before the long work
+    documents = []
+    for model in models:
+        options.custom_ops = model.custom_ops
+        with open_session(options, MODEL_SECONDS) as session:
+            report = project.check(session, model._replace(native=model.native or options.native), options.record)
+        documents.append(("", report.document()))
+    with open_session(options) as session:
+        cells, unmet = gates.required(session, options.require, options.native)
+    document = {**merged.of_models(documents), "cells": [cell.to_json() for cell in cells]}
+    if unmet:
+        document.update(ok=False, verdict=f"{unmet}. {document['verdict']}")
+    return Report("check", document["ok"], document["verdict"], details=document)
