@@ -89,8 +89,13 @@ def mistake(error: BaseException, otherwise: str) -> str:
 
     from probes.runtime import user_code
 
-    stack = traceback.walk_tb(error.__traceback__)
-    lines = [line for line in user_code.lines_in(stack) if os.path.isfile(line.file)]
+    ours = os.path.join(os.path.dirname(__file__), "")  # an added backend has our package's name, and lies elsewhere
+    lines = [
+        (frame.f_code.co_filename, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if user_code.is_own(frame) or user_code.package_of(frame) == ROOT
+    ]
+    lines = [(file, line) for file, line in lines if os.path.isfile(file) and not file.startswith(ours)]
     if isinstance(error, SyntaxError) and os.path.isfile(error.filename or ""):
         file, line = user_code.source_line(str(error.filename), error.lineno or 1)
         return f"{file}:{line}: SyntaxError: {error.msg}"

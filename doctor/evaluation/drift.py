@@ -12,6 +12,7 @@ from doctor.evaluation.criteria import Criteria, Gate
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from probes.api.errors import BackendError
+from probes.api.models import Target
 from probes.api.trials import PERFECT, Sample, Trial, TrialRequest
 from probes.runtime import fidelity, npz
 
@@ -94,7 +95,8 @@ def measure(evaluator: Evaluator, calls: Sequence[RecordedCall], samples: Sequen
     found = fidelity.measure(comparisons, evaluator.criteria.logits)
     if not found.calls:
         return Drift(-PERFECT, "no output has a value to compare")
-    usual = Criteria().miss(evaluator.model, evaluator.own_target, Trial(fidelity=found, compared=samples))
+    in_own_dtype = Target("", "cpu", evaluator.model.dtype)
+    usual = Criteria().miss(evaluator.model, in_own_dtype, Trial(fidelity=found, compared=samples))
     reason = gate.miss(found) if gate else usual.reason if usual else ""
     figure = "" if found.mismatch or found.equal is not None else f"output '{found.output}' has {found.snr_db:.1f} dB: "
     return Drift(round(found.judged_db, 1), reason and figure + reason.replace("the original", "the baseline"))

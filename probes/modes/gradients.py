@@ -13,7 +13,6 @@ _STEP = 1e-5
 #: The slopes on either side of a kink differ by more than this share of them.
 _KINK = 1e-2
 _MOST_POSITIONS = 256
-Reference = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 def cotangents(outputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
@@ -23,7 +22,7 @@ def cotangents(outputs: Sequence[np.ndarray]) -> dict[int, np.ndarray]:
     return {position: np.asarray(random.choice(weights, output.shape)) for position, output in floats}
 
 
-def gradient(reference: Reference, inputs: Sequence[np.ndarray], which: int) -> np.ndarray:
+def gradient(reference: Callable[..., list[np.ndarray]], inputs: Sequence[np.ndarray], which: int) -> np.ndarray:
     """Of the outputs' sum, weighted by their ``cotangents``.
 
     It is NaN where it is not to be compared: at a kink or a tie, and at all but some positions of a large input.

@@ -81,7 +81,8 @@ OPS = [
         _nhwc_group_norm,
         "GroupNorm(x, w, b, groups=2, activation=0)",
         _standard_group_norm("x"),
-        needs_gpu=True, free_axes=(0,),
+        needs_gpu=True,
+        free_axes=(0,),
     ),
     _fused(
         "skip_group_norm",
@@ -89,7 +90,8 @@ OPS = [
         lambda x, w, b, skip: _nhwc_group_norm(x + skip, w, b),
         "SkipGroupNorm(x, w, b, skip, groups=2, activation=0)",
         _standard_group_norm("Add(x, skip)"),
-        needs_gpu=True, free_axes=(0,),
+        needs_gpu=True,
+        free_axes=(0,),
     ),
     # The CUDA kernels of these two take only the widths that Stable Diffusion has.
     _fused(

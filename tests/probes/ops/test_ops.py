@@ -5,12 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 
 from matrix.catalog import Catalog
+from matrix.selection import checked
 from matrix.session import Session
-from probes import dtypes
+from probes import dtypes, float8
 from probes.api.outcome import Cell
 from probes.case import Case
 from probes.onnx_graph.expression import build
@@ -116,3 +118,42 @@ def test_a_broken_kernel_is_wrong(doctor, in_workers):
     assert result.cells["torch/cpu/float16/conv2d"]["fallback"]["cell"] == "torch/cpu/float32/conv2d"
     assert result.cells["torch/cpu/float32/softmax"]["fallback"] is None
     assert result.findings["op-wrong"]["severity"] == "warning"
+
+
+def test_low_precision_cells_run_only_when_named(doctor):
+    command = "matrix", "--device", "cpu", "--op", "matmul,add", "--json"
+    assert not {cell["dtype"] for cell in doctor(*command, "--dtype", "*").cells.values()} & set(dtypes.LOW_PRECISION)
+    cells = doctor(*command, "--dtype", "int4,fp8,float8_e5m2").cells
+    working = {name for name, cell in cells.items() if cell["status"] in ("ok", "emulated")}
+    assert {f"{backend}/cpu/int4/matmul" for backend in ("torch", "onnxruntime", "openvino", "nncf")} <= working
+    assert cells["onnxruntime/cpu/float8_e5m2/matmul"]["runs_as"] == "float32"
+    assert cells["torch/cpu/float8_e4m3fn/add"]["fallback"]["cell"] == "torch/cpu/bfloat16/add"
+    assert not [name for name, cell in cells.items() if cell["status"] in ("wrong", "error")]
+
+
+@pytest.mark.parametrize("dtype", dtypes.FLOAT8)
+def test_float8_is_rounded_and_stored_as_torch_does(dtype):
+    import torch
+
+    values = np.random.default_rng(0).standard_normal(2000).astype("float32") * np.logspace(-2, 2, 2000, dtype="f")
+    own = torch.tensor(values).to(getattr(torch, dtype))
+    assert np.array_equal(float8.rounded(values, dtype), own.float())
+    assert np.array_equal(float8.encode(values, dtype), own.view(torch.uint8))
+
+
+def test_an_op_by_its_name_in_torch_or_onnx(catalog):
+    names = {
+        "torch.nn.functional.scaled_dot_product_attention": "attention",
+        "torch.linalg.inv": "inv",
+        "aten::addmm": "matmul",
+        "F.interpolate": "resize",
+        "torch.cat": "concat",
+        "nn.LayerNorm": "layer_norm",
+        "Conv2d": "conv2d",
+        "LayerNormalization": "layer_norm",
+        "Gemm": "linear",
+        "Gather": "embedding",
+        "gather": "gather",
+        "com.microsoft.NhwcConv": "nhwc_conv",
+    }
+    assert {name: checked("op", name, catalog) for name in names} == names

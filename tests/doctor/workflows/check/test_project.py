@@ -92,7 +92,7 @@ def test_a_model_that_slows(recorded, run, tmp_path):
 def test_an_upgrade_that_loses_a_path(project, run, stack):
     """With no ``require``, the baseline's paths are the required ones."""
     project.configure(CONFIG.replace(f'require = ["{ORT}"]', ""))
-    project.save("y = UPGRADE")
+    project.save("y = CumSum(h, axis)", axis=[1, 1])  # only old releases let a second axis pass
     assert run("check", "--record", "--python", stack("py38")).code == 0
     said = run("check")
     assert (said.code, said.finding("required-path-fails")["evidence"]) == (1, [ORT])

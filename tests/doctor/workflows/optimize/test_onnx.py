@@ -225,3 +225,21 @@ def test_int8_weights_leave_the_activations_in_float_on_made_up_inputs(run, mode
     run("optimize", path, "--backend", "openvino", "--device", "cpu", "--dtype", "int8", "-o", tmp_path / "out")
     config = json.loads((tmp_path / "out" / "manifest.json").read_text())["settings"]["config"]
     assert config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] == "0"
+
+
+def test_a_folder_proves_itself_elsewhere_without_the_users_inputs(run, model, npz, normal, tmp_path):
+    weight, x, out = normal(8, 8), normal(4, 8), tmp_path / "out"
+    text = "g (float[n, 8] x) => (float[n, 8] y) { y = MatMul(x, w) }"
+    command = "optimize", model(text, w=weight), "--inputs", npz(x=x), "-o", out, "--backend", "onnxruntime"
+
+    def has_users_rows():
+        return any(np.isin(np.load(file)["x"], x).any() for file in out.glob("samples/*.inputs.npz"))
+
+    run(*command, "--dtype", "float32", "--keep-inputs")
+    assert has_users_rows()
+    run(*command, "--dtype", "float32")
+    assert not has_users_rows()
+    assert run("check", out)["chosen"]["snr_db"] > 100
+    model(text, name="out/model.onnx", w=weight * np.float32(1.03))
+    said = run("check", out)
+    assert (said.code, said["paths"][0]["status"]) == (1, "wrong")
