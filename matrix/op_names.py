@@ -22,6 +22,8 @@ _SAME = {
     "resize_nearest": "upsample_nearest2d upsample_nearest",
     "resize_bicubic": "upsample_bicubic2d compute_indices_weights_cubic",
     "resize_bicubic_antialias": "upsample_bicubic2d_aa compute_indices_weights_aa compute_index_ranges_weights",
+    "resize_antialias": "upsample_bilinear2d_aa",
+    "pinv": "pinverse",
     "grid_sample": "grid_sampler grid_sampler_2d grid_sampler2d",
     "pad_reflect": "reflection_pad2d",
     "pad_replicate": "replication_pad2d",

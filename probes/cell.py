@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
+
 from probes import dtypes
 from probes.api.backend import Execution
 from probes.api.errors import BackendError
@@ -73,7 +75,11 @@ def _run_case(cell: Cell, case: Case) -> Outcome:
         raise BackendError(error.status, error.stage, prefix + error.message, transient=error.transient) from None
     found = difference(outputs, case.expected, case.op.steps)
     outcome = judge(cell, found, runner.executed(), case.tolerance, case.result_names[found.output])
-    return replace(outcome, message=prefix + outcome.message) if outcome.status is Status.WRONG else outcome
+    if outcome.status is Status.WRONG:
+        return replace(outcome, message=prefix + outcome.message)
+    if unknown := [name for name, one in zip(case.result_names, case.expected) if one.size and np.isnan(one).all()]:
+        return Outcome(cell, Status.SKIPPED, "compare", f"{unknown[0]} has no reference, as every value is at a kink")
+    return outcome
 
 
 def run(cell: Cell, source: Source | None = None) -> Outcome:

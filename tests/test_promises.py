@@ -129,3 +129,9 @@ def test_a_stored_folder_generates(stored_folder, doctor):
     texts = json.loads((stored_folder.parent / "generated.json").read_text(encoding="utf-8"))
     assert library.load(stored_folder).generate(list(texts), 12) == list(texts.values())
     assert "generated a few tokens" in doctor("check", stored_folder).out
+
+
+@pytest.mark.parametrize("project", sorted(RELEASES[0].parent.glob("*/project")), ids=lambda one: one.parent.name)
+def test_a_stored_baseline_holds(project, doctor):
+    report = doctor("check", "--json", cwd=project).json
+    assert (report["ok"], report["models"][0]["drift_db"] > 100, report["paths"][0]["slowdown"] > 0) == (True,) * 3

@@ -137,7 +137,7 @@ def _imported(source: Source) -> ModuleType:
 
 
 @lru_cache(maxsize=None)
-def load(source: Source) -> dict[str, Op]:
+def load(source: Source) -> dict[str, record.Op]:
     """Raises ``BackendError`` for a mistake, with its file and line."""
     try:
         module = _imported(source)
@@ -151,4 +151,4 @@ def load(source: Source) -> dict[str, Op]:
     for op in ops:
         if found.setdefault(op.name, op) is not op:
             raise refusal(f"{op.place}: there is an op called '{op.name}' already, at {found[op.name].place}")
-    return found
+    return {name: record.Op(**vars(op)) for name, op in found.items()}  # as plain records, which can be replaced

@@ -51,6 +51,16 @@ OPS = [
         opset=18,
         free_axes=(-1,),
     ),
+    # torchvision's Resize uses this one.
+    Op(
+        "resize_antialias",
+        {"x": data(1, 1, 8, 8)},
+        lambda x: sampling.resize(x, 4, sampling.triangle, antialias=True),
+        "F.interpolate(x, (4, 4), mode='bilinear', antialias=True)",
+        "Resize(x, None, None, [1, 1, 4, 4], mode='linear', antialias=1, exclude_outside=1)",
+        opset=18,
+        free_axes=(-1,),
+    ),
     Op(
         "grid_sample",
         {"x": data(1, 2, 3, 3), "grid": unit(1, 3, 3, 2)},

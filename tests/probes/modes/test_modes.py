@@ -22,7 +22,11 @@ print(json.dumps({
 }))
 """
 #: Why op_db lists other dtypes than the cells find.
-DIFFERENCES = {}
+DIFFERENCES = {
+    "istft": "op_db names the dtype of its complex input, and a cell that of the two parts",
+    "matrix_norm": "op_db means any norm, and the nuclear one has no 16-bit kernel",
+    "local_response_norm": "op_db tries three axes, and a picture's four go through avg_pool3d",
+}
 
 
 def as_scripts_show(cells):
@@ -43,6 +47,7 @@ def statuses(cells):
 def test_the_backward_cells_agree_with_op_db(doctor):
     cells, ops = doctor(*TORCH, "--mode", "backward").cells, Catalog().ops
     assert {cell["status"] for cell in cells.values() if cell["dtype"] in ("float32", "float64")} == {"ok"}
+    assert not {"skipped", "error"} & set(statuses(cells).values())
     listed = json.loads(subprocess.check_output([sys.executable, "-c", BACKWARD_DTYPES]).splitlines()[-1])
     compared, differing = 0, set()
     for cell in cells.values():
@@ -52,7 +57,6 @@ def test_the_backward_cells_agree_with_op_db(doctor):
             compared += 1
             if (cell["dtype"] in listed[own]) == (cell["status"] == "unsupported"):
                 differing.add(cell["op"])
-    print(compared, len(cells))
     assert compared > 600
     assert differing <= set(DIFFERENCES)
 
