@@ -62,8 +62,9 @@ def find(start: str = ".") -> Config | None:
     """In that folder or above it. None if the nearest such file has no table of ours."""
     folder = os.path.abspath(start)
     while not os.path.isfile(os.path.join(folder, FILE)):
-        if folder == (folder := os.path.dirname(folder)):
+        if folder == os.path.dirname(folder):
             return None
+        folder = os.path.dirname(folder)
     path = os.path.relpath(os.path.join(folder, FILE))
     if (table := _parsed(path)) is None:
         return None

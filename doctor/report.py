@@ -75,8 +75,12 @@ class Path(NamedTuple):
     metrics: Mapping[str, Mapping[str, float]] = {}
 
     @property
+    def target_id(self) -> str:
+        return f"{self.backend}/{self.device}/{self.dtype}"
+
+    @property
     def id(self) -> str:
-        return f"{self.component}:{self.backend}/{self.device}/{self.dtype}#{self.variant}".lstrip(":").rstrip("#")
+        return f"{self.component}:{self.target_id}#{self.variant}".lstrip(":").rstrip("#")
 
     def to_json(self) -> dict[str, Any]:
         fields = self._asdict()

@@ -1,6 +1,7 @@
 """The ops that optdoctor knows. Reading the records needs numpy, so their summary is remembered."""
 
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 from matrix.cache import CacheFile, code_key
@@ -12,28 +13,30 @@ from probes.backends import BACKENDS
 from probes.modes import AUTOCAST, BACKWARD, EDGES
 
 
+def _remembered(job: str, use_cache: bool) -> dict[str, Any]:
+    """What that function of ``probes.catalog`` gives. It holds no verdict, so it is read even if none is stored."""
+    file = CacheFile(f"catalog-{job}-{code_key()}")
+    if not file.stored:
+        file.added = getattr(import_module("probes.catalog"), job)()
+        if use_cache:
+            file.save()
+    return file.stored or file.added
+
+
 class Catalog:
     def __init__(self, use_cache: bool = True) -> None:
-        """The summary holds no verdict, so it is read even when nothing may be stored."""
-        self._use_cache = use_cache
-        remembered = CacheFile(f"catalog-{code_key()}")
-        if not remembered.stored:
-            from probes.catalog import describe
-
-            remembered.added = describe()
-            if use_cache:
-                remembered.save()
-        self.ops: dict[str, dict[str, Any]] = remembered.get("ops")
-        self.core: list[str] = remembered.get("core")
-        self.essential: list[str] = remembered.get("essential")
+        self._use_cache, summary = use_cache, _remembered("describe", use_cache)
+        self.ops: dict[str, dict[str, Any]] = summary["ops"]
+        self.core: list[str] = summary["core"]
+        self.essential: list[str] = summary["essential"]
         if plugins.MISTAKES:
-            raise UsageError(f"{plugins.MISTAKES[0]}")
+            raise UsageError(plugins.MISTAKES[0])
 
     def extend(self, entries: dict[str, dict[str, Any]]) -> None:
         """With the ops that a user added. Those from a file are core ops for that user."""
         for name, entry in entries.items():
             if name in self.ops:
-                raise UsageError("{}:{}: optdoctor has an op called '{}' already".format(*entry["where"], name))
+                raise UsageError(f"{SourceLine(*entry['where']).place}: optdoctor has an op called '{name}' already")
         self.ops.update(entries)
         self.core = [*self.core, *(name for name, entry in entries.items() if not entry["source"].folder)]
 
@@ -49,23 +52,17 @@ class Catalog:
 
     @cached_property
     def _differentiable(self) -> list[str]:
-        remembered = CacheFile(f"gradients-{code_key()}")
-        if not remembered.stored:
-            from probes.catalog import differentiable
-
-            remembered.added = {"ops": differentiable()}
-            if self._use_cache:
-                remembered.save()
-        return [*remembered.get("ops"), *(op for op, entry in self.ops.items() if entry.get("has_gradient"))]
+        own = _remembered("differentiable", self._use_cache)["ops"]
+        return [*own, *(op for op, entry in self.ops.items() if entry.get("has_gradient"))]
 
     def _has_mode(self, cell: Cell) -> bool:
         if cell.mode not in BACKENDS[cell.backend].modes or self.is_scenario(cell.op) or cell.dtype not in dtypes.ALL:
             return False
         if cell.mode == BACKWARD:
             return cell.dtype in dtypes.FLOATS and cell.op in self._differentiable
-        return (
-            cell.dtype in dtypes.HALVES if cell.mode == AUTOCAST else cell.mode == EDGES or not self.is_quantized(cell)
-        )
+        if cell.mode == AUTOCAST:
+            return cell.dtype in dtypes.HALVES
+        return cell.mode == EDGES or not self.is_quantized(cell)
 
     def support(self, op: str, backend: str) -> dict[str, Any]:
         """The op's ``dtypes`` and ``variants`` on a backend; both empty if it has no form there."""

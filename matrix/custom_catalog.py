@@ -9,6 +9,7 @@ from matrix.cache import CacheFile
 from matrix.errors import UsageError
 from matrix.jobs import Call
 from probes import plugins
+from probes.api.faults import SourceLine
 from probes.plugins import Source
 from probes.runtime.cells import describe_ops
 
@@ -32,7 +33,7 @@ def entries(files: Sequence[str], cache: CacheFile, run: Callable[[Call[Any]], A
             known = cache.added[key] = {**described._asdict(), "code_key": _digest(described.files)}
         for name, entry in known["entries"].items():
             if name in found and found[name]["where"] != entry["where"]:
-                places = ["{}:{}".format(*one["where"]) for one in (entry, found[name])]
+                places = [SourceLine(*one["where"]).place for one in (entry, found[name])]
                 raise UsageError(f"{places[0]}: there is an op called '{name}' already, at {places[1]}")
             found[name] = {**entry, "source": source, "code_key": known["code_key"]}
     return found

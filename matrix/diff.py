@@ -14,6 +14,7 @@ _FEWER_DB, _CAP_DB = 6.0, 60.0
 _METRIC_DROP, _LARGER = 0.01, 1.1
 #: For a time that was held against another in its run, and for a bare one, which other programs may have spoilt.
 _SLOWER, _SLOWER_BY_THE_CLOCK, _LEAST_MILLISECONDS = 2.0, 3.0, 0.5
+#: A metric without labels does not say so in a report, and nor does any in one from before 0.5.0.
 _LOWER_IS_BETTER = ("kl_divergence", "word_error_rate", "changed_predictions", "changed_words")
 Item = dict[str, Any]
 Versions = dict[str, dict[str, str | None]]
@@ -27,7 +28,7 @@ class Change(NamedTuple):
     old: str | None
     new: str | None
     message: str
-    of: str = CELL
+    subject: str = CELL
     #: Of the packages that it depends on, if it got worse or went.
     versions: Versions = {}  # noqa: RUF012
 
@@ -43,7 +44,7 @@ def _rank(item: Item) -> int:
     return _RANK.get(item["status"], 0) - on_cpu
 
 
-def _in_status(name: str, of: str, old: Item | None, new: Item | None) -> Iterator[Change]:
+def _in_status(name: str, subject: str, old: Item | None, new: Item | None) -> Iterator[Change]:
     if old is None or new is None:
         kind = NEW if old is None else MISSING
     elif _rank(old) != _rank(new):
@@ -53,10 +54,10 @@ def _in_status(name: str, of: str, old: Item | None, new: Item | None) -> Iterat
     else:
         return
     message = (new or {}).get("message") or (new or {}).get("reason") or ""
-    yield Change(name, kind, old["status"] if old else None, new["status"] if new else None, message, of)
+    yield Change(name, kind, old["status"] if old else None, new["status"] if new else None, message, subject)
 
 
-def _figures(old: Item, new: Item, is_one_cpu: bool) -> Iterator[tuple[str, float, float, float]]:
+def _figures(old: Item, new: Item, has_like_times: bool) -> Iterator[tuple[str, float, float, float]]:
     """Each figure's form, its two values, and its loss, which counts above 1 and as a gain below -1."""
 
     def slowdown(ratio: float, limit: float) -> float:
@@ -67,8 +68,9 @@ def _figures(old: Item, new: Item, is_one_cpu: bool) -> Iterator[tuple[str, floa
         yield "{:g} dB", decibels[0], decibels[1], (min(decibels[0], _CAP_DB) - min(decibels[1], _CAP_DB)) / _FEWER_DB
     for name in old.get("metrics", {}).keys() & new.get("metrics", {}):
         before, after = old["metrics"][name]["result"], new["metrics"][name]["result"]
+        is_loss = name in _LOWER_IS_BETTER or new["metrics"][name].get("lower_is_better")
         form = name.replace("{", "{{").replace("}", "}}") + " {:.3f}"
-        yield form, before, after, (after - before if name in _LOWER_IS_BETTER else before - after) / _METRIC_DROP
+        yield form, before, after, (after - before if is_loss else before - after) / _METRIC_DROP
     if all(sizes := both.get("size_bytes", (0, 0))):
         yield "{:,} bytes", sizes[0], sizes[1], slowdown(sizes[1] / sizes[0], _LARGER)
     if times := both.get("relative_time"):
@@ -79,12 +81,12 @@ def _figures(old: Item, new: Item, is_one_cpu: bool) -> Iterator[tuple[str, floa
     if all(gains := both.get("speedup", (0, 0))):
         yield "a speed-up of {:.2f}x", gains[0], gains[1], slowdown(gains[0] / gains[1], _SLOWER)
     before, after = both.get("milliseconds", (0, 0))
-    if is_one_cpu and min(before, after) and abs(after - before) > _LEAST_MILLISECONDS:
+    if has_like_times and min(before, after) and abs(after - before) > _LEAST_MILLISECONDS:
         yield "{:.3g} ms", before, after, slowdown(after / before, _SLOWER_BY_THE_CLOCK)
 
 
-def _in_figures(name: str, old: Item, new: Item, is_one_cpu: bool) -> Iterator[Change]:
-    for form, before, after, loss in _figures(old, new, is_one_cpu) if _rank(old) and _rank(new) else ():
+def _in_figures(name: str, old: Item, new: Item, has_like_times: bool) -> Iterator[Change]:
+    for form, before, after, loss in _figures(old, new, has_like_times) if _rank(old) and _rank(new) else ():
         if abs(loss) > 1:
             yield Change(name, WORSE if loss > 0 else BETTER, form.format(before), form.format(after), "", PATH)
 
@@ -117,7 +119,7 @@ def _items(report: Item) -> dict[str, dict[str, Item]]:
 def in_common(old: Item, new: Item) -> dict[str, int]:
     """How many of each kind both reports have."""
     before, after = _items(old), _items(new)
-    return {of: len(before[of].keys() & after[of]) for of in before}
+    return {subject: len(before[subject].keys() & after[subject]) for subject in before}
 
 
 def versions_of(environment: Item) -> dict[str, str]:
@@ -162,18 +164,20 @@ def _to_blame(item: Item, versions: Versions) -> Versions:
 
 def _is_passed_over(change: Change, new: Item) -> bool:
     """A path that ``optimize`` did not build this time, or whose figures are of a search that stopped elsewhere."""
-    is_candidate = new.get("command") == "optimize" and change.of == PATH and not change.id.endswith("the result")
+    is_candidate = new.get("command") == "optimize" and change.subject == PATH and not change.id.endswith("the result")
     return is_candidate and change.new not in FAILURES
 
 
 def changes(old: Item, new: Item) -> list[Change]:
-    versions, found, news = version_changes(old, new), [], _items(new)
+    versions, found, after_by_subject = version_changes(old, new), [], _items(new)
     cpus = [{name: one.get("cpu") for name, one in _environments(report).items()} for report in (old, new)]
-    for of, before in _items(old).items():
-        for name, item in {**before, **news[of]}.items():
-            own = list(_in_status(name, of, before.get(name), news[of].get(name)))
-            if of == PATH and name in before and name in news[of]:
-                own += _in_figures(name, before[name], news[of][name], cpus[0] == cpus[1])
+    # An overview's workloads are larger where an accelerator competes.
+    has_like_times = cpus[0] == cpus[1] and new.get("command") != "doctor"
+    for subject, before in _items(old).items():
+        for name, item in {**before, **after_by_subject[subject]}.items():
+            own = list(_in_status(name, subject, before.get(name), after_by_subject[subject].get(name)))
+            if subject == PATH and name in before and name in after_by_subject[subject]:
+                own += _in_figures(name, before[name], after_by_subject[subject][name], has_like_times)
             own = [change for change in own if not _is_passed_over(change, new)]
             found += [one._replace(versions=_to_blame(item, versions)) if one.fails else one for one in own]
     return sorted(found, key=lambda change: (WORSE, MISSING, BETTER, CHANGED, NEW).index(change.kind))

@@ -45,6 +45,9 @@ _SAME = {
     "fold": "col2im",
     "non_max_suppression": "nms",
 }
+#: Names that several records share, or that none spells, each with the one that a user most likely means.
+_TYPED = {"Mod": "fmod", "norm": "l2_norm", "vector_norm": "l2_norm", "max": "amax", "min": "amin"}
+_TYPED.update(dict.fromkeys(("ReLU6", "relu6", "hardtanh", "clip"), "clamp"))
 _ALIASES = {alias: op for op, aliases in _SAME.items() for alias in aliases.split()}
 
 
@@ -55,7 +58,7 @@ def _of_node(node: str, catalog: Catalog) -> str | None:
     )
 
 
-def op_named(name: str, catalog: Catalog) -> str | None:
+def op_for_kernel(name: str, catalog: Catalog) -> str | None:
     name = re.sub(r"-\d+$", "", name)  # OpenVINO adds the opset
     if op := _of_node(name.rpartition(".")[2].rpartition(":")[2], catalog):
         return op
@@ -66,13 +69,14 @@ def op_named(name: str, catalog: Catalog) -> str | None:
     return op
 
 
-def op_called(name: str, catalog: Catalog) -> str | None:
+def op_for_user_name(name: str, catalog: Catalog) -> str | None:
     """For a name that a user typed: our own, an ONNX node's, or a torch function's with or without its module."""
     own, function = name.lower(), re.split(r"\.|::", name)[-1]
     if own in catalog.ops and (name == own or name in catalog.ops[own]["nodes"]):
         return own
-    if op := _of_node(function, catalog):  # ONNX's Gather is not torch's gather
+    if op := _TYPED.get(function) or _of_node(function, catalog):  # ONNX's Gather is not torch's gather
         return op
     plain = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", function).lower()  # as for a module, such as LayerNorm
     in_torch = (op for op, entry in catalog.ops.items() if entry.get("torch_name") == plain)
-    return next((one for one in (own, plain) if one in catalog.ops), None) or next(in_torch, _ALIASES.get(plain))
+    known = (one for one in (own, plain, _TYPED.get(plain)) if one in catalog.ops)
+    return next(known, None) or next(in_torch, _ALIASES.get(plain))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from matrix.catalog import Catalog
 from matrix.errors import UsageError, suggestion
-from matrix.op_names import op_called
+from matrix.op_names import op_for_user_name
 from probes import dtypes
 from probes.api.outcome import Cell, id_matches
 from probes.backends import BACKENDS
@@ -45,7 +45,7 @@ def _known(kind: str, catalog: Catalog) -> Sequence[str]:
 
 def checked(kind: str, name: object, catalog: Catalog) -> str:
     """The name or glob as optdoctor spells it. One that matches nothing known is bad usage."""
-    if kind == "op" and not is_glob(str(name)) and (op := op_called(str(name).strip(), catalog)):
+    if kind == "op" and not is_glob(str(name)) and (op := op_for_user_name(str(name).strip(), catalog)):
         return op
     pattern, known = _spelled(kind, name), _known(kind, catalog)
     family = re.sub(r"\.\d+$", "", pattern) if kind == "device" else pattern  # OpenVINO's gpu.1
@@ -66,7 +66,7 @@ def _checked_requirement(glob: str, catalog: Catalog) -> str:
         parts = [checked(kind, part, catalog) for kind, part in zip(KINDS, parts, strict=True)]
     else:
         parts = [dtypes.ALIASES.get(part.lower(), part.lower()) for part in parts]
-    return "/".join(parts) + ("" if mode in ("", FORWARD) else f"@{mode}")
+    return "/".join(parts) + (f"@{mode}" if mode else "")
 
 
 def named_cell(catalog: Catalog, backend: object, device: object, dtype: object, op: object) -> Cell:

@@ -106,18 +106,21 @@ class Case:
         named = floats if self.op.gradients is None else self.op.gradients
         return [name for name in floats if name in named] if self.cotangents else []
 
+    @property
+    def _trained(self) -> list[str]:
+        return self.differentiated if self.mode in TRAINING else []
+
     @cached_property
     def expected(self) -> list[np.ndarray]:
         """The outputs, and after them any gradients."""
         inputs, names = [widen(values) for values in self.inputs.values()], list(self.inputs)
-        trained = self.differentiated if self.mode in TRAINING else []
-        return [*self.outputs, *(gradients.gradient(self.reference, inputs, names.index(name)) for name in trained)]
+        found = (gradients.gradient(self.reference, inputs, names.index(name)) for name in self._trained)
+        return [*self.outputs, *found]
 
     @property
     def result_names(self) -> list[str]:
         """For each of ``expected``."""
-        trained = self.differentiated if self.mode in TRAINING else []
-        return [*("the result" for _ in self.outputs), *(f"the gradient of {name}" for name in trained)]
+        return [*("the result" for _ in self.outputs), *(f"the gradient of {name}" for name in self._trained)]
 
     @property
     def tolerance(self) -> float:

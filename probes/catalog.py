@@ -63,9 +63,9 @@ def _scenario_entry(scenario: Scenario) -> dict[str, Any]:
     return {"family": "scenario", "backends": {scenario.backend: support}, "nodes": [], "quantized": False}
 
 
-def differentiable() -> list[str]:
+def differentiable() -> dict[str, Any]:
     """Apart from ``describe``, since every reference must run for it."""
-    return [name for name, op in OPS.items() if "float32" in op.dtypes and Case(op, "float32").differentiated]
+    return {"ops": [name for name, op in OPS.items() if "float32" in op.dtypes and Case(op, "float32").differentiated]}
 
 
 def describe() -> dict[str, Any]:

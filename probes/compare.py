@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+#: A value that is so many times all others, such as a mask's, is not typical. It would hide every error in them.
+FILLER = 1e3
+
 
 class Difference(NamedTuple):
     """``error`` is None where no number describes the difference; ``fault`` then says why."""
@@ -27,10 +30,13 @@ def error_of(got: np.ndarray, expected: np.ndarray) -> float:
     """The largest error, each relative to its own value plus the typical (RMS) value."""
     if not expected.size:
         return 0.0
-    peak = float(np.abs(expected).max()) or 1.0  # the squares of large values would overflow
-    got, expected = got / peak, expected / peak
-    scale = np.abs(expected) + (float(np.sqrt(np.mean(np.square(expected)))) or 1.0)
-    return float(np.max(np.abs(got - expected) / scale))
+    sizes = np.abs(expected)
+    others = sizes[sizes < sizes.max()]
+    if sizes.max() < FILLER * max(others.max(initial=0), 1) or not others.any():
+        others = sizes
+    peak = float(others.max()) or 1.0  # the squares of large values would overflow
+    typical = peak * float(np.sqrt(np.mean(np.square(others / peak)))) or 1.0
+    return float(np.max(np.abs(got - expected) / (sizes + typical)))
 
 
 def _of_one(output: np.ndarray, reference: np.ndarray, steps: int) -> Difference:

@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import os
 import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -57,6 +62,28 @@ def _is_users(file: str, source: Source) -> bool:
     return not (is_installed(file) or file.startswith(tuple(os.path.join(folder, "") for folder in others)))
 
 
+def _importable_files(file: str, folders: Sequence[str]) -> Iterator[str]:
+    """Where each module that it imports would lie, also one that it imports only inside a function."""
+    for node in ast.walk(ast.parse(Path(file).read_bytes())):
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for folder, alias in product([Path(file).parents[level - 1]] if level else folders, node.names):
+                parts = f"{module}.{alias.name}".strip(".").split(".")
+                for stem in (os.path.join(folder, *parts[: end + 1]) for end in range(len(parts))):
+                    yield from (f"{stem}.py", os.path.join(stem, "__init__.py"))
+
+
+def _with_later_imports(files: set[str], source: Source) -> set[str]:
+    found, unread = set(files), [file for file in files if file.endswith(".py")]
+    while unread:
+        with suppress(SyntaxError, IndexError):  # it may be for another Python, and never be imported
+            for file in map(os.path.abspath, _importable_files(unread.pop(), [*sys.path, source.folder])):
+                if file not in found and os.path.isfile(file) and _is_users(file, source):
+                    found.add(file)
+                    unread.append(file)
+    return found
+
+
 def describe(source: Source) -> Described:
     """For a process of its own, since the hook that notes the files stays."""
     opened: list[Any] = []
@@ -70,4 +97,5 @@ def describe(source: Source) -> Described:
     imported = [vars(module).get("__file__") for module in list(sys.modules.values()) if hasattr(module, "__dict__")]
     paths = {os.path.abspath(path) for path in (*opened, *imported) if isinstance(path, str)}
     files = (path for path in paths if os.path.isfile(path) and not path.endswith(".pyc"))
-    return Described(entries, sorted(file for file in files if _is_users(file, source)))
+    own = {file for file in files if _is_users(file, source)}
+    return Described(entries, sorted(_with_later_imports(own, source)))

@@ -99,7 +99,7 @@ def mistake(error: BaseException, otherwise: str) -> str:
     if isinstance(error, SyntaxError) and os.path.isfile(error.filename or ""):
         file, line = user_code.source_line(str(error.filename), error.lineno or 1)
         return f"{file}:{line}: SyntaxError: {error.msg}"
-    place = "{}:{}".format(*user_code.source_line(*lines[-1])) if lines else otherwise
+    place = user_code.source_line(*lines[-1]).place if lines else otherwise
     return f"{place}: {message_of(error)}"
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from probes import dtypes
 from probes.case import Case
+from probes.compare import FILLER
 from probes.onnx_graph.expression import build
 
 _STRIDED = "inputs = {name: np.stack([one, np.zeros_like(one)], -1)[..., 0] for name, one in inputs.items()}\n"
@@ -17,9 +18,11 @@ for got, want in zip(outputs, expected):
         raise SystemExit(f"wrong: shape {{got.shape}}, expected {{want.shape}}")
     if want.dtype.kind == "f":
         known = ~np.isnan(want.ravel())  # a gradient has no reference at a kink
-        peak = abs(want.ravel()[known]).max(initial=0) or 1
-        got, want = (values.astype(np.float64).ravel()[known] / peak for values in (got, want))
-        typical = np.sqrt(np.sum(want**2) / max(want.size, 1)) or 1
+        got, want = (values.astype(np.float64).ravel()[known] for values in (got, want))
+        peak = abs(want).max(initial=0)
+        usual = abs(want)[abs(want) < peak]  # without a mask's filler, if there is one
+        usual = usual if usual.any() and peak >= {filler} * max(usual.max(), 1) else abs(want)
+        typical = usual.max() * np.sqrt(np.mean((usual / usual.max()) ** 2)) if usual.any() else 1
         error = np.maximum(error, np.max(abs(got - want) / (abs(want) + typical), initial=0))
     elif not all(abs(ours - true) <= {steps} for ours, true in zip(got.ravel().tolist(), want.ravel().tolist())):
         raise SystemExit(f"wrong: got {{got.tolist()}}, expected {{want.tolist()}}")
@@ -40,7 +43,10 @@ def _verdict(case: Case, device: str) -> str:
     hidden = {"float64": "float32", "float32": "tfloat32" if device in ("cuda", "tensorrt") else ""}.get(case.asked)
     coarser = f'if error > {case.tolerance}:\n    ran_as = ran_as or "{hidden}"\n' if hidden else ""
     return _VERDICT.format(
-        steps=case.op.steps, coarser=coarser, tolerance=dtypes.TOLERANCE[hidden] if hidden else case.tolerance
+        filler=FILLER,
+        steps=case.op.steps,
+        coarser=coarser,
+        tolerance=dtypes.TOLERANCE[hidden] if hidden else case.tolerance,
     )
 
 

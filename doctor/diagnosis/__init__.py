@@ -28,4 +28,7 @@ RULES = (
 
 def diagnose(environment: Environment, outcomes: Sequence[Outcome], catalog: Catalog) -> list[Finding]:
     evidence = Evidence(environment, outcomes, catalog)
-    return [finding for rule in RULES for finding in rule(evidence)]
+    findings = [finding for rule in RULES for finding in rule(evidence)]
+    suspect = {cell for finding in findings if finding.id == "probe-suspect" for cell in finding.evidence}
+    # No backend is blamed where only a suspect probe shows it.
+    return [one for one in findings if one.id not in ("op-wrong", "op-unsupported") or set(one.evidence) - suspect]

@@ -10,7 +10,7 @@ from doctor.wording import count, gist, listed, some
 from matrix import atlas
 from matrix.catalog import Catalog
 from matrix.environment import Environment
-from matrix.op_names import op_named
+from matrix.op_names import op_for_kernel
 from probes import dtypes
 from probes.api.faults import Fault, SourceLine
 from probes.api.outcome import Cell
@@ -99,7 +99,8 @@ def _with_releases(finding: Finding, faults: Sequence[Fault], path: Path, enviro
     if finding.id in ("no-kernel", "crash"):
         catalog, info = Catalog(use_cache=False), environment and environment.backends.get(path.backend)
         ops = {
-            (op_named(op, catalog), dtype): None for op, dtype in dict.fromkeys((one.op, one.dtype) for one in faults)
+            (op_for_kernel(op, catalog), dtype): None
+            for op, dtype in dict.fromkeys((one.op, one.dtype) for one in faults)
         }
         cells = [Cell(path.backend, path.device, dtypes.canonical(dtype), op) for op, dtype in ops if op]
         advice = releases.advise(cells, info.version if info else "")
@@ -145,5 +146,5 @@ def summarize(faults: Sequence[Fault]) -> str:
     kinds = some((kind.replace("-", " ") for kind in _ORDER if any(fault.kind == kind for fault in faults)), 2)
     places = {fault.place for fault in faults if fault.place}
     if faults[0].where and not places:
-        return f"{kinds} at {faults[0].where[0].file}:{faults[0].where[0].line}"
+        return f"{kinds} at {faults[0].where[0].place}"
     return f"{kinds} in {count(len(places), 'node')}" if places else f"{kinds}: {gist(faults[0].detail, 140)}"

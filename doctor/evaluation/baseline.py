@@ -18,6 +18,7 @@ from matrix.errors import UsageError
 from probes.runtime import npz
 
 NAME, KIND, SCHEMA = "baseline.json", "optdoctor-baseline", 1
+_FLOOR = "/noise floor"
 _OUTPUTS = re.compile(r"outputs-[0-9a-f]{12}\.npz")
 #: Of all the outputs of one call together, and of each at least.
 _VALUES_OF_A_CALL, _FEWEST_VALUES = 8192, 256
@@ -39,6 +40,8 @@ class RecordedCall(NamedTuple):
     shapes: Mapping[str, list[int]]
     #: A large one is thinned out.
     outputs: Arrays
+    #: For an output that moved by itself then, as a random one does: the squared error that this explains.
+    noise_floors: Arrays
 
     def is_of(self, inputs: Arrays) -> bool:
         sketches = {name: _sketch(values) for name, values in inputs.items()}
@@ -86,12 +89,15 @@ def _small_shape(shape: tuple[int, ...], most: int) -> tuple[int, ...]:
     return tuple(sizes)
 
 
-def recorded_call(inputs: Arrays, outputs: Arrays) -> RecordedCall:
+def recorded_call(inputs: Arrays, outputs: Arrays, noise_floors: Arrays) -> RecordedCall:
     most = max(_VALUES_OF_A_CALL // max(len(outputs), 1), _FEWEST_VALUES)
+    kept = {name: _small_shape(values.shape, most) for name, values in outputs.items()}
+    floors = {name: np.broadcast_to(floor, outputs[name].shape) for name, floor in noise_floors.items()}
     return RecordedCall(
         {name: _sketch(values) for name, values in inputs.items()},
         {name: list(values.shape) for name, values in outputs.items()},
-        {name: _thinned(values, _small_shape(values.shape, most)) for name, values in outputs.items()},
+        {name: _thinned(values, kept[name]) for name, values in outputs.items()},
+        {name: _thinned(values, kept[name]) for name, values in floors.items()},
     )
 
 
@@ -117,10 +123,11 @@ def write(folder: str, baseline: Baseline) -> None:
     if exists(folder) and not _is_ours(folder):
         raise UsageError(f"{os.path.join(folder, NAME)} is damaged or another program's. Delete it, or move it away.")
     arrays = {
-        f"{name}/{number}/{output}": values
+        f"{name}/{number}/{output}{ending}": values
         for name, part in baseline.parts.items()
         for number, call in enumerate(part.calls)
-        for output, values in call.outputs.items()
+        for ending, own in (("", call.outputs), (_FLOOR, call.noise_floors))
+        for output, values in own.items()
     }
     npz.save(outputs := io.BytesIO(), arrays)
     file = _name_for(outputs.getvalue())
@@ -139,6 +146,11 @@ def _part(name: str, stored: dict[str, Any], arrays: Arrays) -> Part:
             {key: (list(shape), [float(one) for one in sums]) for key, (shape, sums) in call["inputs"].items()},
             call["shapes"],
             {output: arrays[f"{name}/{number}/{output}"] for output in call["shapes"]},
+            {
+                output: arrays[key]
+                for output in call["shapes"]
+                if (key := f"{name}/{number}/{output}{_FLOOR}") in arrays
+            },
         )
         for number, call in enumerate(stored["calls"])
     ]

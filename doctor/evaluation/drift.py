@@ -11,10 +11,10 @@ from doctor.evaluation.benchmark import against_workload
 from doctor.evaluation.criteria import Criteria, Gate
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
-from probes.api.errors import BackendError
+from probes.api.errors import refusal
 from probes.api.models import Target
 from probes.api.trials import PERFECT, Sample, Trial, TrialRequest
-from probes.runtime import fidelity, npz
+from probes.runtime import fidelity, noise_floor, npz
 
 _MOST_CALLS = 16
 #: A call that is quicker than this is mostly the runtime's own overhead, and is held against that.
@@ -27,8 +27,8 @@ class Drift(NamedTuple):
     miss: str
 
 
-class Tried(NamedTuple):
-    """The means by which a model was checked, with which more can be measured."""
+class ModelRuns(NamedTuple):
+    """A model's evaluator and evaluations, with which more can be measured after its check."""
 
     evaluator: Evaluator
     #: By ``backend/device/dtype``.
@@ -46,23 +46,22 @@ class Tried(NamedTuple):
             self.evaluator.trials.submit(request, self.own.model.isolation)
         return samples if all(os.path.exists(sample.expected) for sample in samples) else []
 
-    def relative_time(self, path: str, workload: str | None = None) -> RelativeTime | None:
-        """None for a path that was only simulated or replayed, or whose backend cannot run the workload."""
-        evaluation = self.evaluations.get(path)
-        if not (evaluation and evaluation.run) or evaluation.simulated or evaluation.run.trial.placement.replayed:
-            return None
-        where = self.evaluator.session, evaluation.run.config, evaluation.target.device, self.evaluator.dataset.timed
-        try:
-            timing = against_workload(*where, workload or "transformer")
-            if not workload and timing.milliseconds < _OVERHEAD_MILLISECONDS:
-                return self.relative_time(path, "overhead")
-        except BackendError:
-            return None
-        return RelativeTime(workload or "transformer", float(f"{1 / timing.speedup:.4g}"))
+    def relative_time(self, path: str, workload: str | None = None) -> RelativeTime:
+        """Raises ``BackendError`` if the path was only simulated or replayed, or if it or the workload fails."""
+        evaluation = self.evaluations[path]
+        if not evaluation.run or evaluation.simulated or evaluation.run.trial.placement.replayed:
+            raise refusal("it was not run as a whole")
+        session, sample = self.evaluator.session, self.evaluator.dataset.timed
+        name = workload or "transformer"
+        timing = against_workload(session, evaluation.run.config, evaluation.target.device, sample, name)
+        if not workload and timing.milliseconds < _OVERHEAD_MILLISECONDS:
+            return self.relative_time(path, "overhead")
+        return RelativeTime(name, float(f"{1 / timing.speedup:.4g}"))
 
 
 def recorded(samples: Sequence[Sample]) -> list[RecordedCall]:
-    return [recorded_call(npz.load(sample.inputs), npz.load(sample.expected)) for sample in samples]
+    calls = (noise_floor.against_original(sample, {}) for sample in samples)
+    return [recorded_call(call.inputs, call.true, call.noise_floor) for call in calls]
 
 
 def has_other_inputs(calls: Sequence[RecordedCall], samples: Sequence[Sample]) -> bool:
@@ -79,24 +78,24 @@ def _other_shape(call: RecordedCall, outputs: Mapping[str, np.ndarray]) -> str:
     return ""
 
 
-def measure(evaluator: Evaluator, calls: Sequence[RecordedCall], samples: Sequence[Sample], gate: Gate | None) -> Drift:
-    """With no ``gate``, the model is held to what a path in its own precision is."""
+def measure(
+    evaluator: Evaluator, calls: Sequence[RecordedCall], samples: Sequence[Sample], gate: Gate, allows_drift: bool
+) -> Drift:
+    """The model is held to what a path in its own precision is. If it ``allows_drift``, only to the gate."""
     comparisons = []
     for call, sample in zip(calls, samples, strict=True):
         outputs = npz.load(sample.expected)
         if why := _other_shape(call, outputs):
             return Drift(-PERFECT, why)
-        floors = npz.load(sample.noise_floor_file) if os.path.exists(sample.noise_floor_file) else {}
         now = {name: call.thinned(name, outputs[name]) for name in call.shapes}
-        floor = {
-            name: call.thinned(name, np.broadcast_to(floors[name], call.shapes[name])) for name in now.keys() & floors
-        }
-        comparisons.append(fidelity.Comparison(npz.load(sample.inputs), call.outputs, now, floor))
+        # The baseline's noise, and not today's, which would excuse a model that has turned random.
+        comparisons.append(fidelity.Comparison(npz.load(sample.inputs), call.outputs, now, call.noise_floors))
     found = fidelity.measure(comparisons, evaluator.criteria.logits)
     if not found.calls:
         return Drift(-PERFECT, "no output has a value to compare")
     in_own_dtype = Target("", "cpu", evaluator.model.dtype)
-    usual = Criteria().miss(evaluator.model, in_own_dtype, Trial(fidelity=found, compared=samples))
-    reason = gate.miss(found) if gate else usual.reason if usual else ""
-    figure = "" if found.mismatch or found.equal is not None else f"output '{found.output}' has {found.snr_db:.1f} dB: "
-    return Drift(round(found.judged_db, 1), reason and figure + reason.replace("the original", "the baseline"))
+    usual = Criteria(gate).miss(evaluator.model, in_own_dtype, Trial(fidelity=found, compared=samples))
+    reason = gate.miss(found) if allows_drift else usual.reason if usual else ""
+    if reason.startswith(("under", "within")):
+        reason = f"{found.describe()}, which is {reason}"
+    return Drift(round(found.judged_db, 1), reason.replace("the original", "the baseline"))

@@ -174,11 +174,11 @@ def other_settings(evaluator: Evaluator, stored: StoredModel) -> list[str]:
     """Where a result reads a prompt or chooses a token otherwise than this original. No gate on logits shows that."""
     original, own, theirs = evaluator.reference.model.generation, stored.processing, evaluator.dataset.processing
     assert original and stored.config.generation
-    before, now = (
+    of_result, of_original = (
         {**settings["rules"], "the start tokens": settings["start"]}
         for settings in (stored.config.generation, json.loads(json.dumps(original.settings)))
     )
-    found = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    found = [name for name in {**of_result, **of_original} if of_result.get(name) != of_original.get(name)]
     if own and own.reads == theirs.reads == TEXT and not own.encoding.get("trust"):
         with reader(evaluator.session, f"cannot tokenize for {evaluator.model.name}") as executor:
             found += [] if executor.run(prompts.reads_alike, own, theirs) else ["the tokenizer or its chat template"]

@@ -144,18 +144,20 @@ class OutputFolder:
         }
         write_manifest(self.path, {**scrubbed(told), **needed})
 
+    def _on_samples(self, evaluation: Evaluation) -> list[str]:
+        if not (stored := evaluation.on_stored_samples):
+            cure = "" if self._keeps_inputs or self._evaluator.model.is_random else " --keep-inputs stores yours."
+            return [f"It has no stored calls to prove its accuracy by on another machine.{cure}"]
+        if self._keeps_inputs:
+            return [f"{stored_samples.FOLDER}/ holds {count(stored.calls, 'call')} of yours."]
+        return stored_samples.caveat(stored.judged_db)
+
     def coverage(self, evaluation: Evaluation) -> tuple[list[str], list[Finding]]:
         """What the result was verified on, and a warning if that is too little."""
         assert evaluation.model
         dataset = self._evaluator.narrowed(evaluation.model.inputs).dataset
         notes, number = [verified_on(dataset, evaluation.target)], dataset.count(dataset.held_out(evaluation.target))
-        if stored := evaluation.on_stored_samples:
-            notes += (
-                [f"{stored_samples.FOLDER}/ holds {count(stored.calls, 'call')} of yours."]
-                if self._keeps_inputs
-                else []
-            )
-            notes += stored_samples.caveat(stored.judged_db)
+        notes += self._on_samples(evaluation)
         if dataset.origin is Origin.USER and number >= _ENOUGH:
             return notes, []
         what = {Origin.USER: f"only {count(number, 'input')}", Origin.EXAMPLE: "its example alone"}
@@ -194,7 +196,7 @@ class OutputFolder:
         evaluation.scores = again.scores or evaluation.scores
         if not again.is_right:
             evaluation.fail(again.status, again.faults, f"from its folder: {again.path().reason}")
-        if again.is_right:
+        else:
             self._store_samples(evaluation, config._replace(script=""))
         return again.is_right
 

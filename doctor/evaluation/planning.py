@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import filterfalse
 from typing import NamedTuple
 
 from doctor.evaluation.building import routes
@@ -65,7 +66,10 @@ class Planner:
         if model.graph:
             kinds = {f"{walk.domain_of(node)}.{node.op_type}".lstrip(".") for node in model.graph.nodes.values()}
             by_kind: dict[str, str] = {}
-            for op in sorted(catalog.ops, key=lambda op: (len(catalog.ops[op]["nodes"]), op not in catalog.core)):
+            for op in sorted(
+                filterfalse(catalog.source, catalog.ops),
+                key=lambda op: (len(catalog.ops[op]["nodes"]), op not in catalog.core),
+            ):
                 if (nodes := catalog.ops[op]["nodes"]) and set(nodes) <= kinds:
                     by_kind.setdefault(nodes[0], op)
             return [op for op in catalog.ops if op in by_kind.values()]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from doctor.diagnosis import diagnose
 from doctor.evaluation import scores
-from doctor.evaluation.drift import Tried
+from doctor.evaluation.drift import ModelRuns
 from doctor.models.model import Model
 from doctor.report import Finding, Path, Report, Severity
 from matrix.session import Session
@@ -38,7 +38,7 @@ class ModelResult(NamedTuple):
     #: For a result that was written: the imports and the lines of Python that use it, once it is loaded as ``model``.
     usage: tuple[str, str] = ("", "")
     #: From ``check``, if the model could be opened.
-    tried: Tried | None = None
+    runs: ModelRuns | None = None
 
     def with_scores(self, found: Sequence[Score], unit: str) -> ModelResult:
         """They open the verdict, and stand in full after the note on what it was tried on."""

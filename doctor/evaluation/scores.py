@@ -11,13 +11,17 @@ def to_json(scores: Sequence[Score]) -> dict[str, dict[str, float]]:
         if score.original is None:
             return {"result": score.result}
         return {
+            **({"lower_is_better": True} if score.lower_is_better else {}),
             "original": score.original,
             "result": score.result,
             "error": score.error,
             "drop_error": score.drop_error,
         }
 
-    return {score.name: {key: round(value, 6) for key, value in figures(score).items()} for score in scores}
+    return {
+        score.name: {key: value if value is True else round(value, 6) for key, value in figures(score).items()}
+        for score in scores
+    }
 
 
 def _in_words(score: Score) -> str:

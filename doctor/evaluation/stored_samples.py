@@ -62,8 +62,8 @@ def write(folder: str, evaluator: Evaluator, target: Target, keeps_inputs: bool)
         return []
     one_call = os.path.getsize(dataset.samples[0].inputs) + os.path.getsize(dataset.samples[0].expected)
     number = min(max(_MOST_BYTES // one_call, 1), _MOST)
-    is_free = keeps_inputs or (dataset.origin is Origin.SYNTHETIC and not evaluator.model.generation)
-    samples = dataset.held_out(target)[:number] if is_free else _made_up(evaluator, number)
+    may_be_stored = keeps_inputs or (dataset.origin is Origin.SYNTHETIC and not evaluator.model.generation)
+    samples = dataset.held_out(target)[:number] if may_be_stored else _made_up(evaluator, number)
     for position, sample in enumerate(samples):
         os.makedirs(os.path.join(folder, FOLDER), exist_ok=True)
         shutil.copyfile(sample.inputs, _sample(folder, position).inputs)

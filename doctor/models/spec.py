@@ -4,7 +4,8 @@ import os
 import re
 import sys
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,24 @@ _FILE_NAMES = (".onnx", ".xml", ".pt2", ".pt", ".pth", ".py", ".bin", ".safetens
 _KINDS = (
     "A model is an .onnx, OpenVINO .xml, .pt2 or TorchScript file, file.py:function, or a Hugging Face id or folder."
 )
+
+
+class Untrusted(UsageError):
+    """It can run code as it loads, and the user has not allowed that."""
+
+
+class BrokenModel(UsageError):
+    """The model is there, and cannot be opened."""
+
+
+@contextmanager
+def blaming_the_model() -> Iterator[None]:
+    try:
+        yield
+    except Untrusted:
+        raise
+    except UsageError as error:
+        raise BrokenModel(str(error)) from None
 
 
 def function_named(text: str) -> tuple[str, str] | None:
@@ -96,7 +115,7 @@ def _ensure_network(path: str, start: bytes) -> None:
 
 def ensure_trusted(path: str, trust: bool, what: str = "pickles") -> None:
     if not trust:
-        raise UsageError(f"{path} holds {what}, which can run any code. Add --trust if you trust where it came from.")
+        raise Untrusted(f"{path} holds {what}, which can run any code. Add --trust if you trust where it came from.")
 
 
 def _file(path: str, trust: bool) -> ModelSpec:

@@ -22,12 +22,14 @@ class ModelItem(DoctorItem):
         self._model = model._replace(native=model.native or self.config.getoption("doctor_native"))
 
     def runtest(self) -> None:
-        settings = settings_of(self.config)._replace(timeout=MODEL_SECONDS, custom_ops=self._model.custom_ops)
+        settings = settings_of(self.config)._replace(
+            timeout=MODEL_SECONDS, custom_ops=self._model.custom_ops, probes=()
+        )
         with Session(settings) as session:
             try:
                 document = project.check(session, self._model).document()
             except UsageError as error:
-                document = project.refusal(session, self._model, str(error)).document()
+                document = project.refusal(session, self._model, error).document()
         gathering.attach(self, {"model": document})
         if not document["ok"]:
             pytest.fail("\n".join(map(text.plain, terminal.lines(document, text.width()))), pytrace=False)

@@ -46,7 +46,9 @@ def _cases(document: Document) -> Iterator[_Case]:
         yield _Case(group, path["id"], "skipped" if lost else result, f"{path['status']}: {path['reason']}")
     for model in document.get("models", ()):
         group = ".".join(filter(None, (model.get("stack"), "models")))
-        yield _Case(group, model["name"], None if model["ok"] else "failure", model["verdict"])
+        title = f"{model['stack']}: {model['name']}" if model.get("stack") else model["name"]
+        causes = [one["cause"] for one in document["findings"] if one["title"].startswith((f"{title}:", f"{title}."))]
+        yield _Case(group, model["name"], None if model["ok"] else "failure", "\n".join([model["verdict"], *causes]))
     for change in document.get("changes", ()):
         result = {"worse": "failure", "missing": "skipped"}.get(change["kind"])
         yield _Case(
@@ -60,7 +62,8 @@ def _cases(document: Document) -> Iterator[_Case]:
         name = f"{finding['id']} {summary.lines_of(finding)}".strip()
         result = "failure" if finding["severity"] == "error" and not document["ok"] else "skipped"
         yield _Case("program", name, result, "\n".join([finding["title"], finding["cause"], f"Fix: {finding['fix']}"]))
-    if not document["ok"] or not document["cells"]:
+    is_told = not all(model["ok"] for model in document.get("models", ()))
+    if not (is_told or (document["ok"] and document["cells"])):
         yield _Case("doctor", document["command"], None if document["ok"] else "failure", document["verdict"])
 
 

@@ -28,7 +28,13 @@ def _is_cell(cell: Any) -> bool:
 
 def _is_path(path: Any) -> bool:
     figures = ("snr_db", "milliseconds", "speedup", "size_bytes")
-    return _is_cell(path) and all(isinstance(path.get(name), int | float | None) for name in figures)
+    if not (_is_cell(path) and isinstance(metrics := path.get("metrics", {}), dict)):
+        return False
+    time = path.get("relative_time") or {"workload": "", "ratio": 1}
+    has_time = isinstance(time, dict) and "workload" in time and isinstance(time.get("ratio"), int | float)
+    has_metrics = all(isinstance(one, dict) and isinstance(one.get("result"), int | float) for one in metrics.values())
+    has_figures = all(isinstance(path.get(name), int | float | None) for name in figures)
+    return has_time and time["ratio"] > 0 and has_metrics and has_figures
 
 
 def _is_model(model: Any) -> bool:

@@ -82,6 +82,10 @@ class SourceLine(NamedTuple):
     file: str
     line: int
 
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}"
+
 
 class Fault(NamedTuple):
     """One thing that is wrong, at one node, in one module, or in the model as a whole."""

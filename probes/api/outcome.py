@@ -54,7 +54,8 @@ def works(status: Status, runs_as: str | None, native: bool = False) -> bool:
 
 def id_matches(cell_id: str, glob: str) -> bool:
     """A glob that names no mode takes every one."""
-    return fnmatchcase(cell_id if "@" in glob else cell_id.partition("@")[0], glob)
+    plain, _, mode = cell_id.partition("@")
+    return fnmatchcase(f"{plain}@{mode or FORWARD}" if "@" in glob else plain, glob)
 
 
 class Cell(NamedTuple):

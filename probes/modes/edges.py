@@ -127,7 +127,7 @@ def _scaled_up(values: np.ndarray, dtype: str) -> Iterator[np.ndarray]:
     for peak in (largest, largest // 2, largest // 32, int(largest**0.5) // 4, int(largest**0.2)):
         factor = peak // (int(np.abs(exact).max()) + 1)
         if factor > 2:  # an odd factor keeps the lowest bits in use
-            yield exact * (factor - 1 | 1)
+            yield exact * (factor if factor % 2 else factor - 1)
 
 
 def _with_large_values(case: Case) -> Iterator[Case]:

@@ -102,6 +102,7 @@ class Op(record.Op):
             raise ValueError(f"an expression of {name} uses '{min(unknown)}', which is no input")
         where = user_code.source_line(caller.f_code.co_filename, caller.f_lineno)
         needs_its_file = own_names or "torch.ops." in (torch or "")
+        module = caller.f_globals["__name__"] if caller.f_globals.get("__package__") else ""
         super().__init__(
             name,
             {
@@ -116,7 +117,9 @@ class Op(record.Op):
             gradients=None if gradients is None else _among(gradients, floats, "gradients"),
             free_axes=_among(free_axes, (0, -1), "free_axes"),
             takes_large_values=takes_large_values,
-            origin=record.Origin(where, {key: caller.f_globals[key] for key in own_names}, bool(needs_its_file)),
+            origin=record.Origin(
+                where, {key: caller.f_globals[key] for key in own_names}, bool(needs_its_file), module
+            ),
         )
 
 

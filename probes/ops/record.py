@@ -80,6 +80,8 @@ class Origin(NamedTuple):
     names: Mapping[str, Any]
     #: A reproducer must run the file first.
     is_needed: bool
+    #: The file's name as a module, if it is in a package.
+    module: str
 
 
 @dataclass(frozen=True)
@@ -116,4 +118,4 @@ class Op:
 
     @property
     def place(self) -> str:
-        return "{}:{}".format(*self.origin.where) if self.origin else self.name
+        return self.origin.where.place if self.origin else self.name

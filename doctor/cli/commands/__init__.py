@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 
 
 def settings_of(options: Namespace, timeout: float) -> Settings:
+    names_ops = options.command in ("overview", "matrix", "list", "reproduce") or bool(
+        getattr(options, "require", None)
+    )
     return Settings(
         options.python,
         not options.no_cache,
@@ -31,7 +34,7 @@ def settings_of(options: Namespace, timeout: float) -> Settings:
         options.timeout or timeout,
         partial(tell, sys.stderr),
         whole_paths(getattr(options, "custom_ops", ())),
-        config.probe_files(options.probes),
+        config.probe_files(options.probes) if names_ops else (),
     )
 
 

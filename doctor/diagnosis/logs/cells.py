@@ -6,7 +6,7 @@ from doctor.diagnosis.logs.kind import USUAL, Named
 from doctor.wording import gist, listed, place
 from matrix.catalog import Catalog
 from matrix.environment import Environment
-from matrix.op_names import op_named
+from matrix.op_names import op_for_kernel
 from probes.api.outcome import FAILURES, Cell, Outcome, Status
 from probes.backends import BACKENDS
 
@@ -24,7 +24,7 @@ def _dtypes(named: str, possible: Sequence[str]) -> Sequence[str]:
 def resolve(named: Sequence[Named], catalog: Catalog) -> list[Cell]:
     found: dict[str, list[Cell]] = {}
     for backend, device, dtype, name, route in dict.fromkeys(named):
-        if op := op_named(name, catalog):
+        if op := op_for_kernel(name, catalog):
             support = catalog.support(op, backend)
             variant = route if route in support["variants"] else ""
             cells = (Cell(backend, device, each, op, variant) for each in _dtypes(dtype, support["dtypes"]))

@@ -12,7 +12,6 @@ from doctor.config import MODELS, Config
 from doctor.evaluation.criteria import gate_of
 from doctor.models.inputs import Inputs
 from doctor.models.spec import function_named, is_hub_id, missing
-from doctor.report import Path
 from matrix.catalog import Catalog
 from matrix.errors import UsageError
 from matrix.selection import Filters, checked
@@ -50,20 +49,31 @@ class ConfiguredModel(NamedTuple):
     trust: bool
     native: bool
 
+    @property
+    def allows_drift(self) -> bool:
+        """Its gate then holds for the drift even in full precision. A stricter level must not loosen that."""
+        return self.fidelity is not None and str(self.fidelity).strip().lower() not in ("strict", "default")
+
+    @property
+    def record_command(self) -> str:
+        return f"doctor check {self.name} --record"
+
+    def baseline_error(self, why: str) -> UsageError:
+        return UsageError(f"the baseline {self.baseline} {why}. To record it, type: {self.record_command}")
+
+    def asks_for(self, path: str) -> bool:
+        return not self.require or any(fnmatchcase(path, glob) for glob in self.require)
+
     def filters(self) -> Filters:
         """Only what is required is tried, if anything is."""
-        parts = [glob.split("/") if glob.count("/") == 2 else [*"***"] for glob in self.require]
+        parts = [glob.split("/") if glob.count("/") == 2 else ["*", "*", "*"] for glob in self.require]
         backends = [name for name in BACKENDS if any(_could_match(glob, name) for glob in self.require)]
         devices, in_dtypes = ([own[position] for own in parts] for position in (1, 2))
         return Filters(backends, [] if "*" in devices else devices, [] if "*" in in_dtypes else in_dtypes)
 
 
-def plain_id(path: Path) -> str:
-    return f"{path.backend}/{path.device}/{path.dtype}"
-
-
 def _could_match(glob: str, backend: str) -> bool:
-    ids = ("/".join(parts) for parts in product([backend], BACKENDS[backend].devices, dtypes.KNOWN))
+    ids = ("/".join(parts) for parts in product([backend], BACKENDS[backend].devices, (*dtypes.ALL, "int4")))
     return any(fnmatchcase(one, re.sub(r"\.\d+/", "/", glob)) for one in ids)
 
 
@@ -106,7 +116,9 @@ def _configured(config: Config, name: str, table: Mapping[str, Any], catalog: Ca
     try:
         gate_of(given.get("fidelity"))
         source = _located(config, given["inputs"]) if "inputs" in given else None
-        read_as = given.get("columns", ()), given.get("preprocess", ""), given.get("task", ""), given.get("samples")
+        if (preprocess := given.get("preprocess", "")) and "=" not in preprocess:
+            preprocess = _located(config, preprocess, may_be_on_the_hub=True)
+        read_as = given.get("columns", ()), preprocess, given.get("task", ""), given.get("samples")
         return ConfiguredModel(
             name,
             _located(config, given["model"], may_be_on_the_hub=True),

@@ -31,10 +31,11 @@ class Checked(NamedTuple):
     findings: Sequence[Finding] = ()
 
 
-def int8_quantizer(backend: Backend, model: Model) -> Quantizer | None:
+def quantizer_for(backend: Backend, model: Model, dtype: str) -> Quantizer | None:
     """A model that generates gets only its weights rounded, as in ``optimize``, if the backend can do that."""
-    of_weights = [one for one in backend.quantizers() if one.quantization is Quantization.WEIGHTS]
-    return of_weights[0] if of_weights and may_generate(model) else backend.int8_quantizer()
+    of_weights = (one for one in backend.quantizers() if (one.quantization, one.dtype) == (Quantization.WEIGHTS, dtype))
+    usual = backend.int8_quantizer() if dtype == "int8" else None
+    return next(of_weights, usual) if may_generate(model) or dtype == "int4" else usual
 
 
 def _can_generate(one: Plan | Evaluation) -> bool:
@@ -76,8 +77,8 @@ def check(one_pass: Evaluator, inputs: Inputs, found: Sequence[Plan | Evaluation
     search, found, rows = RouteSearch(evaluator), list(found), [row._replace(milliseconds=None) for row in rows]
     for position, one in enumerate(found):
         if isinstance(one, Evaluation) and _can_generate(one):
-            quantizer = int8_quantizer(BACKENDS[one.target.backend], model) if one.target.quantization else None
-            evaluation = search.run(Plan(one.target, quantizer, one.runs_as))
+            quantizer = quantizer_for(BACKENDS[one.target.backend], model, one.target.dtype)
+            evaluation = search.run(Plan(one.target, quantizer if one.target.quantization else None, one.runs_as))
             evaluation.warnings += one.warnings
             found[position], rows[position] = evaluation, _row(evaluator, evaluation)
         elif isinstance(one, Evaluation) and one.is_right:

@@ -8,7 +8,7 @@ from doctor.diagnosis import faults
 from doctor.evaluation import explaining, ranking
 from doctor.evaluation.against import evaluator_against
 from doctor.evaluation.criteria import Criteria
-from doctor.evaluation.drift import Tried
+from doctor.evaluation.drift import ModelRuns
 from doctor.evaluation.evaluation import Evaluation
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.planning import Plan, Planner
@@ -17,6 +17,7 @@ from doctor.models.dataset import load_dataset, shapes_of
 from doctor.models.inputs import Inputs
 from doctor.models.model import Model, UnreadableModel, components, open_model, open_original
 from doctor.models.readers import Amount
+from doctor.models.spec import blaming_the_model
 from doctor.report import Path, Severity
 from doctor.strategies.routes import RouteSearch
 from doctor.wording import gist
@@ -25,7 +26,7 @@ from matrix.selection import Filters
 from matrix.session import Session
 from probes.api.backend import Backend, path_of
 from probes.api.faults import Fault
-from probes.api.models import ONNX, HubModel, ModelSpec, Target
+from probes.api.models import ONNX, QUANTIZED, HubModel, ModelSpec, Target
 from probes.api.outcome import Status
 from probes.api.recipes import Quantizer
 from probes.backends import BACKENDS, reference_backend
@@ -48,7 +49,8 @@ class CheckRequest(NamedTuple):
 
 class _Planner(Planner):
     def quantizers(self, backend: Backend) -> Sequence[Quantizer]:
-        return list(filter(None, [generating.int8_quantizer(backend, self.model)]))
+        dtypes = QUANTIZED if "int4" in self.filters.dtypes else ["int8"]
+        return list(filter(None, (generating.quantizer_for(backend, self.model, dtype) for dtype in dtypes)))
 
     def rule_out(self, target: Target) -> str:
         only_int8 = not BACKENDS[target.backend].precisions and target.backend in self.filters.backends_asked()
@@ -59,7 +61,7 @@ class _Planner(Planner):
         """Where the model becomes a graph, the report also has the cells of its ops."""
         plans, as_graph = self.plans(backend), ONNX in BACKENDS[backend].opens and self.reaches(BACKENDS[backend])
         for plan in plans:
-            if as_graph and plan.status is not Status.UNAVAILABLE and plan.target.dtype != "int8":
+            if as_graph and plan.status is not Status.UNAVAILABLE and plan.target.dtype not in QUANTIZED:
                 self.outcomes(plan.target, self.ops)
         return plans
 
@@ -103,7 +105,7 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     notes = [dataset.describe(), *evaluator.scorecard.notes(), *checked.notes]
     if model.dtype != "float32":
         notes.append(f"The model is in {model.dtype}, and was checked as it is.")
-    if any(one.target.quantization and one.fidelity for one, _ in met):
+    if any(one.target.dtype == "int8" and one.target.quantization and one.fidelity for one, _ in met):
         notes.append(_ON_INT8)
     if original is not model:
         notes.append(f"Compared with {evaluator.reference.method.replace('the original', original.name)}.")
@@ -113,14 +115,17 @@ def _check(evaluator: Evaluator, request: CheckRequest, component: str) -> Model
     cells = sorted(planner.cells.values(), key=lambda one: one.cell[:3])
     scored = [one for one, path in met if one.scores and (not chosen or path.id == chosen.id)]
     findings += evaluator.metric_warnings(scored[0]) if scored else []
-    in_one_pass = {"/".join(one.target[:3]): one for one in found if isinstance(one, Evaluation)}
-    result = ModelResult("", paths, chosen, findings, cells, notes, tried=Tried(evaluator, in_one_pass)).about(original)
+    in_one_pass = {one.path().target_id: one for one in found if isinstance(one, Evaluation)}
+    result = ModelResult("", paths, chosen, findings, cells, notes, runs=ModelRuns(evaluator, in_one_pass)).about(
+        original
+    )
     return result.with_scores(scored[0].scores, dataset.unit) if scored else result
 
 
 def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, component: str) -> ModelResult:
     try:
-        model = open_model(session, request.name, spec, every_axis=True)
+        with blaming_the_model():
+            model = open_model(session, request.name, spec, every_axis=True)
     except UnreadableModel as error:
         backend = reference_backend(spec.format)
         has_weights = os.path.isfile(f"{os.path.splitext(path_of(spec))[0]}.bin")

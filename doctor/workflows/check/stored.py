@@ -7,7 +7,7 @@ from doctor.diagnosis import faults
 from doctor.evaluation import explaining, generated, manifest, ranking, stored_samples
 from doctor.evaluation.against import evaluator_against, generating_against
 from doctor.evaluation.criteria import DEFAULT, Criteria
-from doctor.evaluation.drift import Tried
+from doctor.evaluation.drift import ModelRuns
 from doctor.evaluation.evaluation import Candidate, path_for
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.manifest import StoredModel
@@ -105,8 +105,8 @@ def _run(session: Session, folder: str, stored: StoredModel, request: CheckReque
     findings = faults.fold([(fault, path) for fault in evaluation.faults], Severity.ERROR)
     fix = "Copy the whole folder again, or run `doctor optimize` on this machine."
     findings = [one if one.id == "frozen-size" else one._replace(fix=fix) for one in findings]
-    tried = Tried(evaluator, {"/".join(stored.target[:3]): evaluation}, evaluation)
-    return ModelResult("", [path], None, findings, notes=notes, tried=tried)
+    runs = ModelRuns(evaluator, {path.target_id: evaluation}, evaluation)
+    return ModelResult("", [path], None, findings, notes=notes, runs=runs)
 
 
 def _check(session: Session, folder: str, request: CheckRequest, component: str, trust: bool) -> ModelResult:

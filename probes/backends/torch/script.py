@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
+
 from probes.case import WEIGHT_LEVELS, Case, quantization_step
 from probes.modes import AUTOCAST, COMPILE, TRAINING
+from probes.ops.record import Origin
 from probes.script_parts import around, literal
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\n"
@@ -27,6 +30,18 @@ gradients = torch.autograd.grad(total, leaves, allow_unused=True)
 outputs += [torch.zeros_like(leaf) if gradient is None else gradient for leaf, gradient in zip(leaves, gradients)]"""
 
 
+def _loading_lines(origin: Origin) -> list[str]:
+    """They define ``own``, the names in a user's file of probes, where there may be no optdoctor."""
+    head = [
+        "import importlib, runpy, sys, types",
+        'sys.modules["doctor"] = types.SimpleNamespace(Op=lambda *_, **__: 0)',
+    ]
+    if origin.module:
+        return [*head, f"own = vars(importlib.import_module({origin.module!r}))"]
+    folder = os.path.dirname(origin.where.file) or "."
+    return [*head, f"sys.path.insert(0, {folder!r})", f"own = runpy.run_path({origin.where.file!r})"]
+
+
 def tensor_lines(case: Case, device: str = "cpu", floats: str | None = None) -> str:
     wanted = case.dtypes_with(floats)
     if case.mode == AUTOCAST:
@@ -36,7 +51,7 @@ def tensor_lines(case: Case, device: str = "cpu", floats: str | None = None) -> 
         lines += [f"{name} = torch.stack([{name}, torch.zeros_like({name})], -1)[..., 0]" for name in case.feeds]
     if (origin := case.op.origin) and origin.is_needed:
         taken = [f"{name} = own[{name!r}]" for name in origin.names]
-        lines = ["import runpy", f"own = runpy.run_path({origin.where.file!r})", *taken, *lines]
+        lines = [*_loading_lines(origin), *taken, *lines]
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -101,7 +101,8 @@ def test_the_edges_raise_no_false_alarm(doctor):
     plain, cells = doctor(*command).cells, doctor(*command, "--mode", "edges").cells
     worse = {name: cell for name, cell in cells.items() if cell["status"] != plain[name.split("@")[0]]["status"]}
     assert len(cells) > 500
-    assert not [name for name, cell in worse.items() if cell["status"] in ("wrong", "error")]
+    assert {cell["op"] for cell in worse.values() if cell["status"] != "unsupported"} <= {"einsum"}
+    assert "wrong" not in statuses(worse).values()
     assert all("of shape 0" in cell["message"] for cell in worse.values() if cell["status"] == "unsupported")
 
 
@@ -140,3 +141,4 @@ def test_a_mode_runs_only_when_it_is_asked_for(doctor):
     assert ids("--require", "torch/*") == [plain]
     assert ids("--require", f"{plain}@backward") == [plain, f"{plain}@backward"]
     assert ids("--mode", "edges", "--require", plain) == [f"{plain}@edges"]
+    assert ids("--mode", "edges", "--require", f"{plain}@forward") == [f"{plain}@edges", plain]

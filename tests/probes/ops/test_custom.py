@@ -39,6 +39,7 @@ def package(tmp_path):
     points = "[optdoctor.probes]\nswish = theirs.ops\n[optdoctor.backends]\nreference = theirs.backend\n"
     (site / "theirs-1.0.dist-info/entry_points.txt").write_text(points)
     shutil.copytree(Path(__file__).parents[1] / "backends/reference", site / "theirs/backend")
+    (site / "numpy.py").write_text("raise ImportError")
     (site / "theirs/__init__.py").write_text("slope = 1\n")
     (site / "theirs/ops.py").write_text(PROBES.format(helper="."))
 
@@ -64,6 +65,20 @@ def test_cells_fallbacks_and_a_cache_that_follows_the_code(doctor, probes):
     assert {cell["op"] for cell in result.cells.values() if cell["cached"]} == {"add"}
     assert result.cells["onnxruntime/cpu/float32/my_swish"]["status"] == "wrong"
     assert result.findings["probe-suspect"]["where"] == [{"file": "mine.py", "line": 5}]
+
+
+def test_a_late_import_and_a_mask(doctor, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import doctor, numpy as np\n"
+        "def kernel(x):\n    import late\n    return late.factor * x\n"
+        "OPS = [doctor.Op('masked', {'x': [-1.0, 1, 2]}, lambda x: np.where(x > 0, x, -1e9),"
+        " 'kernel(x).masked_fill(x < 0, -1e9)', dtypes='float32')]"
+    )
+    for factor, status in (("1", "ok"), ("-1", "wrong")):
+        (tmp_path / "late.py").write_text(f"factor = {factor}")
+        result = doctor("matrix", "--probes", "mine.py", "--op=masked", "--backend=torch", "--json", cwd=tmp_path)
+        assert result.cells["torch/cpu/float32/masked"]["status"] == status
+    assert "op-wrong" not in result.findings
 
 
 def test_the_config_serves_the_reproducer_the_marker_and_supports(doctor, probes):
@@ -99,11 +114,14 @@ def test_a_mistake_names_its_line(doctor, probes, old, new, said):
     assert said in result.err
 
 
-def test_a_package_runs_in_the_2023_stack_with_nothing_installed_there(package, stack):
+def test_a_package_runs_in_the_2023_stack_with_nothing_installed_there(package, stack, tmp_path):
     required = [f"--require={backend}/cpu/float32/my_swish" for backend in ("torch", "onnxruntime", "openvino")]
     done = package("matrix", "--python", stack("2023"), "--op", "my_swish", *ORT, *required)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "2.0.1" in done.stdout
+    shutil.copytree(package.site / "theirs", tmp_path / "theirs")
+    (tmp_path / "bug.py").write_text(package("reproduce", "torch/cpu/float32/my_swish").stdout)
+    assert subprocess.check_output([stack("2023"), tmp_path / "bug.py"], text=True).startswith("ok")
 
 
 def test_a_package_adds_a_backend(package):

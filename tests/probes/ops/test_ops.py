@@ -152,6 +152,8 @@ def test_an_op_by_its_name_in_torch_or_onnx(catalog):
         "Conv2d": "conv2d",
         "LayerNormalization": "layer_norm",
         "Gemm": "linear",
+        "Mod": "fmod",
+        "torch.linalg.norm": "l2_norm",
         "Gather": "embedding",
         "gather": "gather",
         "com.microsoft.NhwcConv": "nhwc_conv",

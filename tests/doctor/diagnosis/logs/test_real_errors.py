@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from matrix.catalog import Catalog
-from matrix.op_names import op_named
+from matrix.op_names import op_for_kernel
 
 
 def test_provoked_errors_get_their_kinds(explain, tmp_path):
@@ -28,4 +28,4 @@ def test_an_old_torch_s_refusals_name_their_cells_and_fail_there_too(doctor, sta
 
 def test_names_of_ops():
     names = ("aten::_fft_r2c", "aten.roll.default", "linalg.inv", "com.microsoft.NhwcConv", "Det-17", "aten::made_up")
-    assert [op_named(name, Catalog()) for name in names] == ["rfft", "roll", "inv", "nhwc_conv", "det", None]
+    assert [op_for_kernel(name, Catalog()) for name in names] == ["rfft", "roll", "inv", "nhwc_conv", "det", None]

@@ -345,3 +345,8 @@ def test_a_picture_too_small_for_its_pools_raises_no_alarm(run, model, normal, m
     }"""
     said = run("check", model(text, w=normal(4, 3, 3, 3)), "--backend", "openvino", "--dtype", "float32")
     assert (said.code, said["findings"]) == (0, [])
+
+
+def test_int4_is_built_when_it_is_asked_for(check, model, normal):
+    said = check(model("g (float[n, 64] x) => (float[n, 64] y) { y = MatMul(x, w) }", w=normal(64, 64)), "--dtype=int4")
+    assert [(path["dtype"], 15 < path["snr_db"] < 30) for path in said["paths"]] == [("int4", True)]

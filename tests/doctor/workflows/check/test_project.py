@@ -69,13 +69,24 @@ def test_a_model_that_drifts(recorded, run):
     said = run("check")
     assert (said.code, list(said.blamed)) == (1, ["outputs-drift"])
     assert said.finding("outputs-drift")["command"] == "doctor check ranker --record"
-    recorded.configure(f'{CONFIG}fidelity = "default"')
-    assert run("check").code == 0
+    for fidelity, code in (("strict", 1), ("loose", 0)):
+        recorded.configure(f'{CONFIG}fidelity = "{fidelity}"')
+        assert run("check").code == code
     recorded.save(weight=recorded.weight[::-1])
     assert run("check").code == 1
     (recorded.folder / "baselines/ranker/notes.txt").write_text("ours")
     assert run("check", "ranker", "--record").code == run("check", "ranker").code == 0
     assert len(list(recorded.folder.glob("baselines/ranker/*"))) == 3
+
+
+def test_only_the_randomness_of_the_baseline_is_excused(recorded, run):
+    noisy = "noise = RandomNormalLike<scale={}>(h) t = Tanh(h) y = Add(t, noise)"
+    recorded.save(noisy.format(0.1))
+    assert "draws random numbers" in run("check").finding("outputs-drift")["cause"]
+    run("check", "--record")
+    assert "as far as its randomness shows" in run("check")["verdict"]
+    recorded.save(noisy.format(2.0))
+    assert run("check").code == 1
 
 
 def test_a_model_that_slows(recorded, run, tmp_path):
@@ -84,7 +95,7 @@ def test_a_model_that_slows(recorded, run, tmp_path):
     recorded.save(f"{steps} y = Tanh(h80)", eye=np.eye(128, dtype="float32"))
     said = run("check", "--report", tmp_path / "new.json")
     assert (said.code, list(said.blamed)) == (1, ["model-slower"])
-    assert [change["of"] for change in run("diff", "old.json", "new.json")["changes"]] == ["model", "path"]
+    assert [change["subject"] for change in run("diff", "old.json", "new.json")["changes"]] == ["model", "path"]
     recorded.configure(f"{CONFIG}max-slowdown = 5000")
     assert run("check").code == 0
 
@@ -110,6 +121,14 @@ def test_a_torch_model_and_a_result_folder(project, run, torch_model, tmp_path):
     said = run("check")
     assert (said["verdict"], [one["ok"] for one in said["models"]]) == ("2 models: net failed", [False, True])
     assert "has shape (2, 3, 8), and had (2, 6, 8)" in said.finding("outputs-drift")["cause"]
+
+
+def test_a_stale_baseline_hides_no_other_model(recorded, doctor, normal):
+    recorded.configure(f'{CONFIG}[tool.optdoctor.models.other]\nmodel = "model.onnx"\nrequire = "ort/cann/float32"')
+    np.savez("x.npz", x=normal(64, 128))
+    result = doctor("check", "--json", cwd=recorded.folder)
+    assert (result.code, result.json["verdict"]) == (2, "2 models: ranker and other failed")
+    assert "doctor check ranker --record" in result.err
 
 
 def test_without_a_baseline_only_the_paths_are_checked(project, run):
@@ -149,6 +168,7 @@ def test_a_baseline_that_cannot_be_used(recorded, refused, normal):
         ("onnxruntime/cpu/float32", "onnxruntime", "matches no path"),
         ('inputs = "x.npz"', 'max-slowdown = "2"', "takes max-slowdown as a number"),
         ('inputs = "x.npz"', 'fidelity = "best"', "strict, default, loose"),
+        ('inputs = "x.npz"', 'shape = "z=2x2"', "has no input 'z'"),
         ('"x.npz"', "x.npz", "not valid TOML"),
         (CONFIG, "", "name a model, or list yours"),
     ],
