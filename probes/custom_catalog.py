@@ -67,7 +67,7 @@ def _importable_files(file: str, folders: Sequence[str]) -> Iterator[str]:
     for node in ast.walk(ast.parse(Path(file).read_bytes())):
         if isinstance(node, (ast.Import, ast.ImportFrom)):
             level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
-            for folder, alias in product([Path(file).parents[level - 1]] if level else folders, node.names):
+            for folder, alias in product([str(Path(file).parents[level - 1])] if level else folders, node.names):
                 parts = f"{module}.{alias.name}".strip(".").split(".")
                 for stem in (os.path.join(folder, *parts[: end + 1]) for end in range(len(parts))):
                     yield from (f"{stem}.py", os.path.join(stem, "__init__.py"))

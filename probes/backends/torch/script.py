@@ -19,7 +19,7 @@ def op({names}):
     return {expression}
 try:
     result = torch.compile(op, fullgraph=True)({names})
-except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError):
+except torch._dynamo.exc.TorchDynamoException:
     torch._dynamo.reset()
     result, ran_as = torch.compile(op)({names}), 'eager'"""
 _GRADIENTS = """leaves = [leaf.requires_grad_() for leaf in [{leaves}]]

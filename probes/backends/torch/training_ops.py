@@ -59,7 +59,7 @@ class TrainedOp:
         dynamo.reset()
         try:
             return torch.compile(self._function, fullgraph=True)(**self._tensors)
-        except (dynamo.exc.Unsupported, dynamo.exc.UserError):
+        except dynamo.exc.TorchDynamoException:  # if the op cannot be compiled at all, the second try says so
             dynamo.reset()
             self._execution = self._execution._replace(is_eager=True)
             return torch.compile(self._function)(**self._tensors)
