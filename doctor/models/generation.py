@@ -208,7 +208,7 @@ def with_a_short_generation(dataset: Dataset, generation: Mapping[str, Any]) -> 
 
 def made_up_continuation(model: Model, typical: Feeds) -> Feeds:
     """A short call like that one, with none of its prompt or its text."""
-    shapes = {name: (1, *values.shape[1:]) for name, values in typical.items()}
+    shapes = {spec.name: (1, *typical[spec.name].shape[1:]) for spec in model.inputs if spec.name in typical}
     if "input_ids" in typical:
         length = min(shapes["input_ids"][1], _TOKENS_AFTER_AN_EDGE_CASE)
         shapes = dict.fromkeys(shapes, (1, length))
