@@ -47,6 +47,7 @@ _SAME = {
 }
 #: Names that several records share, or that none spells, each with the one that a user most likely means.
 _TYPED = {"Mod": "fmod", "norm": "l2_norm", "vector_norm": "l2_norm", "max": "amax", "min": "amin"}
+_TYPED["binary_cross_entropy"] = "bce_on_probabilities"
 _TYPED.update(dict.fromkeys(("ReLU6", "relu6", "hardtanh", "clip"), "clamp"))
 _ALIASES = {alias: op for op, aliases in _SAME.items() for alias in aliases.split()}
 
@@ -74,9 +75,10 @@ def op_for_user_name(name: str, catalog: Catalog) -> str | None:
     own, function = name.lower(), re.split(r"\.|::", name)[-1]
     if own in catalog.ops and (name == own or name in catalog.ops[own]["nodes"]):
         return own
-    if op := _TYPED.get(function) or _of_node(function, catalog):  # ONNX's Gather is not torch's gather
+    is_torchs = re.match(r"(torch|nn|F|aten)\b", name)
+    if op := _TYPED.get(function) or (None if is_torchs else _of_node(function, catalog)):  # Gather is not gather
         return op
     plain = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", function).lower()  # as for a module, such as LayerNorm
     in_torch = (op for op, entry in catalog.ops.items() if entry.get("torch_name") == plain)
-    known = (one for one in (own, plain, _TYPED.get(plain)) if one in catalog.ops)
-    return next(known, None) or next(in_torch, _ALIASES.get(plain))
+    known = (one for one in (own, plain, _TYPED.get(plain), _ALIASES.get(plain)) if one in catalog.ops)
+    return next(known, None) or next(in_torch, None)

@@ -149,6 +149,7 @@ def test_an_op_by_its_name_in_torch_or_onnx(catalog):
         "F.interpolate": "resize",
         "torch.cat": "concat",
         "nn.LayerNorm": "layer_norm",
+        "torch.nn.GroupNorm": "group_norm",
         "Conv2d": "conv2d",
         "LayerNormalization": "layer_norm",
         "Gemm": "linear",

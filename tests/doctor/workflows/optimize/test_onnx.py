@@ -188,9 +188,9 @@ def test_the_output_folder_loses_nothing(run, refused, mlp, out):
     run("optimize", mlp, "-o", out, *ORT)
     assert "overwrite the input" in refused("optimize", out / "model.onnx", "-o", out)
     (out / "notes.txt").write_text("mine")
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     assert run("optimize", mlp, "-o", out, "--backend", "openvino", "--dtype", "int8", "--fidelity", 200).code == 1
-    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+    assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
     run("optimize", mlp, "-o", out, "--backend", "openvino", "--dtype", "fp32")
     assert sorted(path.name for path in out.iterdir()) == [
         "manifest.json",
@@ -198,6 +198,7 @@ def test_the_output_folder_loses_nothing(run, refused, mlp, out):
         "model.xml",
         "notes.txt",
         "run.py",
+        "samples",
     ]
     again = run("optimize", out / "model.xml", "-o", out.parent / "new" / "deep", "--dtype", "fp32")
     assert again["chosen"]["id"] == "openvino/cpu/float32"
