@@ -44,7 +44,7 @@ def code_key() -> str:
     for folder, subfolders, files in (step for top in (PROBES, *added) for step in os.walk(top)):
         subfolders[:] = sorted(set(subfolders) - {"__pycache__"})
         for name in sorted(name for name in files if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as file:
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
                 digest.update(file.read())
     return digest.hexdigest()
 

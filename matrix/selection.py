@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from matrix.catalog import Catalog
 from matrix.errors import UsageError, suggestion
-from matrix.op_names import op_for_user_name
 from probes import dtypes
 from probes.api.outcome import Cell, id_matches
 from probes.backends import BACKENDS
@@ -45,8 +44,10 @@ def _known(kind: str, catalog: Catalog) -> Sequence[str]:
 
 def checked(kind: str, name: object, catalog: Catalog) -> str:
     """The name or glob as optdoctor spells it. One that matches nothing known is bad usage."""
-    if kind == "op" and not is_glob(str(name)) and (op := op_for_user_name(str(name).strip(), catalog)):
-        return op
+    if kind == "op" and not is_glob(str(name)):
+        from matrix.op_names import op_for_user_name
+
+        name = op_for_user_name(str(name).strip(), catalog) or name
     pattern, known = _spelled(kind, name), _known(kind, catalog)
     family = re.sub(r"\.\d+$", "", pattern) if kind == "device" else pattern  # OpenVINO's gpu.1
     if family in known or any(fnmatchcase(candidate, family) for candidate in known):

@@ -37,11 +37,11 @@ class Source(NamedTuple):
 
 @lru_cache(maxsize=None)
 def _is_any_declared() -> bool:
-    """importlib.metadata would add a third to the time of a cached run, and most stacks have no such package."""
+    """importlib.metadata is slow to import beside a cached run, and most stacks have no such package."""
     for folder in filter(os.path.isdir, sys.path):
         with suppress(OSError):
             for name in (name for name in os.listdir(folder) if name.endswith("-info")):
-                with suppress(OSError), open(os.path.join(folder, name, "entry_points.txt"), "rb") as file:
+                with suppress(OSError), open(os.path.join(folder, name, "entry_points.txt"), "rb", 0) as file:
                     if b"[optdoctor." in file.read():
                         return True
     return False

@@ -6,7 +6,6 @@ from typing import Any
 from doctor.reports import Document, summary
 from doctor.reports.text import LEAST_ROOM, Line, paragraph
 from doctor.wording import size, title_of_metric
-from probes.api.trials import PERFECT
 
 
 def chosen_ids(document: Document) -> set[str]:
@@ -29,6 +28,8 @@ def _score(figures: dict[str, float]) -> str:
 
 def _decibels(snr_db: float | None, has_score: bool) -> str:
     """Outputs of other lengths have no dB, and may still score well."""
+    from probes.api.trials import PERFECT  # a cached overview needs nothing else of that module
+
     if snr_db is None:
         return ""
     if snr_db <= -PERFECT:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 from doctor.reports import Document
 from doctor.wording import gist, some
-from matrix.diff import in_words
 from probes import dtypes
 from probes.api.outcome import STATUSES
 
@@ -75,6 +74,8 @@ def models_by_stack(document: Document) -> tuple[list[str], list[list[str]]]:
 
 def change_message(change: dict[str, Any]) -> str:
     """With the versions that may be to blame."""
+    from matrix.diff import in_words
+
     return " ".join(
         filter(None, (gist(change["message"]), change.get("versions") and f"({in_words(change['versions'])})"))
     )
