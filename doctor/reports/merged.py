@@ -37,6 +37,7 @@ def of_models(by_stack: Sequence[tuple[str, Document]]) -> Document:
         for stack, one in by_stack
         for finding in one["findings"]
     }
+    notes = [f"{one['stack']}: {one['verdict']}." if "stack" in one else f"{one['verdict']}." for one in models]
     return {
         **by_stack[0][1],
         "ok": all(model["ok"] for model in models),
@@ -45,6 +46,6 @@ def of_models(by_stack: Sequence[tuple[str, Document]]) -> Document:
         "findings": list(findings.values()),
         "paths": paths,
         "models": models,
-        "notes": [f"{one.get('stack', '')} {one['verdict']}.".strip() for one in models] if models[1:] else [],
+        "notes": notes if models[1:] else [],
         **({"stacks": environments} if environments else {}),
     }

@@ -77,6 +77,7 @@ class RegressionCheck:
         if failed := [name for name in self._required if name not in self._working]:
             title, cause = f"It does not work on {listed(failed)}", "\n".join(map(self._why_not, failed))
             fix = "Mend it, or take it out of `require`." if self.model.require else ""
+            fix = fix if self._working or self.model.require else "Mend it. The other findings say why it fails."
             self._fail("required-path-fails", title, cause, fix, failed)
         elif not self._working:
             self._fail("required-path-fails", "No path works", "None that was tried is right.", "Mend the model.")
