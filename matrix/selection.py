@@ -16,7 +16,7 @@ from probes.backends import BACKENDS
 from probes.modes import FORWARD, MODES
 
 KINDS = ("backend", "device", "dtype", "op")
-_FILTER_KINDS = (*KINDS, "mode")
+FILTER_KINDS = (*KINDS, "mode")
 #: Where nearly all of a model's time goes.
 HEAVY_OPS = ("matmul", "conv2d")
 CORE_DTYPES = ("float32", "float16", "bfloat16")
@@ -39,7 +39,7 @@ def _spelled(kind: str, name: object) -> str:
 
 def _known(kind: str, catalog: Catalog) -> Sequence[str]:
     names = tuple(BACKENDS), DEVICES, dtypes.KNOWN, tuple(catalog.ops), (FORWARD, *MODES)
-    return names[_FILTER_KINDS.index(kind)]
+    return names[FILTER_KINDS.index(kind)]
 
 
 def checked(kind: str, name: object, catalog: Catalog) -> str:
@@ -76,7 +76,7 @@ def named_cell(catalog: Catalog, backend: object, device: object, dtype: object,
     parts = backend, device, dtype, name, mode or FORWARD
     if globs := [str(part) for part in parts if is_glob(str(part))]:
         raise UsageError(f"'{globs[0]}' is a glob, and one name is needed")
-    *plain, mode = (checked(kind, part, catalog) for kind, part in zip(_FILTER_KINDS, parts, strict=True))
+    *plain, mode = (checked(kind, part, catalog) for kind, part in zip(FILTER_KINDS, parts, strict=True))
     cell = Cell(*plain)._replace(mode="" if mode == FORWARD else mode)
     if not catalog.has(cell):
         listing = f"doctor list --op {cell.op}" + (f" --mode {cell.mode}" if cell.mode else "")
@@ -105,10 +105,7 @@ class Filters(NamedTuple):
     def checked(self, catalog: Catalog) -> Filters:
         split = [[name for item in names for name in str(item).split(",")] for names in self]
         return Filters(
-            *(
-                [checked(kind, name, catalog) for name in names]
-                for kind, names in zip(_FILTER_KINDS, split, strict=True)
-            )
+            *([checked(kind, name, catalog) for name in names] for kind, names in zip(FILTER_KINDS, split, strict=True))
         )
 
     def admit(self, *parts: str) -> bool:
@@ -149,7 +146,7 @@ class Selection:
 
     def _why_empty(self) -> str:
         given = ", ".join(
-            f"{kind} {' or '.join(names)}" for kind, names in zip(_FILTER_KINDS, self.filters, strict=True) if names
+            f"{kind} {' or '.join(names)}" for kind, names in zip(FILTER_KINDS, self.filters, strict=True) if names
         )
         return f"no cell has {given}. `doctor list` shows each op's backends and dtypes."
 

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from probes import dtypes, float8
-from probes.modes import TRAINING, gradients
+from probes.modes import AUTOCAST, TRAINING, gradients
 from probes.ops.record import USUAL_OPSET, Input, Op
 
 REWRITE = "rewrite"
@@ -79,6 +79,11 @@ class Case:
     def dtypes_with(self, floats: str | None) -> dict[str, str]:
         """The inputs' dtypes, with ``floats`` in place of the cell's own if it is given."""
         return {name: spec.dtype or floats or self.dtype for name, spec in self.op.inputs.items()}
+
+    def tensor_dtypes(self, floats: str | None) -> dict[str, str]:
+        """Those that torch gets. Under autocast the weights stay in float32."""
+        weights = self.dtypes_with("float32" if self.mode == AUTOCAST else floats)
+        return {name: own if name in self.feeds else weights[name] for name, own in self.dtypes_with(floats).items()}
 
     @cached_property
     def feeds(self) -> dict[str, np.ndarray]:

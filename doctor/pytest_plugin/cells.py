@@ -14,7 +14,7 @@ from doctor.diagnosis import gates
 from doctor.pytest_plugin import gathering
 from doctor.pytest_plugin.marker import reason
 from doctor.pytest_plugin.session import DoctorItem, session_of
-from matrix.selection import KINDS, Filters, Selection
+from matrix.selection import FILTER_KINDS, Filters, Selection
 from probes.api.outcome import Cell, Outcome, Status
 
 
@@ -53,7 +53,7 @@ class AbsentItem(DoctorItem):
 
 class CellSuite:
     def __init__(self, config: pytest.Config) -> None:
-        filters = Filters(*(config.getoption(f"doctor_{kind}") for kind in (*KINDS, "mode")))
+        filters = Filters(*(config.getoption(f"doctor_{kind}") for kind in FILTER_KINDS))
         core, required = config.getoption("doctor_core"), config.getoption("doctor_require")
         self.selection = Selection(session_of(config).catalog, filters, core, required)
         self.has_run = False

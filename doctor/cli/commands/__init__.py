@@ -13,7 +13,7 @@ from doctor import config
 from doctor.cli.progress import Bars
 from doctor.files import whole_paths
 from doctor.reports.text import tell
-from matrix.selection import Filters, Selection
+from matrix.selection import FILTER_KINDS, Filters, Selection
 from matrix.session import Session, Settings
 from probes.api.models import HubModel, ModelSpec
 from probes.backends import BACKENDS
@@ -57,7 +57,7 @@ def select(session: Session, options: Namespace, core: bool) -> Selection:
 
 
 def filters_of(options: Namespace) -> Filters:
-    return Filters(*(getattr(options, name, ()) for name in ("backend", "device", "dtype", "op", "mode")))
+    return Filters(*(getattr(options, name, ()) for name in FILTER_KINDS))
 
 
 def criteria_of(options: Namespace) -> Criteria:

@@ -37,11 +37,13 @@ def run(options: Namespace) -> Report:
                 tell(sys.stderr, f"doctor: {error}")
                 report, is_refused = project.refusal(session, model, error), True
         documents.append(("", report.document()))
-    with open_session(options) as session:
-        cells, unmet = gates.required(session, options.require, options.native)
-    document = {**merged.of_models(documents), "cells": [cell.to_json() for cell in cells]}
-    if unmet:
-        document.update(ok=False, verdict=f"{unmet}. {document['verdict']}")
+    document = merged.of_models(documents)
+    if options.require:
+        with open_session(options) as session:
+            cells, unmet = gates.required(session, options.require, options.native)
+        document["cells"] = [cell.to_json() for cell in cells]
+        if unmet:
+            document.update(ok=False, verdict=f"{unmet}. {document['verdict']}")
     if is_refused:
         document["exit_status"] = BAD_USAGE
     return Report("check", document["ok"], document["verdict"], details=document)

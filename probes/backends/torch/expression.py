@@ -13,7 +13,7 @@ from probes.case import Case
 
 def tensors_of(case: Case, device: str = "cpu", floats: str | None = None) -> dict[str, torch.Tensor]:
     """The inputs as tensors."""
-    wanted = case.dtypes_with(floats)
+    wanted = case.tensor_dtypes(floats)
     found = {name: torch.tensor(one).to(device, getattr(torch, wanted[name])) for name, one in case.inputs.items()}
     for name in case.feeds if case.is_strided else ():
         found[name] = torch.stack([found[name], torch.zeros_like(found[name])], -1)[..., 0]

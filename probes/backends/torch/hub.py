@@ -72,10 +72,8 @@ def _whole(model: Any, missing: list[str]) -> Any:
 def task_of(model: Any) -> str:
     """That of its class. A class with no head gives features."""
     library, name = import_module("transformers"), type(model).__name__
-    seq2seq = library.AutoModelForSeq2SeqLM._model_mapping
-    if type(model.config) in seq2seq and seq2seq[type(model.config)] is type(model):  # BART also fills masks
-        return "text2text-generation"
-    for task, auto in (*_AUTO_CLASSES.items(), (SPEECH, "AutoModelForCTC")):
+    first = "text2text-generation"  # BART also fills masks
+    for task, auto in ((first, _AUTO_CLASSES[first]), *_AUTO_CLASSES.items(), (SPEECH, "AutoModelForCTC")):
         classes = getattr(getattr(library, auto, None), "_model_mapping", {})
         if type(model.config) in classes and classes[type(model.config)] is type(model):
             return task

@@ -43,9 +43,7 @@ def _loading_lines(origin: Origin) -> list[str]:
 
 
 def tensor_lines(case: Case, device: str = "cpu", floats: str | None = None) -> str:
-    wanted = case.dtypes_with(floats)
-    if case.mode == AUTOCAST:
-        wanted.update({name: dtype for name, dtype in case.dtypes_with("float32").items() if name not in case.feeds})
+    wanted = case.tensor_dtypes(floats)
     lines = [f'{name} = torch.tensor(inputs["{name}"]).to("{device}", torch.{wanted[name]})' for name in case.inputs]
     if case.is_strided:
         lines += [f"{name} = torch.stack([{name}, torch.zeros_like({name})], -1)[..., 0]" for name in case.feeds]

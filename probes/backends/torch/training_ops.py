@@ -47,9 +47,6 @@ class TrainedOp:
         with stage("build"):
             self._function, self._tensors = function_of(case), tensors_of(case, device)
             self._context = _autocast(device, case.dtype) if case.mode == AUTOCAST else nullcontext()
-            if case.mode == AUTOCAST:
-                in_float32 = tensors_of(case, device, "float32")
-                self._tensors.update({name: in_float32[name] for name in case.inputs if name not in case.feeds})
             for name in case.differentiated:
                 self._tensors[name].requires_grad_()
 
