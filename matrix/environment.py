@@ -54,8 +54,8 @@ class Environment(NamedTuple):
         return {
             "python": self.stack.python,
             "executable": self.stack.executable,
-            "system": self.machine.system,
-            "cpu": self.machine.cpu,
+            "system": self.stack.system,
+            "cpu": self.stack.cpu,
             "gpus": [gpu._asdict() for gpu in self.machine.gpus],
             "packages": {name: self.stack.packages[name] for name in shown if name in self.stack.packages},
             "backends": {

@@ -1,4 +1,4 @@
-"""The hardware and drivers, as the operating system shows them."""
+"""The accelerators and their drivers, as the operating system shows them."""
 
 import os
 import sys
@@ -18,9 +18,6 @@ class Gpu(NamedTuple):
 
 
 class Machine(NamedTuple):
-    system: str
-    cpu: str
-    cpu_features: str
     gpus: list[Gpu]
     stamps: list[str]
 
@@ -38,32 +35,6 @@ def capability() -> float | None:
     return None
 
 
-def _linux_cpu() -> tuple[str, str]:
-    fields = {}
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as file:
-            for line in iter(file.readline, ""):
-                if not line.strip():
-                    break
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
-    except OSError:
-        pass
-    return fields.get("model name", ""), fields.get("flags") or fields.get("Features", "")
-
-
-def _system_and_cpu() -> tuple[str, str, str]:
-    if sys.platform == "win32":
-        import platform
-
-        return platform.platform(), platform.processor(), ""
-    name = os.uname()
-    system = f"{name.sysname} {name.release} {name.machine}"
-    if sys.platform == "darwin":  # there the chip's name settles its features
-        return system, output_of("sysctl", "-n", "machdep.cpu.brand_string"), ""
-    return system, *_linux_cpu()
-
-
 def _stamps() -> list[str]:
     search = os.environ.get("PATH" if sys.platform == "win32" else "LD_LIBRARY_PATH", "").split(os.pathsep)
     stamps = [f"{path} {os.stat(path).st_mtime_ns}" for path in (*_WATCHED, *search) if os.path.exists(path)]
@@ -71,4 +42,4 @@ def _stamps() -> list[str]:
 
 
 def examine() -> Machine:
-    return Machine(*_system_and_cpu(), _gpus(), _stamps())
+    return Machine(_gpus(), _stamps())

@@ -27,6 +27,9 @@ class Stack(NamedTuple):
     modules: list[str]
     #: Sizes and times of what an install touches.
     stamps: list[str]
+    system: str
+    cpu: str
+    cpu_features: str = ""
 
     def has(self, backend: str) -> bool:
         return BACKENDS[backend].module in self.modules

@@ -1,4 +1,4 @@
-"""What an interpreter has installed, found without importing any of it.
+"""What an interpreter has installed, found without importing any of it, and what it runs on.
 
 Every run starts with this, so it uses only modules that cost nothing to import.
 """
@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import sys
 
+from probes import processor
 from probes.protocol import MARK
 
 
@@ -65,5 +66,6 @@ def main() -> None:
         "packages": packages,
         "modules": [module for module, location in locations.items() if location],
         "stamps": [sys.version, *sys.path, *stamps],
+        **processor.describe(),
     }
     sys.stdout.buffer.write(b"\n" + MARK + ascii(found).encode() + b"\n")

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import onnx
 
 from doctor import files
-from matrix import atlas, machine
+from matrix import atlas, stack
 from matrix.catalog import Catalog
 
 
@@ -45,6 +45,7 @@ RELEASES = [
     *_each("torch", "2.2.2", numpy="numpy<2"),  # conda-forge has no 2.2
     *_each("torch", "2.3.1 2.4.1 2.5.1 2.6.0 2.7.1 2.8.0 2.9.1 2.10.0 2.12.1 2.13.0", source="conda-forge"),
     *_each("torch", "2.14.1", python="3.13", source="conda-forge"),
+    *_each("torch", "2.15.0 2.16.0", python="3.15"),
     *_each("openvino", "2023.0.1 2023.3.0 2024.2.0 2024.6.0", numpy="numpy<2"),
     *_each("openvino", "2025.1.0 2025.4.1 2026.2.1 2026.5.1"),
 ]
@@ -140,7 +141,7 @@ def measure(release: Release, downloads: str, reports: Path | None) -> Measured:
 
 
 def this_machine() -> dict[str, str]:
-    found = machine.examine()
+    found = stack.examine()
     known = ("avx2", "f16c", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16", "avx512_fp16", "amx_bf16", "bf16")
     features = " ".join(name for name in known if name in found.cpu_features.split())
     return {"system": f"{platform.system()} {platform.machine()}", "cpu": found.cpu, "features": features}

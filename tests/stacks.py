@@ -7,18 +7,20 @@ import os
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import tomllib
 
 ROOT = Path(__file__).resolve().parent.parent
 FOLDER = Path(os.environ.get("DOCTOR_TEST_STACKS") or ROOT / ".stacks").absolute()
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+UV = (sys.executable, "-m", "uv", "--quiet")
 
 
 def floors(*extras):
     """The lowest releases that pyproject.toml allows: of the base install, or of these extras."""
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    listed = [line for name in extras for line in project["optional-dependencies"][name]] or project["dependencies"]
+    listed = [line for name in extras for line in PROJECT["optional-dependencies"][name]] or PROJECT["dependencies"]
     return [line.replace(">=", "==") for line in listed if ">=" in line]
 
 
@@ -31,24 +33,27 @@ STACKS = {
 }
 
 
-def build(name):
-    version, *requirements = STACKS[name]
-    path = FOLDER / name
-    if path.exists():
-        print(f"{path} is there already")
-        return
-    uv = [sys.executable, "-m", "uv", "--quiet"]
-    try:
-        subprocess.run([*uv, "venv", "--no-project", "--python", version, path], check=True)
-        subprocess.run([*uv, "pip", "install", "--compile-bytecode", "--python", path, *requirements], check=True)
-    except BaseException:
-        shutil.rmtree(path, ignore_errors=True)  # or the tests would take it for whole
-        raise
-    print(f"built {path}")
+def build_stack(version, requirements, folder):
+    subprocess.run([*UV, "venv", "--no-project", "--python", version, folder], check=True)
+    subprocess.run([*UV, "pip", "install", "--compile-bytecode", "--python", folder, *requirements], check=True)
+
+
+def build_each(builders):
+    """Those that the command line names, or all. A builder takes its folder."""
+    if unknown := set(sys.argv[1:]) - set(builders):
+        sys.exit(f"unknown name {unknown.pop()}. Known: {', '.join(builders)}")
+    for name in sys.argv[1:] or builders:
+        folder = FOLDER / name
+        if folder.exists():
+            print(f"{folder} is there already")
+            continue
+        try:
+            builders[name](folder)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)  # or the tests would take it for whole
+            raise
+        print(f"built {folder}")
 
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(STACKS):
-        sys.exit(f"unknown stack {unknown.pop()}. Known: {', '.join(STACKS)}")
-    for wanted in sys.argv[1:] or STACKS:
-        build(wanted)
+    build_each({name: partial(build_stack, version, rest) for name, (version, *rest) in STACKS.items()})

@@ -28,5 +28,5 @@ def explain_slowdowns(evaluator: Evaluator, pairs: Sequence[tuple[Evaluation, Ev
 
     for lower, full in pairs:
         if lower.timing and full.timing and lower.timing.speedup < LEAST_GAIN * full.timing.speedup:
-            features, size_share = evaluator.session.machine.cpu_features, lower.size / (full.size or math.inf)
+            features, size_share = evaluator.session.stack.cpu_features, lower.size / (full.size or math.inf)
             lower.slowdown = slowdowns.explain(lower.target, profile(lower), profile(full), features, size_share)

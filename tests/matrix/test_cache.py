@@ -67,7 +67,7 @@ def test_the_interpreter_the_cpu_and_the_probes_count(monkeypatch, tmp_path):
     here, hardware = stack.examine(), machine.examine()
     key = cache.stack_key(here, hardware)
     assert cache.stack_key(here._replace(executable="other"), hardware) != key
-    assert cache.stack_key(here, hardware._replace(cpu_features="none")) != key
+    assert cache.stack_key(here._replace(cpu_features="none"), hardware) != key
     monkeypatch.setattr(cache, "PROBES", shutil.copytree(stack.PROBES, tmp_path / "probes"))
     monkeypatch.setattr(cache, "code_key", cache.code_key.__wrapped__)
     key = cache.stack_key(here, hardware)
