@@ -2,10 +2,9 @@
 
 import os
 import sys
-from contextlib import suppress
 from typing import NamedTuple
 
-from probes.runtime.cores import output_of
+from probes.runtime.gpus import query
 
 #: Files and folders that change with a driver, an accelerator or a system library.
 _WATCHED = ("/etc/ld.so.cache", "/etc/OpenCL/vendors", "/opt/rocm", "/usr/local/cuda")
@@ -23,16 +22,9 @@ class Machine(NamedTuple):
 
 
 def _gpus() -> list[Gpu]:
-    listing = output_of("nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader")
+    listing = query("name,driver_version")
     rows = [[*map(str.strip, line.split(",")), ""] for line in listing.splitlines() if line.strip()]
     return [Gpu(row[0], row[1]) for row in rows if "No devices" not in row[0]]
-
-
-def capability() -> float | None:
-    """The oldest GPU's compute capability. It is asked apart, since old drivers refuse the question."""
-    with suppress(ValueError):
-        return min(map(float, output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader").split()))
-    return None
 
 
 def _stamps() -> list[str]:

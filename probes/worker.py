@@ -70,5 +70,9 @@ def main() -> None:
 
     progress_listeners.append(lambda line: send(PROGRESS, json.dumps(line)))
     while True:
-        for call in json.loads(batches.get()):
-            send(MARK, reply_to(call))
+        calls = json.loads(batches.get())
+        for call in calls:
+            reply = reply_to(call)
+            if call is calls[-1]:  # before the pool hears that this worker is idle
+                loading.release_devices()
+            send(MARK, reply)

@@ -51,7 +51,7 @@ def write_launcher(folder, *command, **variables):
 
 
 def write_qemu_launcher(folder, interpreter, site_packages, *qemu):
-    """As in a venv, Python takes the launcher for ``sys.executable``, so the processes that it starts are emulated too."""
+    """As in a venv, Python takes the launcher for ``sys.executable``, so its children are emulated too."""
     write_launcher(folder, *qemu, "-0", folder / "bin" / "python", interpreter)
     (folder / "pyvenv.cfg").write_text(f"home = {interpreter.parent}\n", "utf-8")
     (folder / POSIX_PACKAGES).parent.mkdir(parents=True)

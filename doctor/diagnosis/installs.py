@@ -8,6 +8,7 @@ from doctor.report import Finding, Severity
 from doctor.wording import gist, listed
 from probes.api.backend import Backend
 from probes.backends import BACKENDS
+from probes.backends.coreml import NO_NATIVE_PARTS
 
 _NUMPY_ABI = re.compile(r"_ARRAY_API|compiled using NumPy 1|numpy\.core\.multiarray failed|numpy\.dtype size changed")
 _DISTRIBUTION_OF = {
@@ -31,10 +32,22 @@ def _remedy(backend: Backend, problem: str, evidence: Evidence) -> tuple[str, st
     return "Reinstall it:", f"install --force-reinstall {(_installed(backend, evidence) or backend.distributions)[0]}"
 
 
+def _coremltools_without_a_wheel(evidence: Evidence) -> Finding:
+    stack = evidence.environment.stack
+    cause = (
+        f"It has no wheel for Python {stack.python} on {stack.system}, so pip installed its Python files alone. "
+        "They cannot write a model, and nothing was tested there."
+    )
+    fix = "Convert with Python 3.13 or older, on macOS or on x86-64 Linux."
+    return Finding("backend-incomplete", Severity.WARNING, NO_NATIVE_PARTS, cause, fix)
+
+
 def broken_backends(evidence: Evidence) -> Iterator[Finding]:
     backends = evidence.environment.backends
     for name, info in backends.items():
-        if info.installed and info.problem and info.lacks not in backends:  # that one has its own finding
+        if NO_NATIVE_PARTS in info.problem:
+            yield _coremltools_without_a_wheel(evidence)
+        elif info.installed and info.problem and info.lacks not in backends:  # that one has its own finding
             backend = BACKENDS[info.lacks or name]
             advice, arguments = _remedy(backend, info.problem, evidence)
             title, cause = f"{backend.title} does not import", gist(info.problem, 400)

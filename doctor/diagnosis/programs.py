@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from doctor.diagnosis import faults as folding
 from doctor.diagnosis.catalogue import LOADS_ON_CPU, PROGRAM_FAULTS
+from doctor.diagnosis.devices import cuda_setup
 from doctor.report import Finding, Severity
 from doctor.wording import gist, listed, pip, place, some
 from matrix.environment import Environment
@@ -70,7 +71,8 @@ def _finding(faults: Sequence[Fault], environment: Environment) -> Finding:
     if first.kind == "not-finite" and first.dtype == "float16":
         return finding._replace(fix=f"{finding.fix} In float16 an epsilon under 6e-8 is zero.")
     if first.kind == "provider-lost" and first.device == "cuda" and "onnxruntime-gpu" not in environment.stack.packages:
-        command = "\n".join(pip(environment, one) for one in ("uninstall -y onnxruntime", "install onnxruntime-gpu"))
+        steps = "uninstall -y onnxruntime", cuda_setup(environment).onnxruntime()
+        command = "\n".join(pip(environment, one) for one in steps)
         fix = f"{LOADS_ON_CPU} For a GPU, install its build:"
         return finding._replace(fix=fix, command=command)
     return finding

@@ -22,6 +22,7 @@ from probes.api.backend import path_of
 from probes.api.models import BATCH, ModelFile, RunnerConfig, RunnerSettings, Target, TensorSpec
 from probes.api.tasks import TEXT, Processing
 from probes.api.trials import TrialRequest
+from probes.backends.onnxruntime import ENGINE_CACHE, TENSORRT
 from probes.tasks import task_named
 
 SCRIPT = "run.py"
@@ -57,7 +58,11 @@ def script(runtime: str) -> str:
 
 def _as_stored(settings: RunnerSettings) -> RunnerSettings:
     """A custom-op library lies beside the model, and the threads are left to the machine that loads it."""
-    own = {"custom_ops": list(map(os.path.basename, settings["custom_ops"]))} if "custom_ops" in settings else {}
+    own: dict[str, Any] = (
+        {"custom_ops": list(map(os.path.basename, settings["custom_ops"]))} if "custom_ops" in settings else {}
+    )
+    if TENSORRT in settings.get("providers", ()):
+        own["engine_cache"] = ENGINE_CACHE
     return {**settings, **own, **({"threads": None} if "threads" in settings else {})}
 
 

@@ -239,6 +239,9 @@ class Library(ABC):
         """Try a device that ``discover`` listed. Raises ``BackendError`` if it does not work."""
         return device
 
+    def release_devices(self) -> None:  # noqa: B027
+        """Give back the device memory that no job needs any more."""
+
     @abstractmethod
     def prepare(self, case: Case, device: str, timed: bool = False) -> PreparedOp: ...
 

@@ -16,7 +16,12 @@ _NO_RESOURCES = re.compile(
     r"|busy or unavailable",
     re.IGNORECASE,
 )
-_DEVICE_LOST = re.compile(r"illegal (memory access|instruction)|device-side assert|launch failure|misaligned address")
+#: Faults of the card or of its system, which say nothing of the op.
+_DEVICE_FAULTS = "launch timed out|uncorrectable (ECC|NVLink) error|MPS client has been terminated"
+_DEVICE_LOST = re.compile(
+    "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address|hardware stack error"
+    "|invalid program counter|global/shared address space|(CUBLAS|CUDNN)_STATUS_EXECUTION_FAILED|" + _DEVICE_FAULTS
+)
 
 
 def lacks_resources(message: str) -> bool:
@@ -34,7 +39,7 @@ class BackendError(Exception):
         #: The places in the model that are to blame, if they are known.
         self.faults = faults
         #: The next try may go otherwise, so this is not remembered.
-        self.transient = transient or lacks_resources(message)
+        self.transient = transient or lacks_resources(message) or bool(re.search(_DEVICE_FAULTS, message))
 
     @property
     def spoils_process(self) -> bool:

@@ -6,7 +6,7 @@ import gc
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -90,6 +90,12 @@ def require(backend: str, user: str) -> None:
         raise BackendError(
             Status.UNAVAILABLE, "load", f"{user} needs {BACKENDS[backend].title}: {error.message}"
         ) from error
+
+
+def release_devices() -> None:
+    for name in _loaded:
+        with suppress(Exception):  # a device that is lost has been told of by its job
+            BACKENDS[name].library().release_devices()
 
 
 def try_custom_ops(name: str) -> None:

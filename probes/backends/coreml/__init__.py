@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from probes.case import Case
 
 PACKAGE = Format("Core ML")
+NO_NATIVE_PARTS = "coremltools lacks its native parts"
 
 
 def stored_type(kind: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from importlib import import_module
 
 from probes.api.backend import Device, Library, PreparedOp, Runner
 from probes.api.errors import BackendError
 from probes.api.models import RunnerConfig, Target
 from probes.api.trials import Placement
-from probes.backends.coreml import BACKEND, targets
+from probes.backends.coreml import BACKEND, NO_NATIVE_PARTS, targets
 from probes.backends.coreml.ops import OpModel
 from probes.case import Case
 from probes.runtime import npz
@@ -40,4 +41,14 @@ class CoreMlLibrary(Library):
         return placement._replace(overflows=list(dict.fromkeys(overflows)))
 
 
+def _require_native_parts() -> None:
+    """Where it has no wheel, pip installs its Python alone. That imports, and then fails on every model."""
+    try:
+        for name in ("libmilstoragepython", "libmodelpackage"):
+            import_module(f"coremltools.{name}")
+    except ImportError as error:
+        raise ImportError(f"{NO_NATIVE_PARTS} ({error})") from None
+
+
+_require_native_parts()
 LIBRARY = CoreMlLibrary(BACKEND)

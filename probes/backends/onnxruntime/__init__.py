@@ -13,7 +13,9 @@ if TYPE_CHECKING:
     from probes.api.recipes import Quantizer, Recipe, Tuner
     from probes.case import Case
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
+#: The folder in which TensorRT keeps the engines that it built.
+ENGINE_CACHE = "tensorrt_engines"
 #: It calls web services and computes nothing here.
 NOT_A_DEVICE = "AzureExecutionProvider"
 #: The kernels that read int4 weights. The profiler does not show those, as they are packed beforehand.
@@ -122,7 +124,12 @@ class OnnxRuntime(Backend):
     def usage(self, path: str, device: Device, dtype: str, release: tuple[int, ...]) -> str:
         providers = provider_chain(device.description)
         preload = "onnxruntime.preload_dlls()\n" if CUDA in providers and release >= (1, 21) else ""
-        return f"import onnxruntime\n{preload}session = onnxruntime.InferenceSession({path}, providers={providers})"
+        imports = "import onnxruntime\n"
+        listed: list[object] = [*providers]
+        if TENSORRT in providers:
+            imports += f"import tensorrt_libs  # delete {ENGINE_CACHE}/ when the model changes\n"
+            listed[0] = TENSORRT, {"trt_engine_cache_enable": True, "trt_engine_cache_path": ENGINE_CACHE}
+        return f"{imports}{preload}session = onnxruntime.InferenceSession({path}, providers={listed})"
 
 
 BACKEND = OnnxRuntime()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,15 @@ from probes.backends.onnxruntime import CPU, CUDA, INT4_KERNELS, narrow_types, s
 from probes.case import Case
 from probes.dtypes import HALVES, LOW_PRECISION
 from probes.onnx_graph.expression import BFLOAT16_OPSET, build
+from probes.runtime.gpus import AMPERE, capabilities
 
 _PLUMBING = ("Cast", "MemcpyFromHost", "MemcpyToHost", "QuantizeLinear", "DequantizeLinear")
+
+
+@lru_cache(maxsize=None)
+def _has_tfloat32() -> bool:
+    """A card that nvidia-smi does not describe may have it."""
+    return max(capabilities(), default=AMPERE) >= AMPERE
 
 
 def execution_of(kernels: list[sessions.Kernel], dtype: str, device: str) -> Execution:
@@ -28,7 +36,7 @@ def execution_of(kernels: list[sessions.Kernel], dtype: str, device: str) -> Exe
         dtype="float32" if widened and dtype in (*HALVES, "int8", *LOW_PRECISION) else None,
         on_cpu=device != "cpu" and any(kernel.provider == CPU for kernel in work or kernels),
         on_cuda=device == "tensorrt" and any(kernel.provider == CUDA for kernel in work),
-        tfloat32=device in ("cuda", "tensorrt"),
+        tfloat32=device in ("cuda", "tensorrt") and _has_tfloat32(),
     )
 
 

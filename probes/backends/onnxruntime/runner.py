@@ -15,6 +15,7 @@ import onnxruntime
 
 from probes.prediction.loop import cache_names, past_name, present_name
 
+TENSORRT = "TensorrtExecutionProvider"
 BFLOAT16, BFLOAT16_CODE = "tensor(bfloat16)", 16
 #: Parts of the names of the element types that numpy lacks.
 NOT_IN_NUMPY = ("bfloat16", "float8", "float4", "int4", "int2")
@@ -25,7 +26,7 @@ _SPARE_TOKENS = 128
 
 def preload(providers: Sequence[str]) -> None:
     """The providers do not find the libraries that pip installs for them by themselves."""
-    if "TensorrtExecutionProvider" in providers:
+    if TENSORRT in providers:
         with suppress(Exception):
             import_module("tensorrt_libs")
     if "CUDAExecutionProvider" in providers and hasattr(onnxruntime, "preload_dlls"):
@@ -51,6 +52,16 @@ def _from_value(value: Any) -> Any:
     return (bits.astype(np.uint32) << 16).view(np.float32).reshape(value.shape())
 
 
+def _engine_cache(path: str, settings: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """TensorRT builds for minutes. It knows an engine by the graph's names and not by its weights."""
+    if "engine_cache" not in settings or not os.access(os.path.dirname(path), os.W_OK):
+        return {}
+    name = "-".join(map(str, (onnxruntime.__version__, os.stat(path).st_mtime_ns, *sizes.values())))
+    folder = os.path.join(os.path.dirname(path), settings["engine_cache"], name)
+    os.makedirs(folder, exist_ok=True)
+    return {"trt_engine_cache_enable": True, "trt_engine_cache_path": folder}
+
+
 def _open(path: str, settings: Mapping[str, Any], sizes: Mapping[str, int], options: Any = None) -> Any:
     options = options or onnxruntime.SessionOptions()
     options.intra_op_num_threads = settings["threads"]
@@ -62,8 +73,11 @@ def _open(path: str, settings: Mapping[str, Any], sizes: Mapping[str, int], opti
         options.register_custom_ops_library(os.path.join(os.path.dirname(path), library))
     for name, size in sizes.items():
         options.add_free_dimension_override_by_name(name, size)
-    disabled = settings.get("disabled_optimizers", ())
-    session = onnxruntime.InferenceSession(path, options, settings["providers"], disabled_optimizers=set(disabled))
+    disabled = set(settings.get("disabled_optimizers", ()))
+    providers = [
+        (name, _engine_cache(path, settings, sizes) if name == TENSORRT else {}) for name in settings["providers"]
+    ]
+    session = onnxruntime.InferenceSession(path, options, providers, disabled_optimizers=disabled, enable_fallback=0)
     if settings["providers"][0] not in session.get_providers():
         raise RuntimeError(f"{settings['providers'][0]} does not load here")
     session.disable_fallback()

@@ -8,20 +8,20 @@ from probes.script_parts import around, model_lines
 
 _OPEN = """import json, os, tempfile
 import onnxruntime as ort
-
-if "{device}" in ("cuda", "tensorrt") and hasattr(ort, "preload_dlls"):
-    ort.preload_dlls()
-
+{preload}
 def start(model):
     options = ort.SessionOptions()
     options.enable_profiling = True
     options.profile_file_prefix = os.path.join(tempfile.mkdtemp(), "profile")
     listed = [name for name in ort.get_available_providers() if name.lower() == "{device}executionprovider"]
-    session = ort.InferenceSession(model, options, providers=listed or ["CPUExecutionProvider"])
+    session = ort.InferenceSession(model, options, providers=listed or ["CPUExecutionProvider"], enable_fallback=0)
     if not listed or listed[0] not in session.get_providers():
         raise SystemExit("unavailable: the session is not on {device}")
     return session
 """
+
+_CUDA = 'if hasattr(ort, "preload_dlls"):\n    ort.preload_dlls()\n'
+_PRELOAD = {"cuda": _CUDA, "tensorrt": f"try:\n    import tensorrt_libs\nexcept ImportError:\n    pass\n{_CUDA}"}
 
 _RETRY = """try:
     session = start(model)
@@ -59,5 +59,6 @@ def script(case: Case, device: str) -> str:
     start = "session = start(model)"
     if case.dtype == "bfloat16" and case.opset < BFLOAT16_OPSET:
         start = _RETRY.format(model=model_lines(case, BFLOAT16_OPSET).replace("\n", "\n    "))
-    body = "\n".join([_OPEN.format(device=device), model_lines(case), start, _emulation_lines(case, device)])
+    opening = _OPEN.format(device=device, preload=_PRELOAD.get(device, ""))
+    body = "\n".join([opening, model_lines(case), start, _emulation_lines(case, device)])
     return around(body, case, device, case.feeds)

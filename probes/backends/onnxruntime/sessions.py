@@ -55,10 +55,10 @@ def with_custom_ops(settings: Any) -> Any:
 
 
 def open_session(model: bytes | str, device: str, settings: Any) -> Any:
-    """A session on that device, and on no other in its place."""
+    """A session on that device, and on no other in its place. Old releases ignore ``enable_fallback``."""
     providers = providers_for(device)
     with stage("load"):
-        session = ort.InferenceSession(model, settings, providers=providers)
+        session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=0)
     session.disable_fallback()
     if device not in map(device_of, session.get_providers()):
         raise BackendError(

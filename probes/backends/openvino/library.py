@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import filterfalse
 from typing import Any, Callable
 
 from probes import dtypes
@@ -30,10 +31,19 @@ def _default_dtype(listed: str) -> str:
     return dtype if dtype in dtypes.HALVES else ""
 
 
+def _is_another_makers_gpu(listed: str) -> bool:
+    """It lists every card that has OpenCL, and has kernels for Intel's."""
+    try:
+        return listed.startswith("GPU") and "Intel" not in str(runtime.core().get_property(listed, "FULL_DEVICE_NAME"))
+    except RuntimeError:  # examining it will say why
+        return False
+
+
 class OpenVinoLibrary(Library):
     def discover(self) -> list[Device]:
         """GPU is OpenVINO's own alias for GPU.0."""
-        return [Device(listed.lower().replace(".0", "")) for listed in runtime.core().available_devices]
+        usable = filterfalse(_is_another_makers_gpu, runtime.core().available_devices)
+        return [Device(listed.lower().replace(".0", "")) for listed in usable]
 
     def examine(self, device: Device) -> Device:
         name = device.name

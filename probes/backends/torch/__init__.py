@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from probes.api.trials import Sample
     from probes.case import Case
 
+#: So begins the warning in which alone torch says why CUDA did not start.
+CUDA_STARTUP = "CUDA initialization"
+
 
 class Recording(NamedTuple):
     """What a pipeline gave one of its networks."""

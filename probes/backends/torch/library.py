@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import gc
+import warnings
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 
 from probes.api.backend import Device, Library, PreparedOp, Runner
-from probes.api.errors import stage
+from probes.api.errors import BackendError, stage
 from probes.api.models import MODULE, HubModel, RunnerConfig, Target
+from probes.api.outcome import Status
 from probes.api.trials import KernelTime, Placement
-from probes.backends.torch import BACKEND
+from probes.backends.torch import BACKEND, CUDA_STARTUP
 from probes.backends.torch.ops import EagerOp, sent_to_cpu
 from probes.backends.torch.training_ops import TrainedOp
 from probes.case import Case
@@ -22,14 +26,25 @@ from probes.runtime.timer import PROFILED_RUNS
 _PRODUCTS = ("mm", "linear", "convolution", "_forward", "attention", "attention_for_cpu", "rnn_layer")
 
 
+@lru_cache(maxsize=None)
+def _why_cuda_did_not_start() -> str:
+    """torch warns once in a process."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return ""
+    said = (str(warning.message).partition(" (Triggered internally")[0] for warning in caught)
+    return next((text for text in said if CUDA_STARTUP in text), "")
+
+
 class TorchLibrary(Library):
     def build_flags(self) -> dict[str, str | None]:
         return {"cuda": torch.version.cuda, "hip": getattr(torch.version, "hip", None)}
 
     def discover(self) -> list[Device]:
         found = [Device("cpu")]
-        if torch.cuda.is_available():
-            found.append(Device("cuda", torch.cuda.get_device_name(0)))
+        if _why_cuda_did_not_start() or torch.cuda.is_available():
+            found.append(Device("cuda"))
         if hasattr(torch.backends, "mps") and torch.backends.mps.is_available():
             found.append(Device("mps", "Apple GPU"))
         if hasattr(torch, "xpu") and torch.xpu.is_available():
@@ -37,9 +52,17 @@ class TorchLibrary(Library):
         return found
 
     def examine(self, device: Device) -> Device:
+        if device.name == "cuda" and (reason := _why_cuda_did_not_start()):
+            raise BackendError(Status.UNAVAILABLE, "load", reason, transient=True)  # a service may yet start
         with stage("run"):
             (torch.ones(2, device=device.name) + 1).cpu()
-        return device
+            return device._replace(description=torch.cuda.get_device_name(0)) if device.name == "cuda" else device
+
+    def release_devices(self) -> None:
+        """torch keeps the memory of freed tensors, and another worker would find the GPU full."""
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def prepare(self, case: Case, device: str, timed: bool = False) -> PreparedOp:
         if timed:

@@ -16,6 +16,7 @@ from probes.api.backend import Execution
 from probes.api.errors import stage
 from probes.backends.torch.expression import Call, own_names, tensors_of
 from probes.case import WEIGHT_LEVELS, Case, quantization_step
+from probes.runtime.gpus import AMPERE
 
 _FALLBACK = re.compile("fall back to run on the CPU|fallback from XPU to CPU")
 
@@ -43,7 +44,8 @@ def sent_to_cpu(device: str) -> Iterator[list[str]]:
 
 
 def has_tfloat32(device: str) -> bool:
-    return device == "cuda" and torch.cuda.get_device_capability() >= (8, 0)
+    """ROCm's cards are called cuda too, and have numbers of their own. torch leaves its TF32 off there."""
+    return device == "cuda" and not torch.version.hip and torch.cuda.get_device_capability()[0] >= AMPERE
 
 
 def _quantized(case: Case, name: str, tensor: torch.Tensor) -> torch.Tensor:

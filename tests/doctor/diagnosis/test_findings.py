@@ -12,7 +12,7 @@ def test_cpu_build_of_torch_beside_a_gpu(doctor, overview, nvidia_smi):
     finding = result.findings["torch-cpu-build"]
     assert "RTX 4090" in finding["cause"]
     assert "float32 on the CPU (checked)" in finding["cause"]
-    assert "https://download.pytorch.org/whl/cu128" in finding["fix"]
+    assert "https://download.pytorch.org/whl/cu126" in finding["fix"]
     assert (finding["severity"], result.code) == ("warning", 0)
 
 
@@ -25,6 +25,35 @@ def test_gpu_without_the_cuda_libraries(doctor, stack, nvidia_smi):
     if result.cells["onnxruntime/cuda/float32/add"]["status"] != "unavailable":
         pytest.skip("CUDA works here")
     assert "onnxruntime-gpu[cuda,cudnn]" in result.findings["device-does-not-load"]["fix"]
+
+
+def test_an_older_driver_gets_the_onnx_runtime_for_cuda_12(doctor, stack, nvidia_smi):
+    result = doctor("--python", stack("ortgpu"), "--op", "add", "--json", env=nvidia_smi("NVIDIA L4, 550.5"))
+    if result.cells["onnxruntime/cuda/float32/add"]["status"] != "unavailable":
+        pytest.skip("CUDA works here")
+    assert "onnxruntime-gpu[cuda,cudnn]<1.27" in result.findings["device-does-not-load"]["fix"]
+
+
+def test_cuda_that_does_not_start_gives_its_own_reason_and_is_asked_again(doctor, in_workers, nvidia_smi, tmp_path):
+    environment = in_workers("""
+        import torch, warnings
+        torch.version.cuda = "12.6"
+        torch.cuda.is_available = lambda: bool(warnings.warn("CUDA initialization: " + os.environ["SAYS"]))
+    """)
+    environment.update(nvidia_smi("NVIDIA H100, 580.1"), DOCTOR_CACHE_DIR=tmp_path)
+    command = "matrix", "--backend", "torch", "--op", "add", "--dtype", "float32", "--json"
+    for says, fix in (("Error 802: system not yet initialized", "fabricmanager"), ("The driver is too old", "whl/cu")):
+        findings = doctor(*command, env={**environment, "SAYS": says}).findings
+        assert says in findings["torch-cuda-unavailable"]["cause"]
+        assert fix in findings["torch-cuda-unavailable"]["fix"]
+        assert "device-does-not-load" not in findings
+
+
+def test_coremltools_without_its_native_parts_is_one_finding(doctor, in_workers):
+    environment = in_workers("sys.modules['coremltools.libmilstoragepython'] = None")
+    result = doctor("matrix", "--backend", "coreml", "--op", "conv2d", "--json", env=environment)
+    assert list(result.findings) == ["backend-incomplete"]
+    assert {cell["status"] for cell in result.cells.values()} == {"unavailable"}
 
 
 def test_both_onnxruntime_wheels(doctor, tmp_path):

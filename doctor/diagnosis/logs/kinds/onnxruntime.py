@@ -3,7 +3,7 @@
 import re
 
 from doctor.diagnosis.logs.kind import INSTALL, Kind, Named, Problem, Sighting, Values
-from doctor.diagnosis.logs.kinds.commands import CHECK, REPAIR, pip
+from doctor.diagnosis.logs.kinds.commands import CHECK, REPAIR, cuda_setup, pip
 from probes import dtypes
 
 _NO_KERNEL = (
@@ -37,16 +37,14 @@ def _wheel(problem: Problem) -> dict[str, str]:
 
 
 def _libraries(problem: Problem) -> dict[str, str]:
+    setup, library = cuda_setup(problem), problem.one("library")
     if not problem.near("libnvinfer|nvinfer_|nvonnxparser") or problem.near("libcudnn|libcublas"):
-        return (
-            {"fix": f"This build needs cuDNN {{version}} and CUDA {{limit}}. {_PRELOAD}"}
-            if problem.one("limit")
-            else {}
-        )
+        needs = f"This build needs cuDNN {{version}} and CUDA {{limit}}. {_PRELOAD}"
+        return {"command": pip(setup.onnxruntime()), **({"fix": needs} if problem.one("limit") else {})}
     return {
         "title": "ONNX Runtime cannot load its TensorRT libraries",
-        "fix": "Leave TensorRT out of providers, or install it and put its lib folder on the library path:",
-        "command": pip("install tensorrt"),
+        "fix": "Leave TensorRT out of providers, or install it and import tensorrt_libs before a session:",
+        "command": pip(setup.tensorrt(library)),
     }
 
 
@@ -117,7 +115,6 @@ KINDS = [
             "CUDA_PATH is set but CUDA wasn't able to be loaded",
             "Failed to load library ... libonnxruntime_providers_cuda.so",
         ),
-        pip('install "onnxruntime-gpu[cuda,cudnn]"'),
         when=lambda values: _CUDA_LIBRARY.match(values.get("library", "cudnn")),
         depth=INSTALL,
         explains=("cuda-library-missing",),
