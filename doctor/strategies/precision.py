@@ -158,7 +158,7 @@ class PrecisionSearch(RouteSearch):
         candidates = [Candidate(target, whole) for route in routes for whole in saved(route, backend)]
         tried = self.first_that_passes(candidates)
         has_own = any(recipe in backend.converters() for route in routes for recipe in route)
-        if has_own and len(tried) == 1 and not self.by_size:
+        if has_own and len(tried) == 1 and tried[0].candidate.recipes == candidates[0].recipes and not self.by_size:
             tried += map(self.evaluate, candidates[1:2])
         if passing := [one for one in tried if self.passes(one)]:
             best = passing[0] if len(passing) > 1 and self.beats(passing[0], passing[-1]) else passing[-1]

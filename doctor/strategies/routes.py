@@ -53,13 +53,13 @@ class RouteSearch:
         return evaluation.is_right
 
     def first_that_passes(self, candidates: Sequence[Candidate]) -> list[Evaluation]:
-        """Each try, up to that one."""
+        """Each try, up to that one. A route that this release does not have is no try."""
         tried = []
         for candidate in candidates:
             tried.append(self.evaluate(candidate))
             if self.passes(tried[-1]):
                 break
-        return tried
+        return [one for one in tried if one.model or one.status is not Status.SKIPPED] or tried
 
     def with_fewer_axes(self, failures: Sequence[Evaluation]) -> Evaluation | None:
         """A result that refuses other sizes, by a route that failed only on those."""

@@ -14,6 +14,7 @@ import torch
 from probes.api.backend import Execution
 from probes.api.errors import BackendError, stage
 from probes.api.outcome import Cell, Outcome, Status
+from probes.backends.torch import torchscript
 from probes.backends.torch.expression import OneOp, tensors_of
 from probes.case import Case
 from probes.cell import judge
@@ -61,5 +62,5 @@ def _run(path: str, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
 
 def run(cell: Cell) -> Outcome:
     case = Case(EXPORTED, cell.dtype)
-    outputs = _run(_export(case, cell.device, cell.variant == "dynamo"), case.feeds)
+    outputs = _run(_export(case, cell.device, cell.variant == "dynamo" or not torchscript.can_trace()), case.feeds)
     return judge(cell, difference(outputs, case.expected), Execution(), case.tolerance)

@@ -19,7 +19,7 @@ from probes.api.models import TensorSpec
 from probes.api.recipes import Artifact, BuildRequest, conversion_error
 from probes.backends.coreml import ops, stored_type
 from probes.backends.coreml.workarounds import Workarounds, translations
-from probes.backends.torch import loaders, tracing
+from probes.backends.torch import export, loaders, torchscript, tracing
 from probes.backends.torch.adapter import module_path
 from probes.runtime import npz
 
@@ -98,13 +98,14 @@ def convert(request: BuildRequest, dtype: str, limits: Mapping[str, int], target
     """``limits`` has the greatest size of each axis that stays dynamic. The others get the first example's sizes."""
     adapter, call, workarounds = loaders.load(request.model), request.examples[0], Workarounds()
     workarounds.note_unfused(adapter.module)
-    traced, examples = tracing.trace(adapter, call)
+    examples, is_traced = adapter.tensors(npz.load(call)), torchscript.can_trace()
+    graph = tracing.trace(adapter, call)[0] if is_traced else export.program(adapter, request).run_decompositions({})
     outputs = adapter.output_names(examples)
     with workarounds.applied():
         try:
             with stage("convert"):
                 model = ct.convert(
-                    traced,
+                    graph,
                     inputs=_input_types(request.inputs, npz.load(call), limits),
                     outputs=[ct.TensorType(name=_identifier(name)) for name in outputs],
                     convert_to="mlprogram",
@@ -114,5 +115,7 @@ def convert(request: BuildRequest, dtype: str, limits: Mapping[str, int], target
                 )
                 path = save(model, request.folder)
         except BackendError as error:
-            raise _obstacles(traced, error, workarounds) from error
+            raise (
+                _obstacles(graph, error, workarounds) if is_traced else conversion_error(error.message, [])
+            ) from error
     return Artifact(path, outputs, dtype, {what: list(places) for what, places in workarounds.used.items()})

@@ -14,7 +14,7 @@ from probes.api.backend import Execution
 from probes.api.errors import BackendError, stage
 from probes.api.outcome import Status
 from probes.backends.coreml import fed_type, stored_type, targets
-from probes.backends.torch.expression import traced
+from probes.backends.torch.expression import captured
 from probes.case import Case
 from probes.runtime.loading import deferred
 
@@ -75,7 +75,7 @@ class OpModel:
         self._case = case
         _reuse_symbols()
         with stage("convert"):
-            module, _ = traced(case, "float32" if case.dtype == "float16" else None)
+            module, _ = captured(case, "float32" if case.dtype == "float16" else None)
             self._model = self._own(convert(module, case.feeds, case.dtype))
             if case.quantized:
                 self._model = self._own(_with_int8_weights(self._model))

@@ -16,12 +16,12 @@ from probes.runtime import loading
 
 def from_torch(case: Case) -> Any:
     loading.require("torch", "this op has no ONNX form, and the other route")
-    from probes.backends.torch.expression import traced
+    from probes.backends.torch.expression import captured
 
     convert = runtime.torch_converter()
     # torch's own gaps in 16 bits are not OpenVINO's: trace in float32, and compile for the dtype.
     with stage("convert"):
-        module, examples = traced(case, "float32" if case.dtype in dtypes.HALVES else None)
+        module, examples = captured(case, "float32" if case.dtype in dtypes.HALVES else None)
         shapes = [list(example.shape) for example in examples]
         return convert(module, example_input=examples, input=shapes)
 

@@ -9,7 +9,7 @@ from probes.api.backend import path_of
 from probes.api.errors import BackendError, stage
 from probes.api.models import MODULE, ONNX, OPENVINO_IR, Target
 from probes.api.recipes import Artifact, BuildRequest, Recipe, conversion_error
-from probes.runtime import loading
+from probes.runtime import loading, npz
 
 
 @dataclass(frozen=True)
@@ -50,18 +50,20 @@ class ConvertFromTorch(Recipe):
     def build(self, request: BuildRequest) -> Artifact:
         loading.require("openvino", "this conversion")
         from probes.backends.openvino import models, runtime
-        from probes.backends.torch import loaders, tracing
+        from probes.backends.torch import export, loaders, torchscript, tracing
 
         converter, adapter = runtime.torch_converter(), loaders.load(request.model)
-        traced, examples = tracing.trace(adapter, request.examples[0])
+        examples, is_traced = adapter.tensors(npz.load(request.examples[0])), torchscript.is_offered()
+        graph = tracing.trace(adapter, request.examples[0])[0] if is_traced else export.program(adapter, request)
         shapes = [[dim if isinstance(dim, int) else -1 for dim in spec.dims or ()] for spec in request.inputs]
         try:
             with stage("convert"):
-                model = converter(traced, example_input=examples, input=shapes)
+                model = converter(graph, example_input=examples, input=shapes)
         except BackendError as error:
             lacking = _ops_named(error.message, "No conversion rule found for operations", r"\w+::\w+")
             failed = _ops_named(error.message, "Conversion is failed for", r"aten::\w+")
-            raise conversion_error(error.message, tracing.places(traced, lacking or failed)) from error
+            places = tracing.places(graph, lacking or failed) if is_traced else []
+            raise conversion_error(error.message, places) from error
         outputs = adapter.output_names(examples)
         for port, name in (*zip(model.inputs, adapter.module.names), *zip(model.outputs, outputs)):
             port.get_tensor().set_names({name})

@@ -17,7 +17,7 @@ from probes.api.behaviour import Behaviour
 from probes.api.errors import stage
 from probes.api.faults import Fault, SourceLine
 from probes.api.models import ExportedProgram, HubModel, ModelSpec
-from probes.backends.torch import frozen, loaders, models
+from probes.backends.torch import frozen, loaders, models, torchscript
 from probes.backends.torch.adapter import ModuleAdapter, named_leaves
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.preserve_state import preserve_state
@@ -155,12 +155,15 @@ def _is_plain(result: Any) -> bool:
 
 def _thresholds(adapter: ModuleAdapter, call: str) -> tuple[list[float] | None, list[Fault]]:
     """And a fault, if a model that can be traced could not be examined."""
+    if not torchscript.can_trace():
+        detail = "With no tracer in this torch, its code was not searched for branches. Only other inputs tested it."
+        return None, [Fault("not-examined", detail)]
     try:
         suspects = frozen.Tracer(adapter, call).suspects()
     except Exception as error:
         try:
             with torch.no_grad():
-                torch.jit.trace(adapter.module, adapter.tensors(npz.load(call)), check_trace=False)
+                torchscript.trace(adapter.module, adapter.tensors(npz.load(call)))
         except Exception:  # then it has no trace to be wrong
             return None, []
         return None, [Fault("not-examined", f"Its code was not searched for branches: {error!r:.200}")]

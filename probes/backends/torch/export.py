@@ -14,7 +14,7 @@ import torch
 from probes.api.errors import BackendError, stage
 from probes.api.models import TensorSpec
 from probes.api.recipes import Artifact, BuildRequest, conversion_error
-from probes.backends.torch import loaders, tracing
+from probes.backends.torch import loaders, torchscript, tracing
 from probes.backends.torch.adapter import FlatModule, ModuleAdapter
 from probes.backends.torch.recipes import repeats_for_export
 from probes.runtime import npz
@@ -53,6 +53,13 @@ def example_for_export(
     return tuple(one.repeat(repeats_for_export(spec, one.shape)) for spec, one in zip(request.inputs, tensors))
 
 
+def program(adapter: ModuleAdapter, request: BuildRequest) -> Any:
+    """For a converter, where there is no trace to give it."""
+    with stage("convert"), torch.no_grad(), tracing.unfused_attention():
+        examples = example_for_export(adapter, request)
+        return torch.export.export(adapter.module, examples, **dynamic_shapes(request.inputs))
+
+
 def _export(module: Any, examples: Sequence[torch.Tensor], request: BuildRequest, **options: Any) -> Artifact:
     adapter, path = loaders.load(request.model), os.path.join(request.folder, "model.onnx")
     if "dynamo" in inspect.signature(torch.onnx.export).parameters:
@@ -66,12 +73,14 @@ def _by_torchscript(module: FlatModule, request: BuildRequest, opset: int) -> Ar
     """The exporter's own tracer does not enter a TorchScript module, and ``torch.jit.trace`` does."""
     examples = loaders.load(request.model).tensors(npz.load(request.examples[0]))
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        module = torch.jit.trace(module, tuple(example.clone() for example in examples), check_trace=False)
+        module = torchscript.trace(module, [example.clone() for example in examples])
     axes = {spec.name: spec.dynamic_axes for spec in request.inputs}
     return _export(module, examples, request, dynamic_axes=axes, opset_version=opset)
 
 
 def by_tracing(request: BuildRequest, opset: int) -> Artifact:
+    if not torchscript.can_trace():
+        raise torchscript.absence()
     adapter = loaders.load(request.model)
     try:
         with stage("convert"), torch.no_grad(), tracing.unfused_attention():
@@ -81,6 +90,8 @@ def by_tracing(request: BuildRequest, opset: int) -> Artifact:
 
 
 def by_scripting(request: BuildRequest, opset: int) -> Artifact:
+    if not torchscript.is_offered():
+        raise torchscript.absence()
     flat = loaders.load(request.model).module
     with stage("convert"), torch.no_grad(), tracing.unfused_attention():
         return _by_torchscript(FlatModule(torch.jit.script(flat.model), flat.names, flat.call), request, opset)

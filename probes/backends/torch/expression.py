@@ -8,6 +8,7 @@ from typing import Any, Callable
 
 import torch
 
+from probes.backends.torch import torchscript
 from probes.case import Case
 
 
@@ -62,9 +63,12 @@ def _forget_traces() -> None:
         torch.jit._recursive.concrete_type_store = torch.jit._recursive.ConcreteTypeStore()
 
 
-def traced(case: Case, floats: str | None = None) -> tuple[Any, tuple[torch.Tensor, ...]]:
-    """The op as TorchScript, and its example inputs."""
+def captured(case: Case, floats: str | None = None) -> tuple[Any, tuple[torch.Tensor, ...]]:
+    """The op as a user of this torch would give it to a converter, and its example inputs."""
     _forget_traces()
     tensors = tensors_of(case, floats=floats)
     examples = tuple(tensors[name] for name in case.feeds)
-    return torch.jit.trace(OneOp(case, tensors).eval(), examples, check_trace=False), examples
+    module = OneOp(case, tensors).eval()
+    if torchscript.is_offered():
+        return torchscript.trace(module, examples), examples
+    return torch.export.export(module, examples).run_decompositions({}), examples

@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_flatten
 from torch.utils.weak import WeakIdKeyDictionary
 
 from probes.api.faults import SourceLine
+from probes.backends.torch import torchscript
 from probes.backends.torch.adapter import FlatModule
 from probes.backends.torch.retry import name_of
 from probes.backends.torch.seeding import seed
@@ -223,6 +224,6 @@ def trace(
     seed(tensors=tensors)
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        traced = torch.jit.trace(recorded, tuple(tensor.clone() for tensor in tensors), check_trace=False)
+        traced = torchscript.trace(recorded, [tensor.clone() for tensor in tensors])
     recorder, outputs = recorded.runs[-1]
     return Trace(traced, recorder.guards, outputs, recorder.calls)

@@ -32,7 +32,9 @@ def _loaded(path: str, settings: Mapping[str, Any]) -> Callable[..., Any]:
     if path.endswith(".py"):
         return _rebuilt(path, settings)
     with open(path, "rb") as file:
-        return torch.export.load(file).module() if path.endswith(".pt2") else torch.jit.load(file)
+        if path.endswith(".pt2"):
+            return torch.export.load(file).module()
+        return getattr(torch.jit, "_serialization", torch.jit).load(file)  # from 2.16 on it is only there
 
 
 class Runner:

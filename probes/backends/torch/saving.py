@@ -12,7 +12,7 @@ from probes.api.errors import BackendError, stage
 from probes.api.models import ModelFunction, ModelSpec
 from probes.api.outcome import Status
 from probes.api.recipes import Artifact, BuildRequest
-from probes.backends.torch import export, loaders
+from probes.backends.torch import export, loaders, torchscript
 from probes.runtime import npz
 
 
@@ -39,6 +39,8 @@ def as_code(request: BuildRequest) -> Artifact:
 
 def as_graph(request: BuildRequest, device: str, dtype: str, traced: bool) -> Artifact:
     """As a TorchScript trace, or as an exported program."""
+    if traced and not torchscript.is_offered():
+        raise torchscript.absence()
     adapter = loaders.load(request.model, device)
     path = os.path.join(request.folder, "model.pt" if traced else "model.pt2")
     # torch's own opening fails on some names with accents.
@@ -47,7 +49,7 @@ def as_graph(request: BuildRequest, device: str, dtype: str, traced: bool) -> Ar
         typical = npz.load(request.examples[0])
         outputs = list(module.named(*adapter.tensors(typical, device, dtype)))
         if traced:
-            torch.jit.save(torch.jit.trace(module, adapter.tensors(typical, device, dtype), check_trace=False), file)
+            torch.jit.save(torchscript.trace(module, adapter.tensors(typical, device, dtype)), file)
         else:
             examples = export.example_for_export(adapter, request, device, dtype)
             torch.export.save(torch.export.export(module, examples, **export.dynamic_shapes(request.inputs)), file)

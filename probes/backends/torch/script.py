@@ -59,7 +59,9 @@ def module_lines(case: Case, floats: str | None = None) -> str:
     return (
         f"{IMPORTS}\n{tensor_lines(case, floats=floats)}\n"
         f"class Op(torch.nn.Module):\n    def forward(self, {fed}):\n        return {case.torch}\n\n"
-        f"examples = ({fed},)\nmodule = torch.jit.trace(Op().eval(), examples, check_trace=False)\n"
+        f'examples = ({fed},)\nif hasattr(torch.jit, "trace"):\n'
+        "    module = torch.jit.trace(Op().eval(), examples, check_trace=False)\n"
+        "else:\n    module = torch.export.export(Op().eval(), examples).run_decompositions({})\n"
     )
 
 

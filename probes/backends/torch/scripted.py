@@ -15,6 +15,7 @@ import torch
 
 from probes.api.errors import refusal
 from probes.api.models import ScriptedModel
+from probes.backends.torch import torchscript
 from probes.backends.torch.adapter import ModuleAdapter, from_example
 from probes.runtime import npz, user_code
 
@@ -86,7 +87,7 @@ def _as_tensor(value: Any) -> Any:
 
 def load(model: ScriptedModel) -> ModuleAdapter:
     with open(model.path, "rb") as file:
-        module = torch.jit.load(file, map_location="cpu", **_restoring_shapes()).eval().float()
+        module = torchscript.loader()(file, map_location="cpu", **_restoring_shapes()).eval().float()
     arguments = module.forward.schema.arguments[1:]
     names, failures = [one.name for one in arguments if not one.has_default_value()], []
     for example in _examples(model, module, names):
@@ -106,4 +107,4 @@ def load(model: ScriptedModel) -> ModuleAdapter:
 
 
 def _restoring_shapes() -> dict[str, bool]:
-    return {"_restore_shapes": True} if "_restore_shapes" in inspect.signature(torch.jit.load).parameters else {}
+    return {"_restore_shapes": True} if "_restore_shapes" in inspect.signature(torchscript.loader()).parameters else {}

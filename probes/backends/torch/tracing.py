@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from probes.api.errors import stage
+from probes.backends.torch import torchscript
 from probes.backends.torch.adapter import ModuleAdapter, module_path
 from probes.runtime import npz
 
@@ -26,7 +27,7 @@ def unfused_attention() -> Iterator[None]:
 def trace(adapter: ModuleAdapter, call: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
     examples = adapter.tensors(npz.load(call))
     with stage("convert"), torch.no_grad(), unfused_attention():
-        return torch.jit.trace(adapter.module, examples, check_trace=False), examples
+        return torchscript.trace(adapter.module, examples), examples
 
 
 def _nodes(block: Any) -> Iterator[Any]:
