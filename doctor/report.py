@@ -2,13 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from doctor import __version__
 from doctor.privacy import scrubbed
 from matrix.environment import Environment
 from probes.api.faults import SourceLine
-from probes.api.outcome import Outcome, Status, Word
+from probes.api.outcome import Basis, Outcome, Status, Word
+
+if TYPE_CHECKING:
+    from matrix.target_machine import TargetMachine
 
 SCHEMA = 1
 
@@ -73,6 +76,7 @@ class Path(NamedTuple):
     measured: Mapping[str, Any] | None = None
     #: The task's metrics by name, each with its ``result``, and with labels the ``original``'s too.
     metrics: Mapping[str, Mapping[str, float]] = {}
+    basis: Basis = Basis.RAN
 
     @property
     def target_id(self) -> str:
@@ -103,6 +107,14 @@ class Report:
     chosen: Path | None = None
     #: Further fields of the document, which belong to the command.
     details: dict[str, Any] = field(default_factory=dict)
+
+    def about(self, machine: "TargetMachine") -> "Report":
+        """As an answer for a machine that is not here."""
+        from matrix.target_machine import as_predicted
+
+        self.cells, self.paths = as_predicted(self.cells), [path._replace(basis=machine.basis) for path in self.paths]
+        self.details.update(machine=machine.to_json(), notes=[machine.describe(), *self.details.get("notes", ())])
+        return self
 
     def document(self) -> dict[str, Any]:
         """The JSON form, fit to be posted in public. Every other format is drawn from it."""

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from matrix.environment import Environment
 from probes import dtypes
 from probes.api.models import Target
+from probes.api.outcome import Basis
 from probes.backends import BACKENDS
 from probes.wording import count as count
 from probes.wording import listed as listed
@@ -33,6 +34,13 @@ def some(names: Iterable[str], shown: int = 3) -> str:
 
 def place(device: str) -> str:
     return "the CPU" if device == "cpu" else device
+
+
+def proof(verified: bool, basis: str) -> str:
+    """What stands behind a fallback."""
+    if basis == Basis.DECLARED:
+        return "declared, and not run"
+    return ("checked" if verified else "converts") + (" there" if basis == Basis.REPORTED else "")
 
 
 def gist(message: str, limit: int = 200) -> str:

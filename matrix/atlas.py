@@ -64,6 +64,15 @@ class Atlas:
         """Oldest first, each with its build and what else was measured of it."""
         return dict(self._backends.get(backend, {}).get("releases", {}))
 
+    def facts_of(self, backend: str, version: str) -> dict[str, Any]:
+        """Of the release with the same first two numbers, if there is one."""
+        alike = (
+            facts
+            for name, facts in self.releases(backend).items()
+            if parse_version(name)[:2] == parse_version(version)[:2]
+        )
+        return next(alike, {})
+
     def history(self, cell: Cell) -> History:
         cells = self._backends.get(cell.backend, {}).get("cells", {}) if cell.device == DEVICE and not cell.mode else {}
         letters = next((row for row, ops in cells.get(cell.dtype, {}).items() if f" {cell.op} " in f" {ops} "), "")

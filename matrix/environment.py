@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from matrix.machine import Machine
+from matrix.machine import Gpu, Machine
 from matrix.stack import Stack
 from probes.api.backend import Device
 from probes.backends import BACKENDS
@@ -48,6 +48,18 @@ class Environment(NamedTuple):
     machine: Machine
     #: Only the backends that the run looked at.
     backends: dict[str, BackendInfo]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Environment":
+        """Of another machine, whose interpreter a command can only call ``python``."""
+        packages, backends = {**fields.get("packages", {}), "pip": ""}, {}
+        for name, info in fields["backends"].items():
+            devices = [Device(**{key: one[key] for key in Device._fields if key in one}) for one in info["devices"]]
+            known = {key: info[key] for key in BackendInfo._fields if key in info}
+            if name in BACKENDS:
+                backends[name] = BackendInfo(**{**known, "devices": tuple(devices)})
+        stack = Stack("python", fields["python"], "python", "", packages, [], [], fields["system"], fields["cpu"])
+        return cls(stack, Machine([Gpu(gpu["name"], gpu["driver"]) for gpu in fields["gpus"]], []), backends)
 
     def to_json(self) -> dict[str, Any]:
         shown = [*(name for backend in BACKENDS.values() for name in backend.distributions), *_OTHER_PACKAGES]

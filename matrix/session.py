@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from matrix import cache, machine, stack
 from matrix.catalog import Catalog
+from matrix.cell_source import CellSource
 from matrix.environment import BackendInfo, Environment
 from matrix.errors import UsageError
 from matrix.executor import Executor, Isolation
@@ -64,7 +65,7 @@ _PROBES_SECONDS = 30.0
 _COMPILE_SECONDS = 3.0
 
 
-class Session:
+class Session(CellSource):
     """The interpreter under test, with the cache of its results and the workers that run in it."""
 
     def __init__(self, settings: Settings = Settings(), progress: Progress | None = None) -> None:  # noqa: B008
@@ -267,10 +268,6 @@ class Session:
     def outcomes(self, cells: Sequence[Cell]) -> list[Outcome]:
         """Run the cells, and the alternatives of those that fail."""
         return with_fallbacks(self._plain_outcomes(cells), self.catalog, self._plain_outcomes)
-
-    def cells_of(self, selection: Selection, backend: str) -> list[Cell]:
-        listed = [device.name for device in self.backend(backend).devices]
-        return selection.cells(backend, listed or ["cpu"])
 
     def run(self, selection: Selection) -> list[Outcome]:
         found = self.for_each_backend(selection.backends, lambda name: self.outcomes(self.cells_of(selection, name)))

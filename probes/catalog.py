@@ -25,7 +25,7 @@ def _dtypes(op: Op, backend: Backend, route: str) -> list[str]:
     return [dtype for dtype in (*usual, *low) if dtype in backend.dtypes]
 
 
-def _torch_name(expression: str) -> str:
+def torch_name(expression: str) -> str:
     """The function that does the work, without its module."""
     calls = re.findall(r"\.(\w+)\(", expression)
     own = [
@@ -54,7 +54,7 @@ def op_entry(op: Op, family: str) -> dict[str, Any]:
         "nodes": [f"{domain}.{name}".lstrip(".") for domain, name in op_types(op.onnx or "")],
         "quantized": op.quantize,
         "needs_gpu": op.needs_gpu,
-        "torch_name": _torch_name(op.torch or ""),
+        "torch_name": torch_name(op.torch or ""),
     }
 
 

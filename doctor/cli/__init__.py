@@ -13,7 +13,7 @@ from doctor.pipes import unread
 
 WORKS, DOES_NOT_WORK, BAD_USAGE, OUR_BUG, INTERRUPTED = 0, 1, 2, 3, 130
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_INPUTS = ("old", "new", "model", "against", "inputs", "output", "log")
+_INPUTS = ("old", "new", "model", "against", "inputs", "output", "log", "machine")
 
 
 def _complain(text: str) -> None:

@@ -97,6 +97,9 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--component": _value("NAME", "one part of the model, such as encoder or unet"),
     "--logits": _many("NAME", "an output that holds logits"),
     "--trust": _switch("load pickles (.pt2, TorchScript) and a hub model's own code"),
+    "--for": _value(
+        "MACHINE", "answer for another machine: its JSON report, or cuda, t4, mps, ios17, arm64, ...", dest="machine"
+    ),
     "--python": _value("EXE", "examine this interpreter; nothing is installed in it"),
     "--no-cache": _switch("neither use nor store remembered results"),
     "--jobs": _value("N", "workers that run at once (default: the cores, up to 8)", type=_above_zero(int)),
@@ -112,10 +115,10 @@ _TARGET = ("--backend", "--device", "--dtype")
 _RUN = ("--native", "--python", "--no-cache", "--jobs", "--timeout", "--json", "--report")
 _INPUTS = ("--inputs", "--columns", "--samples", "--preprocess", "--shape")
 _MODEL = (*_INPUTS, "--task", "--component", "--logits", "--max-drop", "--metric", "--custom-ops", "--trust")
-_FOR_ONE_MODEL = ("--against", *_TARGET, *_MODEL)
+_FOR_ONE_MODEL = ("--against", "--for", *_TARGET, *_MODEL)
 _GOAL = ("--goal", "--fidelity", "--bits", "--target", "--budget", "--keep-inputs", "--dry-run")
 _RUN_USAGE = "\n       ".join(f"doctor run [options] {way} [ARGS]" for way in ("SCRIPT", "-m MODULE", "-- COMMAND"))
-_CELLS = (*_TARGET, "--op", "--mode", "--probes", "--require", *_RUN)
+_CELLS = (*_TARGET, "--op", "--mode", "--probes", "--require", "--for", *_RUN)
 
 
 class Command(NamedTuple):
@@ -142,12 +145,21 @@ COMMANDS = {
     "optimize": Command(
         "doctor optimize MODEL -o DIR",
         "build, verify and time the paths for a model, and keep the best",
-        ("model", "--output", *_GOAL, *_TARGET, *_MODEL, "--require", *(flag for flag in _RUN if flag != "--python")),
+        (
+            "model",
+            "--output",
+            *_GOAL,
+            *_TARGET,
+            *_MODEL,
+            "--require",
+            "--for",
+            *(flag for flag in _RUN if flag != "--python"),
+        ),
     ),
     "run": Command(
         "doctor run SCRIPT [ARGS]",
         "run a Python program unchanged, go on past each fault, and list them all",
-        ("--steps", "--seconds", "--fix", "--python", "--json", "--report"),
+        ("--steps", "--seconds", "--fix", "--for", "--python", "--json", "--report"),
     ),
     "explain": Command(
         "doctor explain FILE",
@@ -217,13 +229,14 @@ def _parser(name: str) -> _Parser:
         parser.add_argument(*_SHORT.get(argument, ()), argument, **{**ARGUMENTS[argument], **optional})
     parser.add_argument("--version", action="version", version=f"optdoctor {__version__}")
     parser.set_defaults(command=name, report=[], json=False, verbose=False)
-    parser.set_defaults(python=None, no_cache=False, jobs=None, timeout=None, probes=[])
+    parser.set_defaults(python=None, no_cache=False, jobs=None, timeout=None, probes=[], machine=None)
     return parser
 
 
 def settings_for_one_model(options: argparse.Namespace) -> list[str]:
     """The flags of ``check`` that were given, and that pyproject.toml has keys for or no use for."""
-    return [flag for flag in _FOR_ONE_MODEL if getattr(options, flag[2:].replace("-", "_"))]
+    names = {flag: ARGUMENTS[flag].get("dest", flag[2:].replace("-", "_")) for flag in _FOR_ONE_MODEL}
+    return [flag for flag, name in names.items() if getattr(options, name)]
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

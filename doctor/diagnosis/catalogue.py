@@ -214,6 +214,13 @@ MODULE_FAULTS: dict[FaultKind, Entry] = {
         "Move the inputs and every weight to one device. Register other tensors as buffers, or make them "
         "with device=x.device.",
     ),
+    "other-device": Entry(
+        "The code names a device that the machine does not have",
+        "",
+        "Choose the device at run time, or take it from a tensor, as with device=x.device.",
+        id="device-unavailable",
+    ),
+    "not-for-numpy": Entry("NumPy cannot take a tensor that is on the device", "", "Call .cpu() on it first."),
     "dtype-mismatch": Entry(
         "Tensors of different dtypes meet in {nodes}",
         "{tensors}",

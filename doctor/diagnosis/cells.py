@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from doctor.diagnosis import releases
 from doctor.diagnosis.evidence import Evidence
 from doctor.report import Finding, Severity
-from doctor.wording import SHORT, count, gist, listed, place, some
+from doctor.wording import SHORT, count, gist, listed, place, proof, some
 from matrix.selection import HEAVY_OPS
 from probes.api import outcome as statuses
 from probes.api.outcome import Outcome, Status
@@ -75,7 +75,7 @@ def _fallbacks(outcomes: Sequence[Outcome]) -> str:
     for (summary, verified), _ in fallbacks.most_common(2):
         served = [outcome for outcome in outcomes if outcome.fallback and outcome.fallback.summary == summary]
         scope = "" if len(served) == len(outcomes) else f" for {some((outcome.cell.op for outcome in served), 2)}"
-        parts.append(f"{summary}{scope} ({'checked' if verified else 'converts'})")
+        parts.append(f"{summary}{scope} ({proof(verified, outcomes[0].basis)})")
     if without:
         parts.append(f"use another backend for {_ops(without)}")
     text = "; ".join(parts)

@@ -54,7 +54,7 @@ def _anywhere(graph: OnnxModel) -> Iterator[Fault]:
         yield blame(graph, "invalid-graph", name, f"it reads '{values[0]}', which no earlier node gives")
 
 
-def _versions(graph: OnnxModel, limits: Versions, target: Target) -> Iterator[Fault]:
+def version_faults(graph: OnnxModel, limits: Versions, target: Target) -> Iterator[Fault]:
     versions = {"ir": (graph.proto.ir_version, limits.ir)}
     versions |= {domain: (graph.opsets[domain], most) for domain, most in limits.opsets.items()}
     for domain, (own, most) in versions.items():
@@ -145,7 +145,7 @@ def diagnose(sweeps: Sweeps, model: Model, target: Target, run: Run, samples: Se
     if not run.failed:
         standard = {domain: version for domain, version in graph.opsets.items() if domain in _RUNTIME_DOMAINS[:2]}
         limits = sweeps.limits(target.backend, target.device, Versions(graph.proto.ir_version, standard))
-        faults = [*_anywhere(graph), *(_versions(graph, limits, target) if limits else ())]
+        faults = [*_anywhere(graph), *(version_faults(graph, limits, target) if limits else ())]
     calls = list({sample.inputs: sample for sample in (*samples, *run.failed[:1])}.values())
     found = sweeps.culprits(model, target, calls, limits.opsets if limits else {})
     explained = {fault.node for fault in faults if fault.kind in ("op-too-new", "invalid-graph")}

@@ -106,7 +106,7 @@ class OutputFolder:
     def __init__(self, path: str, evaluator: Evaluator, goal: Mapping[str, Any], keeps_inputs: bool) -> None:
         self.path, self._evaluator, self._goal, self._keeps_inputs = path, evaluator, goal, keeps_inputs
 
-    def describe(self, evaluation: Evaluation, path: Path) -> None:
+    def describe(self, evaluation: Evaluation, path: Path, more: Mapping[str, Any] | None = None) -> None:
         model, run = evaluation.model, evaluation.run
         assert model and run
         evaluator = self._evaluator.narrowed(model.inputs)
@@ -134,6 +134,7 @@ class OutputFolder:
             },
             "versions": {"python": environment["python"], **environment["packages"]},
             "machine": {name: environment[name] for name in ("system", "cpu", "gpus")},
+            **(more or {}),
         }
         needed = {
             "runtime": run.config.runtime,

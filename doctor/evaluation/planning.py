@@ -12,7 +12,10 @@ from doctor.models.graphs import walk
 from doctor.models.model import reader
 from doctor.report import Path
 from doctor.wording import gist
+from matrix.cell_source import CellSource
+from matrix.environment import BackendInfo
 from matrix.selection import HEAVY_OPS, Filters
+from matrix.target_machine import TargetMachine
 from probes.api.backend import Backend
 from probes.api.models import MODULE, Target
 from probes.api.outcome import Cell, Outcome, Status
@@ -39,7 +42,12 @@ class Plan(NamedTuple):
 class Planner:
     """A command adds its own rules in ``rule_out``, ``rule_out_by_cells``, ``quantizers`` and ``tuners``."""
 
-    def __init__(self, evaluator: Evaluator, filters: Filters, wants_speed: bool = True) -> None:
+    def __init__(
+        self, evaluator: Evaluator, filters: Filters, wants_speed: bool = True, machine: TargetMachine | None = None
+    ) -> None:
+        self.machine = machine
+        #: Has the devices and the cells of the machine that the model is to run on.
+        self.source: CellSource = machine or evaluator.session
         self.evaluator, self.session, self.model, self.filters = evaluator, evaluator.session, evaluator.model, filters
         self.wants_speed = wants_speed
         #: A lower precision that gains no speed is left out, unless it was asked for.
@@ -86,7 +94,7 @@ class Planner:
 
     def outcomes(self, target: Target, ops: Sequence[str]) -> list[Outcome]:
         """Runs these cells, and keeps them for the report."""
-        found = self.session.outcomes([cell for cell in map(target.cell, ops) if self.session.catalog.has(cell)])
+        found = self.source.outcomes([cell for cell in map(target.cell, ops) if self.session.catalog.has(cell)])
         self.cells.update({outcome.cell: outcome for outcome in found})
         return found
 
@@ -118,14 +126,20 @@ class Planner:
             return "there is no converter to bfloat16"
         return self.rule_out(target)
 
+    def _runs_it(self, backend: str) -> BackendInfo:
+        """Another machine needs only the runtime, since the quantizing is done here."""
+        return self.source.backend(BACKENDS[backend].runtime if self.machine else backend)
+
     def _by_cells(self, plan: Plan) -> Plan:
         target = plan.target
-        needed = [(target.backend, target.device)]
+        problem = self._runs_it(target.backend).why_unavailable(target.device)
         if plan.quantizer:
-            needed.append((plan.quantizer.tool, "cpu"))
-        for backend, device in needed:
-            if problem := self.session.backend(backend).why_unavailable(device):
-                return plan._replace(status=Status.UNAVAILABLE, reason=gist(problem, 100))
+            problem = problem or self.session.backend(plan.quantizer.tool).why_unavailable("cpu")
+        if problem:
+            return plan._replace(status=Status.UNAVAILABLE, reason=gist(problem, 100))
+        runtime = BACKENDS[target.backend].runtime
+        if self.machine and not self.machine.has_cells(runtime, target.device, target.compute_dtype):
+            return plan._replace(reason=f"unknown: {self.machine.name} has no cells for it")
         emulated = []
         if target.dtype in HALVES and target.dtype != self.model.dtype:
             heavy = self.outcomes(target, self.heavy_ops)
@@ -142,7 +156,7 @@ class Planner:
             if not Filters(dtypes=self.filters.dtypes).admit("", "", plan.target.dtype):
                 continue
             reason = self._unsuited(backend, plan.target)
-            listed = [] if reason else [device.name for device in self.session.backend(backend.name).devices]
+            listed = [] if reason else [device.name for device in self._runs_it(backend.name).devices]
             for device in self.filters.devices_of(backend.name, listed or ["cpu"]):
                 if not (plan.quantizer and plan.quantizer.devices) or device in plan.quantizer.devices:
                     placed = plan._replace(target=plan.target._replace(device=device), reason=reason)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from doctor.report import Path
 from doctor.wording import gist, place, some
+from matrix.cell_source import CellSource
 from matrix.jobs import Call, Job
 from matrix.selection import CORE_DTYPES, HEAVY_OPS
 from matrix.session import Session
@@ -46,12 +47,12 @@ def _by_cells(key: tuple[str, str, str], cells: Sequence[Outcome], native: bool)
     return Path(*key, Status.OK)
 
 
-def admitted(session: Session, outcomes: Sequence[Outcome], ops_were_chosen: bool, native: bool) -> list[Path]:
+def admitted(source: CellSource, outcomes: Sequence[Outcome], ops_were_chosen: bool, native: bool) -> list[Path]:
     """Each path as its cells judge it: the user's ops if any were chosen, else the essential ones."""
     groups: dict[tuple[str, str, str], list[Outcome]] = {}
     for outcome in outcomes:
         op = outcome.cell.op
-        if not session.catalog.is_scenario(op) and (ops_were_chosen or op in session.catalog.essential):
+        if not source.catalog.is_scenario(op) and (ops_were_chosen or op in source.catalog.essential):
             groups.setdefault(outcome.cell[:3], []).append(outcome)
     return [_by_cells(key, cells, native) for key, cells in groups.items()]
 

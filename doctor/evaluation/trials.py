@@ -10,6 +10,7 @@ from doctor.evaluation.criteria import Criteria
 from doctor.models.dataset import Dataset, shapes_of, sizes_in
 from doctor.models.model import Model
 from matrix import atlas
+from matrix.cell_source import CellSource
 from matrix.executor import Isolation
 from matrix.session import Session
 from probes.api.backend import RunnerOptions
@@ -67,11 +68,16 @@ class Trials:
         return None
 
     def config(
-        self, model: Model, target: Target, for_usual_size: bool = False, disabled: tuple[str, ...] = ()
+        self,
+        model: Model,
+        target: Target,
+        for_usual_size: bool = False,
+        disabled: tuple[str, ...] = (),
+        machine: CellSource | None = None,
     ) -> RunnerConfig:
         """Made-up inputs flatter rounded activations, so without real ones the runtime is to round none."""
         runtime = BACKENDS[BACKENDS[target.backend].runtime]
-        info = self._session.backend(runtime.name)
+        info = (machine or self._session).backend(runtime.name)
         device = info.device(target.device)
         assert device
         options = RunnerOptions(

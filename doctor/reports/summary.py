@@ -1,13 +1,13 @@
 """Ways to arrange a document's cells, shared by the formats."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from doctor.reports import Document
-from doctor.wording import gist, some
+from doctor.wording import count, gist, proof, some
 from probes import dtypes
-from probes.api.outcome import STATUSES
+from probes.api.outcome import STATUSES, Basis, Outcome
 
 #: For each status: its mark, and its colour in a terminal.
 MARKS = {
@@ -27,6 +27,10 @@ MARKS = {
 def counts(statuses: Iterable[str]) -> str:
     found = Counter(statuses)
     return ", ".join(f"{found[status]:,} {status}" for status in STATUSES if found[status])
+
+
+def tally(outcomes: Sequence[Outcome]) -> str:
+    return f"{count(len(outcomes), 'cell')}: {counts(outcome.status for outcome in outcomes)}"
 
 
 class Block(NamedTuple):
@@ -82,7 +86,8 @@ def change_message(change: dict[str, Any]) -> str:
 
 
 def machine_line(environment: dict[str, Any]) -> str:
-    parts = [f"Python {environment['python']}", environment["system"].split()[0], environment["cpu"]]
+    python = environment["python"] and f"Python {environment['python']}"  # a built-in machine has none
+    parts = [python, environment["system"].partition(" ")[0], environment["cpu"]]
     return ", ".join(filter(None, [*parts, *(gpu["name"] for gpu in environment["gpus"])]))
 
 
@@ -94,7 +99,8 @@ def duration(milliseconds: float | None) -> str:
 
 def fallback_text(cell: dict[str, Any]) -> str:
     fallback = cell["fallback"]
-    return f"{fallback['summary']} ({'checked' if fallback['verified'] else 'converts; not run'})" if fallback else ""
+    shown = fallback and proof(fallback["verified"], cell.get("basis", Basis.RAN))
+    return f"{fallback['summary']} ({'converts; not run' if shown == 'converts' else shown})" if fallback else ""
 
 
 def lines_of(finding: dict[str, Any]) -> str:

@@ -8,6 +8,7 @@ from doctor.evaluation.criteria import Criteria, Gate, gate_of
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.output import OutputFolder
 from matrix.selection import Filters
+from matrix.target_machine import TargetMachine
 
 
 class Budget(NamedTuple):
@@ -34,6 +35,8 @@ class Goal(NamedTuple):
     budget: float | None = None
     #: The samples in the result are the user's own inputs, and not made-up ones.
     keeps_inputs: bool = False
+    #: The one that the result is for, if that is not this one.
+    machine: TargetMachine | None = None
 
     @property
     def gate(self) -> Gate | None:

@@ -7,20 +7,51 @@ from doctor.evaluation import ranking
 from doctor.evaluation.planning import Plan, Planner
 from doctor.evaluation.results import ModelResult
 from doctor.strategies.goal import Problem
-from doctor.wording import count
+from doctor.wording import count, gist
+from matrix import atlas
 from matrix.errors import UsageError
 from matrix.selection import HEAVY_OPS
+from matrix.target_machine import TargetMachine
 from probes.api.backend import Backend
 from probes.api.models import MODULE, Quantization, Target
-from probes.api.outcome import FAILURES
+from probes.api.outcome import FAILURES, Status
 from probes.api.recipes import Quantizer, Tuner
 from probes.backends import BACKENDS
+from probes.backends.torch import BACKEND as TORCH
 from probes.dtypes import HALVES
 
 
 class _Planner(Planner):
+    def _not_for(self, machine: TargetMachine, target: Target) -> str:
+        runtime = BACKENDS[BACKENDS[target.backend].runtime]
+        here, there = self.session.backend(runtime.name), machine.backend(runtime.name)
+        if here.problem:
+            return f"it cannot be verified here: {gist(here.problem, 100)}"
+        is_older = atlas.parse_version(there.version)[:2] < atlas.parse_version(here.version)[:2]
+        if runtime.savers() and is_older and not (there.problem or machine.is_built_in):
+            return f"{runtime.title} {there.version} there may not open what {here.version} saves"
+        return ""
+
+    def _unsuited_there(self, plan: Plan) -> str:
+        """A lower precision is built only where its products are known to run in it."""
+        target = plan.target._replace(backend=BACKENDS[plan.target.backend].runtime)
+        if target.backend == TORCH.name and target.device != "cpu":
+            return "a saved torch model is tied to the device that it was saved on"
+        if target.dtype == self.model.dtype:
+            return ""
+        heavy = self.outcomes(target, [op for op in HEAVY_OPS if op in self.ops] or HEAVY_OPS[:1])
+        must_gain = self.needs_gain and target.quantization is not Quantization.WEIGHTS
+        unfit = [one for one in heavy if one.status in FAILURES or (must_gain and one.status is not Status.OK)]
+        if target.quantization and target.device != "cpu" and not self.filters.dtypes:
+            return f"its kernels are a CPU's; --dtype {target.dtype} builds it"
+        if unfit and unfit[0].runs_as:
+            return f"no gain: {unfit[0].cell.id} runs as {unfit[0].runs_as}"
+        return f"{unfit[0].cell.id} is {unfit[0].status if unfit[0].status in FAILURES else 'unknown'}" if unfit else ""
+
     def rule_out(self, target: Target) -> str:
         backend = BACKENDS[target.backend]
+        if self.machine and (reason := self._not_for(self.machine, target)):
+            return reason
         if backend.platform not in ("", sys.platform):
             return f"it cannot be run here; --backend {backend.name} converts for it"
         if self.model.generation and backend.prefers_fixed_axes:
@@ -43,7 +74,7 @@ class _Planner(Planner):
 
     def tuners(self, backend: Backend) -> Sequence[Tuner]:
         may_gain = self.model.behaviour.has_attention or self.can_fix_size(Target(backend.name, "cpu", "float32"))
-        if not self.wants_speed or self.model.generation:  # none of them knows a cache
+        if not self.wants_speed or self.model.generation or self.machine:  # none knows a cache, and each must be timed
             return []
         quick = [one for one in backend.tuners() if not one.is_slow] if may_gain else []
         return quick + ([] if self.model.is_small else [one for one in backend.tuners() if one.is_slow])
@@ -63,6 +94,8 @@ class _Planner(Planner):
 
     def rule_out_by_cells(self, plan: Plan) -> str:
         target = plan.target
+        if self.machine:
+            return self._unsuited_there(plan)
         if target.dtype == self.model.dtype:  # a repair may mend what fails there
             return ""
         if reason := self._failing_cell(target):
@@ -82,14 +115,19 @@ class _Planner(Planner):
 
     def in_order(self) -> list[Plan]:
         backends = [one for one in BACKENDS.values() if self.filters.admit(one.name)]
-        names = [one.name for one in backends if self.reaches(one) or one.name in self.filters.backends]
+        suited = [
+            one for one in backends if self.reaches(one) and (not self.machine or self.machine.has_cells(one.runtime))
+        ]
+        names = [one.name for one in backends if one in suited or one.name in self.filters.backends]
         return sorted((plan for name in names for plan in self.plans(name)), key=self._sort_key)
 
 
 def plan(problem: Problem) -> tuple[Planner, list[Plan]]:
-    planner, model = _Planner(problem.evaluator, problem.filters, problem.goal.aim == "speed"), problem.evaluator.model
+    planner = _Planner(problem.evaluator, problem.filters, problem.goal.aim == "speed", problem.goal.machine)
+    model = problem.evaluator.model
     if not (plans := planner.in_order()):
-        raise UsageError(f"no path fits {model.name}, which is in {model.dtype}, and these filters.")
+        limits = f"{planner.machine.name} with these filters" if planner.machine else "these filters"
+        raise UsageError(f"no path fits {model.name}, which is in {model.dtype}, and {limits}.")
     return planner, plans
 
 

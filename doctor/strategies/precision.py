@@ -33,6 +33,9 @@ def _is_broken_beside(one: Evaluation, other: Evaluation) -> bool:
 
 
 class PrecisionSearch(RouteSearch):
+    #: How much of a quantized model's work a mix may keep in float, whatever the other paths cost.
+    most_float_share = math.inf
+
     def __init__(self, problem: Problem, planner: Planner) -> None:
         super().__init__(problem.evaluator)
         self._problem, self.planner, self.by_size = problem, planner, problem.goal.aim == "size"
@@ -220,7 +223,7 @@ class PrecisionSearch(RouteSearch):
         """Each lower precision that ran, with the float32 model that it was made from."""
         lower = [one for one in self.found if one.timing and one.target.dtype != self.evaluator.model.dtype]
         runtimes = [Target(BACKENDS[one.target.backend].runtime, one.target.device, "float32") for one in lower]
-        bases = [(one, self._bases.get(runtime)) for one, runtime in zip(lower, runtimes, strict=True)]
+        bases = [(one, self.bases.get(runtime)) for one, runtime in zip(lower, runtimes, strict=True)]
         return [(one, self._base_to_quantize(base) if one.target.quantization else base) for one, base in bases if base]
 
     def _not_worth_an_export(self, target: Target) -> str:

@@ -55,16 +55,17 @@ class QuantizerSearch:
         """What is not quantized runs in the device's own default, if that is narrower and real, or else in float32."""
         runtime = BACKENDS[self._target.backend].runtime
         device = self._evaluator.session.backend(runtime).device(self._target.device)
-        if device and device.default_dtype:
+        if device and device.default_dtype and not self._search.planner.machine:
             heavy = self._search.planner.outcomes(Target(runtime, device.name, device.default_dtype), HEAVY_OPS)
             if heavy and all(outcome.status is Status.OK for outcome in heavy):
                 return [device.default_dtype, "float32"]
         return ["float32"]
 
     def _saturates(self) -> bool:
-        """Whether 8-bit products overflow there. If its cell cannot run, that is taken to be so."""
-        target = Target(SCENARIOS[_SATURATION].backend, self._target.device, "int8")
-        return not all(self._search.planner.outcomes(target, [_SATURATION]))
+        """Whether 8-bit products overflow, here or where it is to run. With no cell to say, that is taken to be so."""
+        target, planner = Target(SCENARIOS[_SATURATION].backend, self._target.device, "int8"), self._search.planner
+        here = self._evaluator.session.outcomes([target.cell(_SATURATION)]) if planner.machine else []
+        return not all([*planner.outcomes(target, [_SATURATION]), *here])
 
     def _shortfall_db(self, evaluation: Evaluation) -> float:
         """Negative for dB to spare."""
@@ -120,7 +121,7 @@ class QuantizerSearch:
         return mix.gain_db + min(lacking if shortfall > 0 else _STEP_DB * (tries + 1), _LARGEST_STEP_DB)
 
     def _with_layers_kept(self, rounded: Evaluation) -> Evaluation:
-        quantizer, affordable = _quantizer_of(rounded), self._affordable(rounded)
+        quantizer, affordable = _quantizer_of(rounded), min(self._affordable(rounded), self._search.most_float_share)
         assert rounded.model and rounded.model.parent
         if affordable <= 0:
             return rounded
@@ -169,9 +170,10 @@ class QuantizerSearch:
         )
         if why := quantizer.unsuited(layers):
             return Evaluation(Candidate(self._target), Status.SKIPPED, remark=why)
-        # 7-bit weights cannot saturate, and 8-bit ones are finer.
+        # 7-bit weights cannot saturate. 8-bit ones are finer, and only the machine itself can show that they pass.
         saturates = quantizer.quantization.rounds_activations and self._saturates()
-        options = [*quantizer.finer_options(layers), *([{"seven_bits": False}] if saturates else [])]
+        may_risk_it = saturates and not self._search.planner.machine
+        options = [*quantizer.finer_options(layers), *([{"seven_bits": False}] if may_risk_it else [])]
         if not self._evaluator.dataset.calibration:
             options = [option for option in options if not replace(quantizer, **option).is_fitted]
         if self._search.passes(best := self._try(replace(quantizer, seven_bits=saturates))):

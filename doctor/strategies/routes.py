@@ -15,19 +15,21 @@ from probes.api.models import BATCH, MODULE, Target
 from probes.api.outcome import Status
 from probes.api.recipes import Quantizer, Recipe
 from probes.backends import BACKENDS
+from probes.backends.coreml.recipes import Convert
 
 
 class RouteSearch:
     """The first route that works decides. ``PrecisionSearch`` goes on from there."""
 
-    def __init__(self, evaluator: Evaluator) -> None:
-        self.evaluator = evaluator
-        self._bases: dict[Target, Evaluation] = {}
+    def __init__(self, evaluator: Evaluator, oldest_os: int = 0) -> None:
+        self.evaluator, self._oldest_os = evaluator, oldest_os
+        self.bases: dict[Target, Evaluation] = {}
 
     def routes_to(self, target: Target) -> list[Route]:
         """Those whose packages are installed."""
         installed = self.evaluator.session.stack.packages
         found = routes(self.evaluator.model.spec.format, BACKENDS[target.backend])
+        found = ((Convert(oldest_os=self._oldest_os),) if route == (Convert(),) else route for route in found)
         return [route for route in found if all(name in installed for recipe in route for name in recipe.packages)]
 
     def _lacks_packages(self, recipe: Recipe, install: str = "install") -> bool:
@@ -120,9 +122,9 @@ class RouteSearch:
     def base(self, backend: str, device: str) -> Evaluation:
         """The model in its own precision on that backend's runtime."""
         target = Target(BACKENDS[backend].runtime, device, self.evaluator.model.dtype)
-        if target not in self._bases:
-            self._bases[target] = self._by_decoder_builder(target) or self.best_route(target)
-        return self._bases[target]
+        if target not in self.bases:
+            self.bases[target] = self._by_decoder_builder(target) or self.best_route(target)
+        return self.bases[target]
 
     def without_base(self, plan: Plan, base: Evaluation) -> Evaluation:
         """What blocks the model in float32 blocks it here too."""

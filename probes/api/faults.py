@@ -45,6 +45,7 @@ FaultKind = Literal[
     "nothing-compared",
     "op-too-new",
     "optimizer-bug",
+    "other-device",
     "other-provider-op",
     "provider-lost",
     "random",

@@ -35,6 +35,16 @@ class Status(Word):
     ERROR = "error"
 
 
+class Basis(Word):
+    """Where a verdict comes from."""
+
+    RAN = "ran"
+    #: It was measured on another machine.
+    REPORTED = "reported"
+    #: A library's own table says so.
+    DECLARED = "declared"
+
+
 #: Not known to be wrong, as far as this machine can tell.
 RIGHT = (Status.OK, Status.EMULATED, Status.UNVERIFIED)
 Stage = Literal["build", "convert", "load", "run", "compare"]
@@ -73,6 +83,13 @@ class Cell(NamedTuple):
         plain = f"{self.backend}/{self.device}/{self.dtype}/{self.op}"
         return plain + (f"#{self.variant}" if self.variant else "") + (f"@{self.mode}" if self.mode else "")
 
+    @classmethod
+    def from_id(cls, cell_id: str) -> Cell:
+        plain, _, mode = cell_id.partition("@")
+        path, _, variant = plain.partition("#")
+        backend, device, dtype, op = path.split("/")
+        return cls(backend, device, dtype, op, variant, mode)
+
     @property
     def label(self) -> str:
         """Its row in a grid."""
@@ -99,6 +116,7 @@ class Outcome:
     error: float | None = None
     fallback: Fallback | None = None
     cached: bool = False
+    basis: Basis = Basis.RAN
 
     def works(self, native: bool = False) -> bool:
         return works(self.status, self.runs_as, native)
@@ -110,4 +128,5 @@ class Outcome:
         cell = {"id": self.cell.id, **dict(zip(("backend", "device", "dtype", "op"), self.cell))}
         cell["mode"] = self.cell.mode or FORWARD
         found = {name: getattr(self, name) for name in ("status", "stage", "message", "runs_as", "error")}
-        return {**cell, **found, "fallback": self.fallback and self.fallback._asdict(), "cached": self.cached}
+        fallback = self.fallback and self.fallback._asdict()
+        return {**cell, **found, "fallback": fallback, "cached": self.cached, "basis": self.basis}

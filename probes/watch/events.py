@@ -12,6 +12,14 @@ VARIABLE = "OPTDOCTOR_WATCH"
 CONFIG = "config.json"
 
 
+class OtherMachine(NamedTuple):
+    """The one that the program is to run on. With it, each new ``OpUse`` is an event too."""
+
+    #: torch's kind of device there.
+    device: str
+    has_bfloat16: bool
+
+
 class WatchConfig(NamedTuple):
     #: The command's process, and the folder that the program started in.
     pid: int
@@ -20,6 +28,7 @@ class WatchConfig(NamedTuple):
     steps: int | None
     fix: bool
     has_gpu: bool
+    other_machine: OtherMachine | None = None
 
 
 class Started(NamedTuple):

@@ -13,6 +13,7 @@ from doctor import config
 from doctor.cli.progress import Bars
 from doctor.files import whole_paths
 from doctor.reports.text import tell
+from matrix.catalog import Catalog
 from matrix.selection import FILTER_KINDS, Filters, Selection
 from matrix.session import Session, Settings
 from probes.api.models import HubModel, ModelSpec
@@ -21,6 +22,7 @@ from probes.backends import BACKENDS
 if TYPE_CHECKING:
     from doctor.evaluation.criteria import Criteria
     from doctor.models.inputs import Inputs
+    from matrix.target_machine import TargetMachine
 
 
 def settings_of(options: Namespace, timeout: float) -> Settings:
@@ -58,6 +60,14 @@ def select(session: Session, options: Namespace, core: bool) -> Selection:
 
 def filters_of(options: Namespace) -> Filters:
     return Filters(*(getattr(options, name, ()) for name in FILTER_KINDS))
+
+
+def machine_of(options: Namespace, catalog: Catalog | None = None) -> TargetMachine | None:
+    if options.machine is None:
+        return None
+    from doctor.reports import machines
+
+    return machines.named(options.machine, catalog or Catalog())
 
 
 def criteria_of(options: Namespace) -> Criteria:

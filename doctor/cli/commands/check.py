@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 
 from doctor import config
-from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, spec_of, warm
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, machine_of, open_session, spec_of, warm
 from doctor.cli.parser import settings_for_one_model
 from doctor.diagnosis import gates
 from doctor.evaluation import manifest, ranking
@@ -14,6 +14,7 @@ from doctor.report import Path, Report
 from doctor.wording import count, listed, typed
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
+from matrix.target_machine import TargetMachine
 from probes.api.models import ONNX, HubModel, ModelFile, ModelSpec
 from probes.api.outcome import Status
 
@@ -36,22 +37,33 @@ def _repair_command(options: Namespace, spec: ModelSpec | None) -> str:
     return " ".join(["doctor repair", typed(spec.path), "-o", typed(f"{stem}.repaired{extension}"), *flags])
 
 
-def _advice(path: Path) -> str:
+def _advice(path: Path, machine: TargetMachine | None) -> str:
+    if machine:
+        unknown = (path.measured or {})["unknown"]
+        caveat = f", and nothing is known of {count(len(unknown), 'op')}" if unknown else ""
+        return f"meets no known obstacle {machine.where}, with {ranking.describe(path)}{caveat}"
     if path.status is Status.UNVERIFIED:
         return f"converts for {ranking.describe(path)}, and cannot be run here"
     return f"works: use {ranking.describe(path)}"
 
 
-def _verdict(name: str, results: dict[str, ModelResult]) -> str:
+def _verdict(name: str, results: dict[str, ModelResult], machine: TargetMachine | None) -> str:
     if blocked := [component for component, result in results.items() if not result.chosen]:
         tried = [path for component in blocked for path in results[component].paths if path.status != Status.SKIPPED]
-        nodes = {node for component in blocked for finding in results[component].findings for node in finding.nodes}
+        nodes = {
+            node
+            for component in blocked
+            for finding in results[component].findings
+            if finding.id != "op-unknown"
+            for node in finding.nodes
+        }
         where = f"with {ranking.describe(tried[0])}" if len(tried) == 1 else "on any path that was tried"
         blame = f": {count(len(nodes), 'node')} to blame" if nodes else ""
         metric = opening(results[blocked[0]].scores) if len(tried) == 1 else ""
-        return f"{listed(component or name for component in blocked)} {metric}does not work {where}{blame}"
+        fails = f"would not work {machine.where}" if machine else "does not work"
+        return f"{listed(component or name for component in blocked)} {metric}{fails} {where}{blame}"
     return "; ".join(
-        f"{component or name} {opening(one.scores)}{_advice(one.chosen)}"
+        f"{component or name} {opening(one.scores)}{_advice(one.chosen, machine)}"
         for component, one in results.items()
         if one.chosen
     )
@@ -81,14 +93,19 @@ def run(options: Namespace) -> Report:
         raise UsageError(f"--against judges an .onnx or .xml file, or a result folder, and {options.model} is none.")
     with open_session(options, MODEL_SECONDS) as session:
         filters = filters_of(options).checked(session.catalog)
-        required, unmet = gates.required(session, options.require, options.native)
+        machine = machine_of(options, session.catalog)
+        if machine and not spec:
+            raise UsageError(
+                "a result is made for one machine. Run `doctor check` on it there, or `optimize --for` here."
+            )
+        required, unmet = gates.required(machine or session, options.require, options.native)
         if spec:
             warm(session, spec, filters)
         from doctor.workflows.check import model, stored
 
         inputs, repair = inputs_of(options), _repair_command(options, spec)
         against = (options.against, original) if original else None
-        request = model.CheckRequest(options.model, inputs, filters, criteria_of(options), repair, against)
+        request = model.CheckRequest(options.model, inputs, filters, criteria_of(options), repair, against, machine)
         if spec:
             results = model.check_model(session, spec, request)
         else:
@@ -97,9 +114,10 @@ def run(options: Namespace) -> Report:
     if not any(one.findings for one in results.values()) and all(one.status is Status.SKIPPED for one in report.paths):
         why = f": {report.paths[0].id} is out, as {report.paths[0].reason}." if report.paths else "."
         raise UsageError(f"no path fits {options.model} and these filters{why}")
-    failure = unmet or gates.absent(filters._replace(backends=filters.backends_asked()), session.environment)
+    asked = filters._replace(backends=filters.backends_asked())
+    failure = unmet or (gates.absent_there(asked, machine) if machine else gates.absent(asked, session.environment))
     name = options.model if isinstance(spec, HubModel) else os.path.basename(options.model.rstrip("/\\"))
-    report.ok, report.verdict = report.ok and not failure, failure or _verdict(name, results)
+    report.ok, report.verdict = report.ok and not failure, failure or _verdict(name, results, machine)
     report.cells = list({outcome.cell: outcome for outcome in (*required, *report.cells)}.values())
     report.details.update(model=options.model, against=options.against, native=options.native)
-    return report
+    return report.about(machine) if machine else report

@@ -1,21 +1,18 @@
 """``doctor matrix``: any part of the whole matrix."""
 
 from argparse import Namespace
-from collections.abc import Sequence
 
 from doctor.cli.commands import open_session, select
 from doctor.diagnosis import diagnose, gates
 from doctor.report import Report
-from doctor.reports.summary import counts
-from doctor.wording import count
-from probes.api.outcome import Outcome
-
-
-def tally(outcomes: Sequence[Outcome]) -> str:
-    return f"{count(len(outcomes), 'cell')}: {counts(outcome.status for outcome in outcomes)}"
+from doctor.reports.summary import tally
 
 
 def run(options: Namespace) -> Report:
+    if options.machine is not None:
+        from doctor.cli.commands import for_machine
+
+        return for_machine.run(options, core=False)
     with open_session(options) as session:
         selection = select(session, options, core=False)
         outcomes = session.run(selection)

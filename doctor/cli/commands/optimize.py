@@ -4,7 +4,7 @@ import os
 import sys
 from argparse import Namespace
 
-from doctor.cli.commands import criteria_of, filters_of, inputs_of, open_session, spec_of, warm
+from doctor.cli.commands import criteria_of, filters_of, inputs_of, machine_of, open_session, spec_of, warm
 from doctor.report import Report
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
@@ -34,6 +34,7 @@ def run(options: Namespace) -> Report:
             options.dry_run,
             options.budget,
             options.keep_inputs,
+            machine_of(options, session.catalog),
         )
         inputs, criteria = inputs_of(options), criteria_of(options)
         request = OptimizeRequest(options.model, spec, inputs, options.output, goal, criteria, filters, options.require)

@@ -3,10 +3,10 @@
 from argparse import Namespace
 
 from doctor.cli.commands import open_session, select
-from doctor.cli.commands.matrix import tally
 from doctor.diagnosis import diagnose, gates
 from doctor.evaluation import ranking
 from doctor.report import Path, Report
+from doctor.reports.summary import tally
 from matrix.environment import Environment
 from probes.api.outcome import Status
 
@@ -21,6 +21,10 @@ def _verdict(chosen: Path | None, paths: list[Path], environment: Environment) -
 
 
 def run(options: Namespace) -> Report:
+    if options.machine is not None:
+        from doctor.cli.commands import for_machine
+
+        return for_machine.run(options, core=True)
     with open_session(options) as session:
         selection = select(session, options, core=True)
         outcomes = session.run(selection)

@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 
+from doctor.cli.commands import machine_of
 from doctor.report import Report
 from doctor.workflows.run import command, workflow
 from matrix.errors import UsageError
@@ -24,6 +25,7 @@ def run(options: Namespace) -> Report:
     steps, seconds = options.steps, options.seconds
     if not options.fix:
         steps, seconds = steps or _STEPS, seconds or _SECONDS
-    return workflow.run(
-        workflow.Request(_command(options.program, options.python), steps, seconds, options.fix, options.json)
-    )
+    if options.fix and options.machine is not None:
+        raise UsageError("--fix runs the program here, so it does not go with --for.")
+    program = _command(options.program, options.python)
+    return workflow.run(workflow.Request(program, steps, seconds, options.fix, options.json, machine_of(options)))

@@ -21,9 +21,10 @@ from doctor.models.spec import blaming_the_model
 from doctor.report import Path, Severity
 from doctor.strategies.routes import RouteSearch
 from doctor.wording import gist
-from doctor.workflows.check import generating
+from doctor.workflows.check import for_machine, generating
 from matrix.selection import Filters
 from matrix.session import Session
+from matrix.target_machine import TargetMachine
 from probes.api.backend import Backend, path_of
 from probes.api.faults import Fault
 from probes.api.models import ONNX, QUANTIZED, HubModel, ModelSpec, Target
@@ -45,6 +46,8 @@ class CheckRequest(NamedTuple):
     repair_command: str = ""
     #: The name and the spec of the model that it was made from, if it is to be held against that.
     against: tuple[str, ModelSpec] | None = None
+    #: The one that it is to run on, if that is not this one.
+    machine: TargetMachine | None = None
 
 
 class _Planner(Planner):
@@ -66,13 +69,17 @@ class _Planner(Planner):
         return plans
 
 
-def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evaluation], Planner]:
-    """The cells run side by side. The models run one at a time, so that their timings are fair."""
+def _planner(evaluator: Evaluator, filters: Filters, machine: TargetMachine | None = None) -> _Planner:
     if evaluator.model.dtype != "float32":
         filters = filters._replace(dtypes=())
     elif evaluator.is_by_another_tool and not filters.dtypes:
         filters = filters._replace(dtypes=["float32"])
-    planner, search = _Planner(evaluator, filters), RouteSearch(evaluator)
+    return _Planner(evaluator, filters, machine=machine)
+
+
+def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evaluation], Planner]:
+    """The cells run side by side. The models run one at a time, so that their timings are fair."""
+    planner, search = _planner(evaluator, filters), RouteSearch(evaluator)
     _ = planner.ops  # once, and not by each thread
     plans = evaluator.session.for_each_backend([name for name in BACKENDS if filters.admit(name)], planner.with_cells)
     return [
@@ -83,7 +90,7 @@ def try_paths(evaluator: Evaluator, filters: Filters) -> tuple[list[Plan | Evalu
 def _evaluator(session: Session, model: Model, inputs: Inputs, request: CheckRequest) -> Evaluator:
     if request.against:
         return evaluator_against(session, model, open_original(session, *request.against), inputs, request.criteria)
-    several = sum(map(request.filters.admit, BACKENDS)) > 1
+    several = sum(map(request.filters.admit, BACKENDS)) > 1 and not request.machine
     amount = Amount(max(Amount().most, request.criteria.inputs_needed))
     dataset = load_dataset(session, model, inputs, amount, request.criteria.is_scored)
     return Evaluator.of(session, model, dataset, request.criteria, turns=1 if several else 0)
@@ -136,7 +143,11 @@ def _open_and_check(session: Session, spec: ModelSpec, request: CheckRequest, co
     if component:  # in a pipeline the user's texts suit only the text encoders, and a shape only its own input
         shapes = [text for text in inputs.shapes if text.rpartition("=")[0] in names]
         inputs = inputs._replace(shapes=shapes) if "input_ids" in names else Inputs(None, shapes)
-    return _check(_evaluator(session, model, inputs, request), request, component)
+    evaluator = _evaluator(session, model, inputs, request)
+    if request.machine:
+        planner = _planner(evaluator, request.filters, request.machine)
+        return for_machine.check(planner, request.machine, component, request.repair_command)
+    return _check(evaluator, request, component)
 
 
 def check_model(session: Session, spec: ModelSpec, request: CheckRequest) -> dict[str, ModelResult]:

@@ -13,6 +13,7 @@ from doctor.files import whole_paths
 from doctor.models.dataset import MOST_INPUTS
 from doctor.models.inputs import Inputs
 from doctor.models.spec import is_module, resolve, with_example
+from doctor.reports import machines
 from doctor.reports.result import Result
 from doctor.reports.text import tell
 from doctor.strategies.goal import Goal
@@ -118,6 +119,7 @@ def optimize(
     custom_ops: Any = None,
     trust: bool = False,
     native: bool = False,
+    machine: str | os.PathLike[str] | None = None,
     budget: float | None = None,
     keep_inputs: bool = False,
     dry_run: bool = False,
@@ -129,7 +131,8 @@ def optimize(
     ``model`` is a torch module, an ONNX or OpenVINO model, or what ``doctor optimize`` takes. It is not changed.
     ``inputs`` is what ``--inputs`` takes, one call (a tensor, a tuple or a mapping), or an iterable of calls,
     texts, pairs, files or rows.
-    The other arguments are the command's flags. Bad input raises ``UsageError``.
+    ``machine`` is ``--for``, and the other arguments are the command's flags.
+    Bad input raises ``UsageError``.
     If no path passes, nothing is written, and the report's ``ok`` is false.
     """
     criteria = criteria_for(fidelity, _several(logits), native, max_drop, metric)
@@ -154,12 +157,13 @@ def optimize(
             spec = resolve(os.fspath(model) if named else _as_file(session, model), trust, task, component)
             if isinstance(spec, ScriptedModel):
                 spec = with_example(spec, os.fspath(inputs) if by_path else _first_call(session, items), (), preprocess)
+        other = None if machine is None else machines.named(machine, session.catalog)
         request = OptimizeRequest(
             os.fspath(model) if named else type(model).__name__,
             spec,
             Inputs(os.fspath(inputs) if by_path else None, (), items, named_columns, preprocess, task or "", samples),
             os.fspath(output or os.path.join(session.workspace(), "unused")),
-            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run, budget, keep_inputs),
+            Goal("size" if goal == "size" else "speed", fidelity, bits, target, dry_run, budget, keep_inputs, other),
             criteria,
             Filters(*map(_several, (backend, device, dtype))).checked(session.catalog),
         )

@@ -27,7 +27,7 @@ from doctor.models.spec import function_named, place_of
 from doctor.privacy import scrubbed
 from doctor.report import Path, Report
 from doctor.reports.text import tell
-from doctor.strategies import planning, selection
+from doctor.strategies import planning, selection, untimed
 from doctor.strategies.goal import Budget, Goal, Problem
 from doctor.strategies.palettes import conversion, deployment
 from doctor.wording import gist, literal, typed
@@ -84,6 +84,10 @@ def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tu
     parts, has_prompts = components(session, name, spec), not inputs.name or inputs.are_rows
     if not (parts and isinstance(spec, HubModel)) or (spec.component and not (has_prompts and spec.component in parts)):
         return {"": _with_dataset(session, request, spec)}
+    if request.goal.machine and not (spec.component or request.wants_palettes):
+        raise UsageError(
+            f"{name} is a pipeline, whose pictures can only be judged where it runs. Pick a part with --component."
+        )
     if not has_prompts:
         raise UsageError(f"{name} is a pipeline: give a text file of prompts, or pick a part with --component.")
     wanted = [spec.component] if spec.component else list(parts)
@@ -99,14 +103,17 @@ def _parts(session: Session, request: OptimizeRequest, say: Say) -> dict[str, tu
 
 
 def _best_path(problem: Problem) -> ModelResult:
-    planner, plans = planning.plan(problem)
+    (planner, plans), machine = planning.plan(problem), problem.goal.machine
     if not all(plan.reason for plan in plans) and (refusal := original.refusal(problem.evaluator)):
         return refusal
     if problem.goal.dry_run:
         return planning.dry_run(planner, plans)
     if all(plan.reason for plan in plans):
-        return ModelResult("has no path that can be built here", [plan.path() for plan in plans])
-    result = selection.optimize(problem, planner, plans)
+        verdict = f"has no path that can be built here{f' for {machine.name}' if machine else ''}"
+        return ModelResult(verdict, [plan.path() for plan in plans])
+    result = (
+        untimed.optimize(problem, planner, plans, machine) if machine else selection.optimize(problem, planner, plans)
+    )
     return result._replace(findings=[*result.findings, *original.frozen_sizes(problem.evaluator)])
 
 
@@ -194,7 +201,7 @@ def _located(result: ModelResult, component: str, folder: str) -> ModelResult:
         return result._replace(paths=paths, chosen=None, notes=())
     artifact = os.path.join(folder, component) if component else folder
     code = _loading(artifact, *result.usage)
-    if result.chosen.status is Status.UNVERIFIED:
+    if result.chosen.status is Status.UNVERIFIED and result.chosen.backend == COREML.name:
         code = f"doctor check {typed(artifact)}  # on a Mac"
     chosen: Path = paths[0]._replace(code=code, measured={**(paths[0].measured or {}), "artifact": artifact})
     return result._replace(paths=[chosen, *paths[1:]], chosen=chosen)
@@ -224,12 +231,20 @@ def _report(
     report.details["notes"].append(f"Wrote {folder}." if written else "Nothing was written.")
     report.details.update(model=request.name, output=folder or None, repairs=repairs)
     report.details.update(goal=request.goal.to_json(request.criteria), native=request.criteria.native)
+    if machine := request.goal.machine:
+        report.chosen = report.chosen and report.chosen._replace(basis=machine.basis)
+        return report.about(machine)
     return report
 
 
 def _absent(session: Session, request: OptimizeRequest) -> str:
     """A sentence on what was asked for and is not here, or nothing."""
     filters = request.filters
+    if machine := request.goal.machine:
+        return (
+            gates.absent_there(filters, machine)
+            or gates.required(machine, request.required, request.criteria.native)[1]
+        )
     for name in BACKENDS if filters.devices else filters.backends_asked():
         if filters.admit(name) and (name in filters.backends or not BACKENDS[name].platform):
             session.backend(name)
@@ -238,6 +253,10 @@ def _absent(session: Session, request: OptimizeRequest) -> str:
 
 
 def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> Report:
+    if (machine := request.goal.machine) and machine.oldest_os:
+        if request.goal.oldest_os:
+            raise UsageError(f"--for {machine.name} names the target already, so it takes no --target.")
+        request = request._replace(goal=request.goal._replace(oldest_os=f"iOS{machine.oldest_os}"))
     goal, source = request.goal, request.inputs.source or ""
     if goal.bits or goal.oldest_os:
         if set(request.filters.backends) - {COREML.name}:

@@ -11,6 +11,7 @@ from matrix.errors import UsageError, suggestion
 from matrix.session import Session, Settings
 from probes import dtypes
 from probes.api.errors import BackendError
+from probes.backends import BACKENDS
 from probes.backends.torch import BACKEND as TORCH
 
 if TYPE_CHECKING:
@@ -73,3 +74,13 @@ def device_findings(device: str) -> list[Finding]:
         return []
     with Session(Settings(jobs=1)) as session:
         return absence(session, TORCH.name, device, problem)
+
+
+def dtype_for(backend: str, dtype: object) -> str | None:
+    """None for the model's own."""
+    spec = BACKENDS[backend]
+    asked = dtypes.canonical(dtype) if dtype else None if "float32" in spec.dtypes else spec.dtypes[0]
+    offered = [one for one in spec.dtypes if one in dtypes.FLOATS or (one == "int8" and spec.int8_quantizer())]
+    if asked and asked not in offered:
+        raise UsageError(f"{spec.title} takes no model in '{dtype}'. It takes {', '.join(offered)}.")
+    return asked

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
-from doctor.diagnosis.faults import fold_pass
 from doctor.report import Finding, Severity
 from doctor.reports.result import Result, judged
-from doctor.wording import count, place, some, title_of
+from doctor.wording import count, place, title_of
 from doctor.workflows.preflight import arguments
 from doctor.workflows.preflight.cells import absence, family
-from matrix import machine
+from doctor.workflows.preflight.passes import findings_of, with_accuracy
 from matrix.catalog import Catalog
 from matrix.errors import UsageError
+from matrix.machine import examine as examine_machine
 from matrix.selection import checked, is_glob
 from matrix.session import MODEL_SECONDS, Session, Settings
-from probes import dtypes
 from probes.api.models import ONNX, Target
 from probes.api.outcome import Status
 from probes.backends import BACKENDS
 from probes.backends.torch import BACKEND as TORCH
 
 if TYPE_CHECKING:
-    from probes.backends.torch.dry_run import DryRun, TrainingOptions
+    from probes.backends.torch.dry_run import TrainingOptions
 
 _ON_META = "Tensors on meta have no values and need no kernels, so only shapes, dtypes and devices were checked."
 _ASSUMED = "AdamW with its default settings was assumed. Pass your own as optimizer=."
@@ -30,29 +30,13 @@ _ASSUMED = "AdamW with its default settings was assumed. Pass your own as optimi
 
 def _unused_gpu(findings: list[Finding], device: str) -> list[Finding]:
     """Half precision on the CPU is seldom meant: the cause may be a build of torch that cannot see the GPU."""
-    if device != "cpu" or not any(finding.id == "no-kernel" for finding in findings) or not machine.examine().gpus:
+    if device != "cpu" or not any(finding.id == "no-kernel" for finding in findings) or not examine_machine().gpus:
         return []
     from doctor.diagnosis import diagnose
 
     with Session(Settings(jobs=1)) as session:
         session.backend(TORCH.name)
         return diagnose(session.environment, [], session.catalog)
-
-
-def _stuck_on_meta(found: DryRun) -> list[Finding]:
-    places = {device for _, device in (*found.inputs.values(), *found.weights)}
-    if "meta" not in places or found.device == "meta" or any(fault.kind == "device-mismatch" for fault in found.faults):
-        return []
-    cause = f"Tensors on meta hold no values, so they cannot be moved to {place(found.device)}."
-    title = "The model or an input is on the meta device"
-    return [Finding("device-mismatch", Severity.ERROR, title, cause, "Load real values.")]
-
-
-def _findings(found: DryRun) -> list[Finding]:
-    inputs = some((f"{name} {dtype} on {device}" for name, (dtype, device) in found.inputs.items()), 5)
-    weights = ", ".join(f"{dtype} on {device}" for dtype, device in found.weights)
-    met = [fault._replace(target=f"torch on {place(found.device)}") for fault in found.faults]
-    return fold_pass(met, f"Inputs: {inputs or 'none'}. Weights: {weights or 'none'}.") + _stuck_on_meta(found)
 
 
 def _result(name: str, does: str, where: str, findings: list[Finding], *notes: str) -> Result:
@@ -63,17 +47,6 @@ def _result(name: str, does: str, where: str, findings: list[Finding], *notes: s
         is_wrong = any(one.severity is Severity.ERROR for one in findings)
         bad = f"{good}, but {'gives other results' if is_wrong else 'with a warning'}{blame}"
     return judged("preflight", good, bad, findings, notes)
-
-
-def _with_accuracy(model: object, example: object, found: DryRun) -> tuple[DryRun, str]:
-    """A 16-bit pass with no fault is held against float32. The text says why it was not."""
-    from doctor.evaluation.criteria import DEFAULT
-    from probes.backends.torch import accuracy
-
-    if found.faults or found.dtype not in dtypes.HALVES or found.device == "meta":
-        return found, ""
-    lost, why_not = accuracy.lost_in(model, example, found.dtype, found.device, DEFAULT.miss, DEFAULT.snr_db)
-    return found._replace(faults=lost), why_not and f"Accuracy was not checked: {why_not}."
 
 
 def _in_torch(
@@ -88,9 +61,9 @@ def _in_torch(
     if training.autocast:
         where = f"under {training.autocast} autocast on {place(found.device)}"
     else:
-        found, note = _with_accuracy(model, example, found)
+        found, note = with_accuracy(model, example, found)
         where = f"in {found.dtype} on {place(found.device)}"
-    findings, on_meta = _findings(found), _ON_META if found.device == "meta" else ""
+    findings, on_meta = findings_of(found), _ON_META if found.device == "meta" else ""
     assumed = _ASSUMED if not training.optimizer and any(one.id == "epsilon-vanishes" for one in findings) else ""
     return _result(name, does, where, findings + _unused_gpu(findings, found.device), on_meta, note, assumed)
 
@@ -114,22 +87,19 @@ def _on_backend(
     from probes.backends.torch import dry_run, live
 
     spec, name, backward = BACKENDS[backend], type(model).__name__, training.backward
-    asked = dtypes.canonical(dtype) if dtype else None if "float32" in spec.dtypes else spec.dtypes[0]
-    offered = [one for one in spec.dtypes if one in dtypes.FLOATS or (one == "int8" and spec.int8_quantizer())]
-    if asked and asked not in offered:
-        raise UsageError(f"{spec.title} takes no model in '{dtype}'. It takes {', '.join(offered)}.")
+    asked = arguments.dtype_for(backend, dtype)
     shared = family(device) in TORCH.devices and not dry_run.why_unavailable(device)
     home = device if shared else "cpu"
     with Session(Settings(timeout=MODEL_SECONDS)) as session:
         place_there = checked("device", family(device), session.catalog)
         session.warm([backend])
         found = dry_run.run(model, example, "float32" if asked == "int8" else asked, home, training)
-        found, note = _with_accuracy(model, example, found) if ONNX in spec.opens else (found, "")
+        found, note = with_accuracy(model, example, found) if ONNX in spec.opens else (found, "")
         target = Target(backend, place_there, asked or found.dtype)
         as_it_is = ONNX in spec.opens  # any other converter takes float32, and narrows it itself
         findings = [
             one if backward else _for_export(one, found.dtype)
-            for one in _findings(found)
+            for one in findings_of(found)
             if as_it_is or backward or one.id != "no-kernel"
         ]
         where = f"with {title_of(target)} in {target.dtype}"
@@ -158,6 +128,7 @@ def preflight(
     autocast: object = None,
     optimizer: object = None,
     scaler: object = None,
+    machine: str | os.PathLike[str] | None = None,
 ) -> Result:
     """Run a torch module once, and list every op that fails or overflows, with its module path.
 
@@ -165,14 +136,19 @@ def preflight(
     are the model's own unless named. ``backward`` adds a backward pass in training mode, and ``backend``
     the export to that backend, whose device ``device`` then is. ``autocast`` is the dtype of a
     ``torch.autocast`` around the forward pass. ``optimizer`` and ``scaler`` are those that the script trains
-    with. They and the model are left as they were.
+    with. They and the model are left as they were. ``machine`` is another one to answer for, as with ``--for``.
     """
     arguments.ensure_module(model, example_inputs, "preflight")
     where, training = arguments.device_name(device), arguments.training_options(backward, autocast, optimizer, scaler)
     if backend and is_glob(backend):
         raise UsageError(f"'{backend}' is a glob, and one name is needed")
-    if backend and (name := checked("backend", backend, Catalog())) != TORCH.name:
-        if training.autocast:
-            raise UsageError(f"autocast is torch's own, and no export keeps it. For {name}, give a dtype.")
+    name = checked("backend", backend, Catalog()) if backend else TORCH.name
+    if name != TORCH.name and training.autocast:
+        raise UsageError(f"autocast is torch's own, and no export keeps it. For {name}, give a dtype.")
+    if machine is not None:
+        from doctor.workflows.preflight import for_machine
+
+        return for_machine.preflight(model, example_inputs, dtype, where, training, backend and name, machine)
+    if name != TORCH.name:
         return _on_backend(model, example_inputs, dtype, where or "cpu", training, name)
     return _in_torch(model, example_inputs, None if dtype is None else arguments.float_dtype(dtype), where, training)

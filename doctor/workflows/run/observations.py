@@ -6,9 +6,12 @@ from pathlib import Path
 
 from doctor.diagnosis import diagnose, programs, uncaught
 from doctor.report import Finding, Severity
+from doctor.workflows.run import for_machine
 from matrix.environment import Environment
 from matrix.session import MODEL_SECONDS, Session, Settings
+from matrix.target_machine import TargetMachine
 from probes.api.faults import Fault
+from probes.api.op_uses import OpUse
 from probes.backends.torch import BACKEND as TORCH
 from probes.runtime.user_code import source_line
 from probes.watch import events
@@ -16,8 +19,10 @@ from probes.watch.mailbox import Message
 
 
 class Observations:
-    def __init__(self, folder: str, cleanup: ExitStack) -> None:
-        self._folder, self._cleanup = folder, cleanup
+    def __init__(self, folder: str, cleanup: ExitStack, machine: TargetMachine | None = None) -> None:
+        self._folder, self._cleanup, self._machine = folder, cleanup, machine
+        #: Under ``--for``: the ops that the program has used.
+        self.uses: list[OpUse] = []
         self._sessions: dict[str, Session] = {}
         self._findings: list[Finding] = []
         #: Each with its process.
@@ -76,7 +81,10 @@ class Observations:
             case events.Watching(library):
                 self.libraries.setdefault(library, message.pid)
             case events.FaultFound(fault):
-                self._faults.append((message.pid, fault))
+                if not self._machine or for_machine.holds_there(fault, self._machine):
+                    self._faults.append((message.pid, fault))
+            case OpUse() as use:
+                self.uses.append(use)
             case events.NonFiniteSent(fault):
                 self._sent_by_workers.append(fault)
             case events.Repaired(summary, where):
@@ -103,7 +111,7 @@ class Observations:
 
     def _of_the_gpu(self) -> Iterator[Finding]:
         """It is an error if the program's own code asked for a GPU, and so meant to use it."""
-        if TORCH.name not in self.libraries or not self.environment.machine.gpus:
+        if self._machine or TORCH.name not in self.libraries or not self.environment.machine.gpus:
             return
         session = self._session_for(self.libraries[TORCH.name])
         session.backend(TORCH.name)

@@ -6,14 +6,17 @@ import time
 from contextlib import ExitStack
 from typing import Literal, NamedTuple
 
+from doctor.diagnosis import predictions
 from doctor.report import Report, Severity
 from doctor.wording import count
+from doctor.workflows.run import for_machine
 from doctor.workflows.run.command import Command
 from doctor.workflows.run.observations import Observations
 from doctor.workflows.run.process import WatchedProcess, is_running
 from matrix import machine
 from matrix.errors import UsageError
 from matrix.session import MODEL_SECONDS
+from matrix.target_machine import TargetMachine
 from matrix.tempdir import TempDir
 from probes.watch import events, mailbox
 
@@ -22,6 +25,8 @@ _SIGNALS = {"interrupted": signal.SIGINT, "terminated": signal.SIGTERM}
 #: How long the other processes that train get to finish their step, and an interrupted program to save its work.
 _SECONDS_FOR_OTHERS, _SECONDS_TO_SAVE = 2.0, 5.0
 _NOTHING_WATCHED = "It imported none of torch, ONNX Runtime and NNCF, so only its errors were watched."
+_NEVER_MOVED = "It moved no tensor to the device, so all its ops were judged as if they ran there."
+_NO_OPS = "It ran no op of torch's, and only those are held against that machine. For a model, use `doctor check`."
 
 
 class Request(NamedTuple):
@@ -31,12 +36,16 @@ class Request(NamedTuple):
     seconds: float | None
     fix: bool
     output_to_stderr: bool
+    #: The one that the program is to run on, if that is not this one.
+    machine: TargetMachine | None = None
 
 
 class _Supervisor:
     def __init__(self, request: Request, folder: str, seen: Observations) -> None:
         self._request, self._folder, self._seen = request, folder, seen
-        config = events.WatchConfig(os.getpid(), os.getcwd(), request.steps, request.fix, bool(machine.examine().gpus))
+        has_gpu = bool(machine.examine().gpus)
+        other = for_machine.for_the_watcher(request.machine) if request.machine else None
+        config = events.WatchConfig(os.getpid(), os.getcwd(), request.steps, request.fix, has_gpu, other)
         self.process = WatchedProcess(request.command, folder, config, request.output_to_stderr)
         #: The program's own time, and that of our checks in it.
         self.seconds = self._examining_seconds = 0.0
@@ -101,9 +110,15 @@ def _verdict(request: Request, errors: int, ending: Ending, status: int | None, 
     if request.fix and ending == "finished":
         taken = count(repairs, "fallback") if repairs else "no fallback"
         return f"{name} {'failed' if status else 'finished'}, with {taken}"
-    if errors:
-        return f"{name} has {count(errors, 'problem')}"
-    return f"No problem was seen in {name}{'' if ending == 'finished' else ', as far as it ran'}"
+    how_far = "" if ending == "finished" else ", as far as it ran"
+    if request.machine:
+        where = request.machine.where
+        return (
+            f"{name} would have {count(errors, 'problem')} {where}"
+            if errors
+            else f"Nothing known blocks {name} {where}{how_far}"
+        )
+    return f"{name} has {count(errors, 'problem')}" if errors else f"No problem was seen in {name}{how_far}"
 
 
 def _exit_status(request: Request, ending: Ending, status: int | None, ok: bool) -> int:
@@ -116,7 +131,7 @@ def _exit_status(request: Request, ending: Ending, status: int | None, ok: bool)
 
 def run(request: Request) -> Report:
     with TempDir() as shared, ExitStack() as cleanup:
-        seen = Observations(shared.path, cleanup)
+        seen = Observations(shared.path, cleanup, request.machine)
         supervisor = _Supervisor(request, shared.path, seen)
         ending = supervisor.supervise()
         status = supervisor.process.status if ending == "finished" else None
@@ -128,12 +143,18 @@ def run(request: Request) -> Report:
             why = "It must start Python 3.8 or later on this machine, without -I, -E or -S, and pass PYTHONPATH on."
             raise UsageError(f"no Python program could be watched in {request.command.name}. {why}")
         findings, repairs, environment = seen.findings(status), seen.repairs(), seen.environment
+    held = for_machine.hold(seen.uses, request.machine) if request.machine else []
+    findings += for_machine.findings(held, request.machine) if request.machine else []
     steps = max(seen.steps.values(), default=0)
     errors = sum(finding.severity is Severity.ERROR for finding in findings)
     exit_status = _exit_status(request, ending, status, not errors)
     notes = [_progress(ending, steps, supervisor.seconds, status)]
     if not seen.libraries:
         notes.append(_NOTHING_WATCHED)
+    if for_machine.is_never_moved(seen.uses):
+        notes.append(_NEVER_MOVED)
+    elif request.machine and not seen.uses:
+        notes.append(_NO_OPS)
     details = {
         "notes": notes,
         "repairs": [repair.to_json() for repair in repairs] if request.fix else [],
@@ -144,4 +165,7 @@ def run(request: Request) -> Report:
         "exit_status": exit_status,
     }
     verdict = _verdict(request, errors, ending, status, len(repairs))
-    return Report("run", exit_status == 0, verdict, environment, findings, details=details)
+    report = Report(
+        "run", exit_status == 0, verdict, environment, findings, predictions.outcomes(held), details=details
+    )
+    return report.about(request.machine) if request.machine else report

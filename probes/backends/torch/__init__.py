@@ -23,6 +23,7 @@ from probes.modes import MODES
 
 if TYPE_CHECKING:
     from probes.api.behaviour import Behaviour, Frozen, Intermediates
+    from probes.api.op_uses import OpUses
     from probes.api.recipes import Recipe, Tuner
     from probes.api.trials import Sample
     from probes.case import Case
@@ -97,6 +98,12 @@ class Torch(Backend):
         from .models import scan
 
         return scan(model, target.device, target.dtype, calls)
+
+    def op_uses(self, model: ModelSpec, target: Target, calls: Sequence[str]) -> OpUses:
+        """Run on the CPU, as if on the target's device."""
+        from .models import op_uses
+
+        return op_uses(model, target.device, target.dtype, calls)
 
     def observe(self, model: ModelSpec, call: str) -> Behaviour:
         from .behaviour import observe

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ import torch
 from probes import dtypes
 from probes.api.errors import message_of, stage
 from probes.api.faults import WHOLE_MODEL, Fault
+from probes.api.op_uses import OpUse, OpUses
 from probes.backends.torch.adapter import ModuleAdapter, adapter_of, named_tensors
 from probes.backends.torch.float32_reference import is_finite, lost
 from probes.backends.torch.module_tracker import nodes_behind
+from probes.backends.torch.op_recorder import recorded_for
 from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.preserve_state import (
     converted,
@@ -51,6 +53,8 @@ class DryRun(NamedTuple):
     #: The dtype and device of each input, and each pair of them that the weights have.
     inputs: dict[str, tuple[str, str]]
     weights: list[tuple[str, str]]
+    #: For another machine: the ops that it used.
+    uses: Sequence[OpUse] = ()
 
 
 def why_unavailable(device: str) -> str:
@@ -192,11 +196,11 @@ def _for_training(model: torch.nn.Module, tensors: list[torch.Tensor]) -> list[t
     return [tensor.requires_grad_().clone() if tensor.is_floating_point() else tensor for tensor in tensors]
 
 
-def _scanned(cast: Cast, training: TrainingOptions) -> DryRun:
+def _scanned(cast: Cast, training: TrainingOptions, device_there: str = "") -> DryRun:
     dtype = getattr(torch, training.autocast) if training.autocast else cast.dtype
     with cast.running() as (adapter, tensors):
         model = adapter.module.model
-        scan, weights = Scan(model, dtype, str(cast.device)), weights_of(model)
+        scan, weights = Scan(model, dtype, str(cast.device), device_there), weights_of(model)
         scan.non_finite.is_scaled = bool(training.scale)
         for path, weight in weights.items():
             module, _, name = path.rpartition(".")
@@ -208,6 +212,8 @@ def _scanned(cast: Cast, training: TrainingOptions) -> DryRun:
         try:
             with torch.set_grad_enabled(training.backward):
                 scan.inputs = tensors = _for_training(model, tensors) if training.backward else tensors
+                if scan.recorder:
+                    scan.recorder.place({**weights, **dict(zip(adapter.module.names, tensors))})
                 with torch.autocast(cast.device.type, dtype) if training.autocast else nullcontext(), scan.watching():
                     outputs = outputs_of(adapter, tensors)
                 direction = "backward"
@@ -220,7 +226,14 @@ def _scanned(cast: Cast, training: TrainingOptions) -> DryRun:
         if training.backward:
             _check_step(scan, model, cast, training)
         kinds = list(dict.fromkeys(_where(weight) for weight in weights.values() if weight.is_floating_point()))
-    return DryRun(scan.faults, dtypes.canonical(cast.dtype), str(cast.device), inputs, kinds)
+    return DryRun(
+        scan.faults,
+        dtypes.canonical(cast.dtype),
+        str(cast.device),
+        inputs,
+        kinds,
+        scan.recorder.uses if scan.recorder else (),
+    )
 
 
 def _where(tensor: torch.Tensor) -> tuple[str, str]:
@@ -245,6 +258,16 @@ def run(model: Any, example: Any, dtype: str | None, device: str | None, trainin
         return found
     mixed = last._replace(kind="device-mismatch" if odd_device else "dtype-mismatch")
     return found._replace(faults=[mixed, *again])
+
+
+def op_uses(model: Any, example: Any, dtype: str | None, device: str, training: TrainingOptions) -> OpUses:
+    """Run on the CPU, as if on that device."""
+
+    def record(device_there: str) -> tuple[Sequence[OpUse], Sequence[Fault]]:
+        found = _scanned(Cast(model, example, dtype, "cpu"), training, device_there)
+        return found.uses, found.faults
+
+    return recorded_for(device, record)
 
 
 def is_clean(model: Any, example: Any, dtype: str, device: str | None) -> bool:

@@ -13,9 +13,12 @@ from torch.overrides import TorchFunctionMode
 from probes.api.errors import BackendError, stage
 from probes.api.faults import Fault
 from probes.api.models import ExportedProgram, HubModel, ModelSpec, Signature
+from probes.api.op_uses import OpUse, OpUses
 from probes.backends.torch import axes, loaders
 from probes.backends.torch.adapter import refuse_sparse
+from probes.backends.torch.op_recorder import recorded_for
 from probes.backends.torch.ops import to_numpy
+from probes.backends.torch.preserve_state import weights_of
 from probes.backends.torch.scan import Scan
 from probes.runtime import hub_files, npz
 
@@ -33,12 +36,14 @@ def signature(model: ModelSpec, example: str, every_axis: bool) -> Signature:
     return Signature(tuple(inputs), (), adapter.dtype, size, adapter.task, commit)
 
 
-def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> list[Fault]:
+def _scanned(model: ModelSpec, device: str, dtype: str, calls: Sequence[str], device_there: str = "") -> Scan:
     adapter = loaders.load(model, device)
     module = adapter.moved(device, dtype)
-    mode = Scan(module.model, getattr(torch, dtype), device)
+    mode = Scan(module.model, getattr(torch, dtype), device, device_there)
     for call in calls:
         tensors = adapter.tensors(npz.load(call), device, dtype)
+        if mode.recorder:
+            mode.recorder.place({**weights_of(module.model), **dict(zip(module.names, tensors))})
         try:
             with stage("run"), torch.no_grad(), mode.watching():
                 module.named(*tensors)
@@ -47,7 +52,22 @@ def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> lis
                 raise
             mode.note_failure(error.__cause__ or error)
             break
-    return mode.faults
+    return mode
+
+
+def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> list[Fault]:
+    return _scanned(model, device, dtype, calls).faults
+
+
+def op_uses(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> OpUses:
+    """An exported program names the CPU in its graph, and torch moves all of it."""
+
+    def record(device_there: str) -> tuple[list[OpUse], list[Fault]]:
+        mode = _scanned(model, "cpu", dtype, calls, device_there)
+        assert mode.recorder
+        return mode.recorder.uses, mode.faults
+
+    return recorded_for("cpu" if isinstance(model, ExportedProgram) else device, record)
 
 
 class _Functions(TorchFunctionMode):

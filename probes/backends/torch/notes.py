@@ -39,6 +39,11 @@ class Notes:
     def _key_of(self, fault: Fault) -> tuple[object, ...]:
         return fault.kind, fault.module, fault.op, fault.backward
 
+    def place(self) -> tuple[str, tuple[SourceLine, ...]]:
+        """The module and the user's lines that are running."""
+        here = self.tracker.here()
+        return here.module, self._as_typed(here.lines)
+
     def at(self, place: Place, kind: FaultKind, op: str, message: str) -> Fault:
         where = self._as_typed(place.lines)
         return Fault(kind, message, module=place.module, backward=place.backward, op=op, where=where)

@@ -13,6 +13,7 @@ from probes.api.errors import message_of
 from probes.api.faults import Fault
 from probes.backends.torch.modes import Functions, Ops
 from probes.backends.torch.notes import Notes
+from probes.backends.torch.op_recorder import OpRecorder
 from probes.backends.torch.rescue import Rescuer
 from probes.backends.torch.retry import name_of, tensors_in
 from probes.backends.torch.watcher import Watcher, computes_values
@@ -22,10 +23,12 @@ _CROSSING = ("copy", "index", "pack_padded", "_has_compatible")
 
 
 class Scan(Watcher):
-    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, device: str) -> None:
+    def __init__(self, model: torch.nn.Module, dtype: torch.dtype, device: str, device_there: str = "") -> None:
+        """With ``device_there``, the ops are also recorded for a machine that would run the model on that."""
         notes = Notes(model)
         super().__init__(notes, Rescuer(notes, dtype, device), strict=True)
         self._dtype = dtypes.canonical(dtype)
+        self.recorder = OpRecorder(notes, device_there) if device_there else None
         #: The model's own inputs, if they are to be compared with the weights that they meet.
         self.inputs: list[torch.Tensor] = []
 
@@ -44,7 +47,11 @@ class Scan(Watcher):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with Ops(self.op), Functions(self.call):
+        recorder = self.recorder
+        op, call = (
+            (recorder.around_ops(self.op), recorder.around_calls(self.call)) if recorder else (self.op, self.call)
+        )
+        with Ops(op), Functions(call):
             yield
 
     def _note_promotion(self, op: Any, inputs: list[torch.Tensor]) -> None:

@@ -9,6 +9,7 @@ from typing import Any, Callable
 
 import torch
 
+from probes import dtypes
 from probes.api.errors import message_of
 from probes.watch.catching import is_caught
 from probes.watch.program import Program
@@ -50,14 +51,14 @@ def follow_cuda_autocast(watcher: ProgramWatcher) -> None:
         def start(self: Any, *args: Any, **kwargs: Any) -> None:
             kind.__init__(self, *args, **kwargs)
             given = inspect.signature(kind.__init__).bind(self, *args, **kwargs).arguments
-            self.was_asked_for = bool(given.get("enabled", True))
+            self.asked_for = dtypes.canonical(given.get("dtype") or "float16") if given.get("enabled", True) else ""
 
         def enter(self: Any) -> Any:
-            self.was_on, watcher.thread.in_cuda_autocast = watcher.thread.in_cuda_autocast, self.was_asked_for
+            self.before, watcher.thread.cuda_autocast_dtype = watcher.thread.cuda_autocast_dtype, self.asked_for
             return kind.__enter__(self)
 
         def leave(self: Any, *error: Any) -> Any:
-            watcher.thread.in_cuda_autocast = self.was_on
+            watcher.thread.cuda_autocast_dtype = self.before
             return kind.__exit__(self, *error)
 
         with warnings.catch_warnings():

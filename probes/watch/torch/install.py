@@ -12,6 +12,7 @@ from typing import Any, Callable
 import torch
 
 from probes.api.faults import Fault
+from probes.backends.torch.modes import Handler
 from probes.backends.torch.retry import tensors_in
 from probes.runtime import user_code
 from probes.watch import events
@@ -70,12 +71,19 @@ def _follow_batches(program: Program, watcher: ProgramWatcher) -> None:
 
 def install(program: Program, hooks: ImportHooks) -> None:
     watcher = ProgramWatcher(program)
-    steps = Steps(program, watcher)
+    steps, other_machine = Steps(program, watcher), program.config.other_machine
+    call: Handler = watcher.call
+    op: Handler = watcher.op
+    if other_machine:
+        from probes.watch.torch.other_machine import recorder_for
+
+        recorder = recorder_for(other_machine, program, watcher)
+        call, op = recorder.around_calls(call), recorder.around_ops(op)
 
     def watching() -> AbstractContextManager[None]:
         if program.config.fix:
             return modes.pushed(modes.ProgramFunctions(watcher.call_to_fix, steps.backward))
-        return modes.pushed(modes.ProgramFunctions(watcher.call, steps.backward), modes.ProgramOps(watcher.op))
+        return modes.pushed(modes.ProgramFunctions(call, steps.backward), modes.ProgramOps(op))
 
     def stand_aside(names: tuple[str, ...], module: ModuleType) -> None:
         for name in names:
@@ -87,7 +95,7 @@ def install(program: Program, hooks: ImportHooks) -> None:
     if not program.config.fix:
         follow_cuda_autocast(watcher)
         _follow_batches(program, watcher)
-    if program.config.has_gpu:
+    if program.config.has_gpu and not other_machine:
         _notice_asking_for_the_gpu(program)
     program.wrap(torch, "compile", partial(compile_unwatched, program))
     stand_aside(("trace", "trace_module", "freeze", "optimize_for_inference"), torch.jit)

@@ -18,10 +18,10 @@ from probes.backends.torch.modes import Ops
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.rescue import Rescuer
 from probes.backends.torch.retry import REFUSALS, name_of, tensors_in
+from probes.backends.torch.stand_in_device import ACCELERATORS
 from probes.watch.catching import is_caught
 from probes.watch.uncaught import SEEN
 
-_ACCELERATORS = ("cuda", "mps", "xpu")
 _MOST_OPERANDS = 6
 
 
@@ -32,7 +32,7 @@ class _Calls(threading.local):
 
 def _accelerator_of(leaf: Any) -> str:
     kind = str(leaf).partition(":")[0] if isinstance(leaf, (str, torch.device)) else ""
-    return kind if kind in _ACCELERATORS else ""
+    return kind if kind in ACCELERATORS else ""
 
 
 def _described(tensor: torch.Tensor) -> str:

@@ -64,8 +64,8 @@ class ProgramNotes(Notes):
 class ThreadState(threading.local):
     #: An optimizer is stepping, and its result is judged as a whole.
     in_step = False
-    #: The program is under an autocast for CUDA, which torch has switched off for lack of a GPU.
-    in_cuda_autocast = False
+    #: That of an autocast for CUDA that the program is under, and that torch has switched off for lack of a GPU.
+    cuda_autocast_dtype = ""
 
 
 class ProgramWatcher(Watcher):
@@ -91,7 +91,7 @@ class ProgramWatcher(Watcher):
             self.non_finite.judge_all_nan()
 
     def _autocast_device(self) -> str:
-        return "cuda" if self.thread.in_cuda_autocast else super()._autocast_device()
+        return "cuda" if self.thread.cuda_autocast_dtype else super()._autocast_device()
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         if self.non_finite.has_marks and (name := name_of(function)) in (*_READS, *_CHECKS, *_COMPARISONS):

@@ -1,0 +1,220 @@
+"""Judge a model for a machine that is not here: run what can be run on this CPU, and hold its ops against the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from doctor.diagnosis import faults as folding
+from doctor.diagnosis import predictions
+from doctor.diagnosis.predictions import HeldUse
+from doctor.evaluation import culprits, explaining, float16
+from doctor.evaluation.evaluation import Candidate, Evaluation, path_for
+from doctor.evaluation.evaluator import Evaluator
+from doctor.evaluation.networks import NetworksBuilder
+from doctor.evaluation.planning import Plan
+from doctor.models.graphs.model import OnnxModel
+from doctor.models.graphs.op_uses import op_uses
+from doctor.models.model import Model
+from doctor.report import Finding, Path, Severity
+from doctor.strategies.routes import RouteSearch
+from doctor.wording import count, gist, title_of
+from matrix import atlas
+from matrix.selection import HEAVY_OPS
+from matrix.target_machine import TargetMachine
+from probes.api.errors import BackendError
+from probes.api.faults import Fault
+from probes.api.models import MODULE, ONNX, Quantization, Target
+from probes.api.op_uses import OpUse
+from probes.api.outcome import FAILURES, Outcome, Status
+from probes.backends import BACKENDS
+from probes.backends.torch import BACKEND as TORCH
+from probes.dtypes import HALVES
+from probes.runtime.sweep.jobs import Versions
+
+#: These are faults of this machine's runtime, and the other one's cells decide in their place.
+_OF_THIS_RUNTIME = ("no-kernel", "crash", "other-provider-op", "version-too-new", "op-too-new", "optimizer-bug")
+
+
+def on_this_cpu(plan: Plan) -> Plan:
+    return plan._replace(target=plan.target._replace(device="cpu"), runs_as=None)
+
+
+@dataclass(eq=False)
+class Prediction:
+    """How a target would fare there. ``here`` is what running it on this CPU showed, less what holds only here."""
+
+    machine: TargetMachine
+    target: Target
+    here: Evaluation
+    held: Sequence[HeldUse] = ()
+    #: What blocks it beside its ops: the runtime's version, or where its tensors are.
+    faults: list[Fault] = field(default_factory=list)
+
+    @property
+    def status(self) -> Status:
+        if failed := predictions.outcomes(predictions.failing(self.held)):
+            return failed[0].status
+        return Status.UNSUPPORTED if self.faults else Status.UNVERIFIED if self.here.is_right else self.here.status
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.status is not Status.UNVERIFIED
+
+    @property
+    def runs_as(self) -> str | None:
+        return predictions.stand_in_dtype(self.held, self.target.kernel_dtype)
+
+    @property
+    def unknown(self) -> list[str]:
+        return predictions.titles(predictions.unknown(self.held))
+
+    @property
+    def cells(self) -> list[Outcome]:
+        return predictions.outcomes(self.held)
+
+    def _reason(self) -> str:
+        if failed := predictions.failing(self.held):
+            return f"would fail on {predictions.summary(failed)}"
+        if self.is_blocked:
+            return folding.summarize(self.faults) if self.faults else self.here.path().reason
+        told = ["nothing known blocks it", self.runs_as and f"would run in {self.runs_as}"]
+        told.append(f"{count(len(self.unknown), 'op')} unknown" if self.unknown else "")
+        return "; ".join(filter(None, told))
+
+    def path(self) -> Path:
+        here = self.here.path()
+        return path_for(self.target, self.status, self._reason())._replace(
+            runs_as=self.runs_as,
+            snr_db=here.snr_db,
+            metrics=here.metrics,
+            basis=self.machine.basis,
+            measured={"unknown": self.unknown},
+        )
+
+
+class Predictor:
+    def __init__(self, search: RouteSearch, machine: TargetMachine) -> None:
+        self._search, self._evaluator, self._machine = search, search.evaluator, machine
+        self._ran_here: dict[Target, Evaluation] = {}
+
+    def _exported(self, target: Target) -> Evaluation:
+        """For a runtime that is not installed here: the first graph that a route gives."""
+        evaluation = Evaluation(Candidate(target), model=self._evaluator.model)
+        for route in (route for route in self._search.routes_to(target) if route and route[-1].gives == ONNX):
+            try:
+                return Evaluation(
+                    Candidate(target, route), model=self._evaluator.builder.build(Candidate(target, route))
+                )
+            except BackendError as error:
+                if error.status is not Status.SKIPPED:
+                    evaluation.fail(error.status, error.faults)
+        return evaluation
+
+    def _run_here(self, plan: Plan) -> Evaluation:
+        target = plan.target
+        if target not in self._ran_here:
+            runtime = BACKENDS[target.backend].runtime
+            if problem := self._evaluator.session.backend(runtime).why_unavailable("cpu"):
+                evaluation = self._exported(target)
+                self._note_unchecked(target, gist(problem, 100))
+            else:
+                evaluation = explaining.explain(self._evaluator, self._search.run(plan))
+            self._ran_here[target] = evaluation
+        return self._ran_here[target]
+
+    def _note_unchecked(self, target: Target, why: str) -> None:
+        detail = f"The results of {BACKENDS[target.backend].title} in {target.dtype} were not compared here: {why}."
+        self._evaluator.caveats.append(Fault("not-examined", detail))
+
+    def _graphs(self, model: Model | None) -> list[OnnxModel]:
+        """The latest ONNX form of the model, or of each of its networks."""
+        builder, parts = self._evaluator.builder, [model] if model else []
+        if model and model.parent and isinstance(builder, NetworksBuilder):
+            parts = list(builder.networks_in(model).values())
+        latest = (next((one.graph for one in part.lineage if one.graph), None) for part in parts)
+        return [graph for graph in latest if graph]
+
+    def _graph_uses(self, graph: OnnxModel, target: Target) -> list[OpUse]:
+        narrowed: Sequence[str] = ()
+        if target.compute_dtype in HALVES and graph.dtype == "float32":
+            narrowed = float16.halvable(graph)
+        return list(op_uses(graph, self._machine.catalog, set(narrowed), target.compute_dtype))
+
+    def _torch_uses(self, prediction: Prediction, runtime: Target) -> list[OpUse]:
+        """A converter takes the model in its own dtype, and narrows it itself."""
+        evaluator, is_eager = self._evaluator, runtime.backend == TORCH.name
+        target = runtime if is_eager else evaluator.own_target
+        calls = [sample.inputs for sample in evaluator.dataset.few()]
+        try:
+            executor = evaluator.session.executor(TORCH.name, "Running", evaluator.model.isolation)
+            uses, faults = executor.run(TORCH.op_uses, evaluator.model.spec, target, calls)
+        except BackendError as error:
+            return [OpUse(f"every op (they were not recorded: {gist(error.message, 100)})", "", runtime.dtype)]
+        for fault in faults:
+            told = prediction.here.warnings if fault.kind == "not-examined" else prediction.faults
+            told.append(fault._replace(target=title_of(runtime)))
+        dtype = runtime.compute_dtype
+        return [use if is_eager or use.dtype != target.dtype else use._replace(dtype=dtype) for use in uses]
+
+    def _too_new(self, graph: OnnxModel, target: Target) -> list[Fault]:
+        limits = atlas.shipped().facts_of(target.backend, self._machine.backend(target.backend).version)
+        if "opset" not in limits:
+            return []
+        return list(culprits.version_faults(graph, Versions(limits["ir"], {"": limits["opset"]}), target))
+
+    def _uses(self, prediction: Prediction, runtime: Target) -> list[OpUse]:
+        model, here = self._evaluator.model, prediction.here
+        takes_graphs = ONNX in BACKENDS[runtime.backend].opens
+        base = self._search.bases.get(Target(runtime.backend, "cpu", model.dtype))
+        if graphs := self._graphs(here.model or (base and base.model) or model) if takes_graphs else []:
+            prediction.faults += [fault for graph in graphs for fault in self._too_new(graph, runtime)]
+            uses = [use for graph in graphs for use in self._graph_uses(graph, runtime)]
+        elif model.spec.format != MODULE:
+            uses = [OpUse(f"every layer of an {model.spec.format} model", "", runtime.dtype)]
+        elif runtime.backend == TORCH.name or here.is_right or here.model:
+            uses = self._torch_uses(prediction, runtime)
+        else:
+            return []
+        if runtime.quantization is Quantization.STATIC:
+            uses += [OpUse(op, op, "int8") for op in HEAVY_OPS if any(use.op == op for use in uses)]
+        return uses
+
+    def _as_it_holds_there(self, here: Evaluation, held: Sequence[HeldUse], device: str) -> Evaluation:
+        """A node that fails on this CPU still counts for another CPU that has no cell for it."""
+        unheld = {one.use.place for one in predictions.unknown(held)} if device == "cpu" else set()
+        carried = [one for one in here.faults if one.kind not in _OF_THIS_RUNTIME or one.label in unheld - {""}]
+        if here.status in FAILURES and here.faults and not carried:
+            self._note_unchecked(here.target, folding.summarize(here.faults))
+            return replace(here, status=Status.UNVERIFIED, faults=(), remark="")
+        return replace(here, faults=carried)
+
+    def of(self, target: Target, here: Evaluation) -> Prediction:
+        """``here`` is the same target's evaluation on this CPU."""
+        runtime = target._replace(backend=BACKENDS[target.backend].runtime)
+        prediction = Prediction(self._machine, target, replace(here, warnings=list(here.warnings)))
+        held = predictions.hold(self._machine, runtime, self._uses(prediction, runtime))
+        if BACKENDS[target.backend].prefers_fixed_axes and here.model:  # its converter has had the last word on these
+            held = [one for one in held if one.outcome is None or one.outcome.stage != "convert"]
+            held = [one for one in held if one.outcome is not None or not self._machine.is_built_in]
+        prediction.held, prediction.here = held, self._as_it_holds_there(prediction.here, held, target.device)
+        if here.runs_as and not (prediction.runs_as or BACKENDS[target.backend].needs_typed_graph):
+            self._note_unchecked(target, f"this CPU computes it in {here.runs_as}")
+            prediction.here.fidelity = None
+        return prediction
+
+    def run(self, plan: Plan) -> Prediction:
+        return self.of(plan.target, self._run_here(on_this_cpu(plan)))
+
+
+def findings(evaluator: Evaluator, found: Sequence[Prediction], severity: Severity, repair: str = "") -> list[Finding]:
+    """The other machine's packages are not this interpreter's, so no command upgrades them."""
+    if not found:
+        return []
+    of_there = [(fault, one.path()) for one in found for fault in one.faults]
+    by_target = [(one.target._replace(backend=BACKENDS[one.target.backend].runtime), one.held) for one in found]
+    return [
+        *folding.fold(of_there, severity),
+        *predictions.findings(found[0].machine, by_target, severity),
+        *explaining.findings(evaluator, [(one.here, one.path()) for one in found], severity, repair),
+    ]

@@ -1,0 +1,35 @@
+"""What a model or a program asks of a machine, to be held against that machine's cells."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from probes.api.faults import Fault, SourceLine
+
+#: The op whose cell shows whether a device has tensors of a dtype at all.
+HOLDS_TENSORS = "reshape"
+#: The ops that take most of a model's time, and that autocast narrows.
+PRODUCTS = ("linear", "matmul", "bmm", "attention", "conv1d", "conv2d", "conv3d", "grouped_conv2d", "depthwise_conv2d")
+
+
+class OpUse(NamedTuple):
+    """One op in one dtype, at one place."""
+
+    #: What the model calls it, and the op in the catalogue. That is empty if there is none.
+    name: str
+    op: str
+    dtype: str
+    #: A module's path, or a node's label.
+    place: str = ""
+    where: tuple[SourceLine, ...] = ()
+    #: Its tensors were left on the CPU, while the model is on another device.
+    stays_on_cpu: bool = False
+    needs_gradient: bool = False
+
+
+class OpUses(NamedTuple):
+    """Of a pass of a torch model. ``faults`` are those that only a second device brings out."""
+
+    uses: Sequence[OpUse] = ()
+    faults: Sequence[Fault] = ()

@@ -1,0 +1,120 @@
+"""Record each op that a watcher sees, with its dtype and its place, for a machine that is not here."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Callable
+
+import torch
+
+from probes import dtypes
+from probes.api.faults import Fault
+from probes.api.op_uses import HOLDS_TENSORS, PRODUCTS, OpUse, OpUses
+from probes.backends.torch.kernels import Kernels, is_storage, kernel_of
+from probes.backends.torch.modes import Handler
+from probes.backends.torch.notes import Notes
+from probes.backends.torch.retry import name_of, tensors_in
+from probes.backends.torch.stand_in_device import StandInDevice
+
+#: The faults that the stand-in finds.
+_OF_PLACEMENT = ("device-mismatch", "not-for-numpy", "other-device")
+_REAL_PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
+
+
+def _dtype_of(kernel: str, given: list[torch.Tensor], results: list[torch.Tensor]) -> str:
+    """The one that it computes in. A transform's cell is named for the parts of its complex numbers."""
+    tensors = [*results[:1], *sorted(given, key=lambda tensor: not tensor.ndim)]
+    if is_storage(kernel) or kernel.startswith("_fft"):
+        return dtypes.canonical(_REAL_PARTS.get(tensors[0].dtype, tensors[0].dtype))
+    inexact = [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
+    whole = [tensor for tensor in (*given[:1], *tensors) if tensor.dtype != torch.bool]
+    keeps_bool = kernel != "where" and given and given[0].dtype == torch.bool
+    return dtypes.canonical((inexact or (given if keeps_bool else whole) or tensors)[0].dtype)
+
+
+class OpRecorder:
+    """``device`` is the kind that the model would be on there. ``on_use`` hears of each new use.
+
+    ``autocast_dtype`` gives that of an autocast which is on there and off here, or nothing.
+    """
+
+    def __init__(
+        self,
+        notes: Notes,
+        device: str,
+        on_use: Callable[[OpUse], None] = lambda use: None,
+        autocast_dtype: Callable[[], str] = str,
+    ) -> None:
+        self._notes, self._kernels, self._on_use, self._autocast_dtype = notes, Kernels(), on_use, autocast_dtype
+        self.stand_in = None if device == "cpu" else StandInDevice(device, notes)
+        self._uses: dict[OpUse, None] = {}
+
+    @property
+    def uses(self) -> list[OpUse]:
+        return list(self._uses)
+
+    def _keep(self, use: OpUse) -> None:
+        if use not in self._uses:
+            self._uses[use] = None
+            self._on_use(use)
+
+    def record(self, name: str, op: str, dtype: str, stays_on_cpu: bool = False, needs_gradient: bool = False) -> None:
+        module, where = self._notes.place()
+        self._keep(OpUse(name, op, dtype, module, where[:1], stays_on_cpu, needs_gradient))
+
+    def place(self, named: dict[str, torch.Tensor]) -> None:
+        """As ``.to(device)`` would. The first of each dtype stands for the others."""
+        if self.stand_in:
+            self.stand_in.place(named.values())
+            for dtype, name in {tensor.dtype: name for name, tensor in reversed(named.items())}.items():
+                self._keep(OpUse("a tensor", HOLDS_TENSORS, dtypes.canonical(_REAL_PARTS.get(dtype, dtype)), name))
+
+    def _call(self, run: Handler, function: Any, args: Any, kwargs: Any) -> Any:
+        """A function that is refused here before it reaches a kernel is run again in float32, which would hide it."""
+        known, result = self._notes.count, run(function, args, kwargs)
+        for fault in self._notes.faults[known:] if self._notes.count > known else ():
+            if fault.kind == "no-kernel" and fault.op == name_of(function):
+                on_cpu = self.stand_in is not None and not any(map(self.stand_in.holds, tensors_in((args, kwargs))))
+                self.record(fault.op, self._kernels.op_for(fault.op, ""), fault.dtype, on_cpu)
+        return result
+
+    def _op(self, run: Handler, op: Any, args: Any, kwargs: Any) -> Any:
+        given, result = tensors_in((args, kwargs)), run(op, args, kwargs)
+        kernel, results, function = kernel_of(op, args, kwargs), tensors_in(result), self._notes.running.function
+        if kernel and (given or results) and torch._C._current_autograd_node() is None:
+            cell_op, stays_on_cpu = self._kernels.op_for(function, kernel), False
+            if self.stand_in:
+                stays_on_cpu = not self.stand_in.runs_there(op, given)
+            is_called_by_name = cell_op == HOLDS_TENSORS and function and not function.startswith("__")
+            name = function if is_called_by_name else kernel if cell_op in ("", HOLDS_TENSORS) else cell_op
+            trains = torch.is_grad_enabled() and any(one.requires_grad for one in given) and not is_storage(kernel)
+            dtype = _dtype_of(kernel, given, results)
+            if dtype == "float32" and not stays_on_cpu and cell_op in PRODUCTS:
+                dtype = self._autocast_dtype() or dtype
+            self.record(name, cell_op, dtype, stays_on_cpu, trains)
+        return result
+
+    def around_calls(self, run: Handler) -> Handler:
+        recorded = partial(self._call, run)
+        return partial(self.stand_in.call, recorded) if self.stand_in else recorded
+
+    def around_ops(self, run: Handler) -> Handler:
+        recorded = partial(self._op, run)
+        return partial(self.stand_in.op, recorded) if self.stand_in else recorded
+
+
+def recorded_for(device: str, record: Callable[[str], tuple[Sequence[OpUse], Sequence[Fault]]]) -> OpUses:
+    """``record`` runs a pass for a device. A model may need the real one, as for a CUDA stream or a generator."""
+    uses, faults = record(device)
+    stopped = next((fault for fault in faults if fault.kind == "run-failure"), None)
+    of_placement = [fault for fault in faults if fault.kind in _OF_PLACEMENT]
+    if stopped is None or device == "cpu":
+        return OpUses(uses, of_placement)
+    plain_uses, plain_faults = record("cpu")
+    if any(fault.kind == "run-failure" for fault in plain_faults):
+        return OpUses(uses, of_placement)
+    detail = f"its code for {device} cannot run here, so only the ops of its code for the CPU were held against it"
+    return OpUses(
+        plain_uses, [*of_placement, stopped._replace(kind="not-examined", detail=f"{detail}. {stopped.detail}")]
+    )

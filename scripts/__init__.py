@@ -1,0 +1,1 @@
+"""For maintainers: they write the data that ships with the package."""
