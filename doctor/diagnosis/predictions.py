@@ -128,12 +128,12 @@ def _of_failures(machine: TargetMachine, title: str, held: Sequence[HeldUse], se
         fix = f"{fallback.summary} ({proof(fallback.verified, machine.basis)})" if fallback else "no fallback is known"
         fixes.setdefault(fix, []).append(group[0].name)
     fix = "\n".join(f"For {listed(names)}: {fix}." for fix, names in fixes.items())
-    heading = f"{machine.name}: {title} would fail on {summary(held)}"
+    heading = f"{title} would fail on {summary(held)}"
     return _located(Finding("would-fail", severity, heading, "\n".join(causes), fix), held)
 
 
 def _of_unknown(machine: TargetMachine, title: str, held: Sequence[HeldUse]) -> Finding:
-    heading = f"{machine.name}: nothing is known of {count(len(titles(held)), 'op')} with {title}"
+    heading = f"Nothing is known of {count(len(titles(held)), 'op')} with {title}"
     cause = "\n".join(f"{name}{_places(group)}" for name, group in _by_title(held).items())
     fix = "Run `doctor check` there."
     if not machine.is_built_in and any(one.use.op for one in held):
@@ -142,8 +142,8 @@ def _of_unknown(machine: TargetMachine, title: str, held: Sequence[HeldUse]) -> 
     return _located(Finding("op-unknown", Severity.WARNING, heading, cause, fix), held)
 
 
-def _of_cpu_fallbacks(machine: TargetMachine, title: str, held: Sequence[HeldUse]) -> Finding:
-    heading = f"{machine.name}: {title} would run {summary(held)} on the CPU"
+def _of_cpu_fallbacks(title: str, held: Sequence[HeldUse]) -> Finding:
+    heading = f"{title} would run {summary(held)} on the CPU"
     cause = "It has no kernel for that, so the tensors are copied to the CPU and back on every run."
     fix = "Use a dtype or an op that it has kernels for, or accept the copies."
     return _located(Finding("cpu-fallback", Severity.WARNING, heading, cause, fix), held)
@@ -161,7 +161,7 @@ def findings(
         if failed := failing(held):
             found.append(_of_failures(machine, title, failed, severity))
         if moved := left_on_cpu(held):
-            found.append(_of_cpu_fallbacks(machine, title, moved))
+            found.append(_of_cpu_fallbacks(title, moved))
         if unheld := unknown(held):
             found.append(_of_unknown(machine, title, unheld))
     return found

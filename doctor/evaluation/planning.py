@@ -156,7 +156,9 @@ class Planner:
             if not Filters(dtypes=self.filters.dtypes).admit("", "", plan.target.dtype):
                 continue
             reason = self._unsuited(backend, plan.target)
-            listed = [] if reason else [device.name for device in self._runs_it(backend.name).devices]
+            listed = (
+                [] if reason and not self.machine else [device.name for device in self._runs_it(backend.name).devices]
+            )
             for device in self.filters.devices_of(backend.name, listed or ["cpu"]):
                 if not (plan.quantizer and plan.quantizer.devices) or device in plan.quantizer.devices:
                     placed = plan._replace(target=plan.target._replace(device=device), reason=reason)

@@ -39,6 +39,8 @@ class _Planner(Planner):
             return "a saved torch model is tied to the device that it was saved on"
         if target.dtype == self.model.dtype:
             return ""
+        if target.backend == TORCH.name and self.needs_gain:
+            return f"on many a CPU it is far slower than float32; --dtype {target.dtype} builds it"
         heavy = self.outcomes(target, [op for op in HEAVY_OPS if op in self.ops] or HEAVY_OPS[:1])
         must_gain = self.needs_gain and target.quantization is not Quantization.WEIGHTS
         unfit = [one for one in heavy if one.status in FAILURES or (must_gain and one.status is not Status.OK)]

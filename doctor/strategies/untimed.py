@@ -81,7 +81,7 @@ def _published(problem: Problem, prediction: Prediction) -> bool:
 
 def _verdict(winner: Prediction, path: Path) -> str:
     fidelity = "with the same results on these inputs" if path.snr_db == PERFECT else f"at {path.snr_db} dB"
-    built = f"is built for {ranking.describe(path)} {winner.machine.where}"
+    built = f"is built for {winner.machine.name}, with {ranking.describe(path)}"
     return f"{built}: {size(winner.here.size)}, verified here {fidelity}"
 
 

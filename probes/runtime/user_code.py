@@ -116,6 +116,11 @@ def is_own(frame: FrameType) -> bool:
     return package_of(frame) not in _FRAMEWORKS and not _is_standard(frame.f_code.co_filename)
 
 
+def is_the_programs(frame: FrameType) -> bool:
+    """Whether it runs the user's own files, and no installed package."""
+    return is_own(frame) and not is_installed(frame.f_code.co_filename)
+
+
 def source_line(file: str, line: int, folder: str = "") -> SourceLine:
     """The file as the user would type it in that folder, and for an installed package without its place."""
     path, here = os.path.abspath(os.path.join(folder, file)), os.path.join(folder or os.getcwd(), "")

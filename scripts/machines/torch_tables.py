@@ -127,6 +127,7 @@ def for_mps(on_cpu: Mapping[Cell, Outcome], catalog: Catalog) -> Iterator[Outcom
             yield from _of_module(cell)
         elif _lacks_mps_kernel(cell.op) and _is_expected_to_fail_on_mps(entry):
             yield Outcome(cell, Status.UNSUPPORTED, "run", "torch has no such kernel for MPS")
+        elif cell.dtype not in FLOATS and _is_expected_to_fail_on_mps(entry):  # its list of integers is known to be off
+            continue
         elif _lists(entry, cell, "mps") and not _lacks_mps_kernel(cell.op):
-            if cell.dtype in FLOATS or not _is_expected_to_fail_on_mps(entry):  # then its integers are in doubt
-                yield Outcome(cell, Status.OK)
+            yield Outcome(cell, Status.OK)

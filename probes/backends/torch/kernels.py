@@ -32,7 +32,7 @@ _STORAGE_KERNELS = {
 _FUSED_ELSEWHERE = ("scaled_dot_product_attention", "lstm", "gru", "rnn_tanh", "rms_norm")
 #: Other names for the same kernel.
 _SAME = {"rsub": "sub", "_safe_softmax": "_softmax", "_native_batch_norm_legit_no_training": "native_batch_norm"}
-_SAME.update({"ne": "eq", "_unsafe_index": "index", "_index_put_impl": "index_put"})
+_SAME.update({"ne": "eq", "norm": "linalg_vector_norm", "_unsafe_index": "index", "_index_put_impl": "index_put"})
 
 
 def _convolution(weight: torch.Tensor, dilation: Any, transposed: bool, groups: int) -> str:

@@ -42,9 +42,7 @@ def _notice_asking_for_the_gpu(program: Program) -> None:
     told: set[bool] = set()
 
     def is_available(original: Callable[[], bool]) -> bool:
-        by_own_code = user_code.is_own(caller := sys._getframe(2)) and not user_code.is_installed(
-            caller.f_code.co_filename
-        )
+        by_own_code = user_code.is_the_programs(sys._getframe(2))
         if not (answer := original()) and by_own_code not in told:
             told.add(by_own_code)
             program.emit(events.AskedForGpu(program.lines(), by_own_code))

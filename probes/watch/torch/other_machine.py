@@ -8,7 +8,6 @@ from typing import Any, Callable
 import torch
 from torch.utils._pytree import tree_flatten
 
-from probes.api.wire import ROOT
 from probes.backends.torch.op_recorder import OpRecorder
 from probes.backends.torch.stand_in_device import ACCELERATORS, StandInDevice
 from probes.runtime import user_code
@@ -21,11 +20,7 @@ def _answer_own_code(program: Program, owner: Any, name: str, answer: object) ->
     """A library that believed it would call the device's driver."""
 
     def ask(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
-        while caller.f_back and user_code.package_of(caller) == ROOT:
-            caller = caller.f_back
-        is_own = user_code.is_own(caller) and not user_code.is_installed(caller.f_code.co_filename)
-        return answer if is_own else original(*args, **kwargs)
+        return answer if user_code.is_the_programs(sys._getframe(2)) else original(*args, **kwargs)
 
     program.wrap(owner, name, ask)
 
@@ -42,7 +37,10 @@ def _load_to_the_device(program: Program, stand_in: StandInDevice) -> None:
 
 
 def recorder_for(machine: events.OtherMachine, program: Program, watcher: ProgramWatcher) -> OpRecorder:
-    recorder = OpRecorder(watcher.notes, machine.device, program.emit, lambda: watcher.thread.cuda_autocast_dtype)
+    def autocast_dtype() -> str:
+        return watcher.thread.cuda_autocast_dtype if machine.device == "cuda" else ""
+
+    recorder = OpRecorder(watcher.notes, machine.device, program.emit, autocast_dtype)
     for kind in ACCELERATORS:
         for owner in filter(None, (getattr(torch, kind, None), getattr(torch.backends, kind, None))):
             _answer_own_code(program, owner, "is_available", kind == machine.device)
