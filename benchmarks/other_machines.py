@@ -37,7 +37,8 @@ def convnet():
 def decoder():
     return picture(nn.ConvTranspose2d(3, 8, 2), nn.GroupNorm(2, 8), nn.SiLU(), nn.Upsample(scale_factor=2))
 def encoder():
-    return nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 8), nn.Softmax(-1)), torch.randn(2, 5, 8)
+    layers = nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU(), nn.Linear(16, 8), nn.Softmax(-1)
+    return nn.Sequential(*layers), torch.randn(2, 5, 8)
 def recurrent():
     return Then(nn.LSTM(8, 8), lambda result: result[0]).eval(), torch.randn(5, 2, 8)
 def volume():
@@ -103,6 +104,7 @@ def main(python, report=None):
             onnx.save(model, Path(folder, f"{name}.onnx"))
         functions = [line[4:-3] for line in MODULES.splitlines() if line.startswith("def ") and line.endswith("():")]
         same, cases = {}, [*(f"nets.py:{name}" for name in functions), *(f"{name}.onnx" for name in graphs())]
+        failing = 0
         for case in cases:
             ran, predicted = (
                 paths(folder, case, "--python", python),
@@ -111,12 +113,13 @@ def main(python, report=None):
             for name in sorted({*ran, *predicted}):
                 there, here = (one.get(name, {"status": "skipped", "reason": ""}) for one in (ran, predicted))
                 same[case, name] = (there["status"] in WORKS) == (here["status"] in WORKS)
+                failing += there["status"] not in WORKS
                 if not same[case, name]:
                     print(f"{case} {name}\n  there: {there['status']}: {there['reason']}", flush=True)
                     print(f"  --for: {here['status']}: {here['reason']}", flush=True)
     pairs = {(case, name.rpartition("/")[2]) for case, name in same}
     differing = {(case, name.rpartition("/")[2]) for (case, name), agrees in same.items() if not agrees}
-    print(f"{sum(same.values())} of {len(same)} paths agree.")
+    print(f"{sum(same.values())} of {len(same)} paths agree. {failing} of the {len(same)} do not work there.")
     print(f"{len(pairs - differing)} of {len(pairs)} pairs of model and dtype agree on every backend.")
 
 

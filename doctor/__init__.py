@@ -3,7 +3,7 @@
 Every pytest run imports this package for its plugin, so each name is imported when it is first used.
 """
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 TYPE_CHECKING = False  # importing typing would cost more than all of this file
 

@@ -1,8 +1,9 @@
 """Build emulated platforms on x86-64 Linux: ``python tests/platforms.py [NAME ...]``.
 
 Each is a folder beside the stacks of ``stacks.py``, whose ``bin/python`` starts that platform's interpreter with this
-checkout importable. The wheels are the real ones, so results are real. Timings mean nothing. It needs uv, micromamba,
-and Debian's wine, wine64, qemu-user, libc6-arm64-cross and libstdc++6-arm64-cross.
+checkout importable. The wheels are the real ones, so results are real. Timings mean nothing. ONNX Runtime is the
+only backend, unless DOCTOR_TEST_PLATFORMS is ``whole``. It needs uv, micromamba, and Debian's wine, wine64, qemu-user,
+libc6-arm64-cross and libstdc++6-arm64-cross.
 """
 
 import os
@@ -17,7 +18,7 @@ from stacks import PROJECT, ROOT, UV, build_each
 
 PYTHON = "3.11"
 POSIX_PACKAGES = f"lib/python{PYTHON}/site-packages"
-PACKAGES = (*PROJECT["dependencies"], "onnx-ir", "onnxscript", "onnxruntime", "openvino")
+IS_WHOLE = os.environ.get("DOCTOR_TEST_PLATFORMS") == "whole"
 ARM_LIBRARIES = Path("/usr/aarch64-linux-gnu/lib")
 NEOVERSE_N1 = {
     "Features": "fp asimd aes pmull sha1 sha2 crc32 atomics fphp asimdhp cpuid asimdrdm lrcpc dcpop asimddp",
@@ -29,12 +30,14 @@ NEOVERSE_N1 = {
 }
 
 
-def install(prefix, conda_platform, wheel_platform, site_packages, *packages):
+def install(prefix, conda_platform, wheel_platform, site_packages, pins, backends):
+    packages = [*PROJECT["dependencies"], "onnxruntime", *pins]
+    packages += ["onnx-ir", "onnxscript", "openvino", *backends] if IS_WHOLE else []
     create = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge", "--platform", conda_platform]
     subprocess.run([*create, "-p", prefix, f"python={PYTHON}"], check=True)
     foreign = ["--python-version", PYTHON, "--python-platform", wheel_platform, "--target", prefix / site_packages]
     subprocess.run(
-        [*UV, "pip", "install", "--python", sys.executable, "--compile-bytecode", *foreign, *PACKAGES, *packages],
+        [*UV, "pip", "install", "--python", sys.executable, "--compile-bytecode", *foreign, *packages],
         check=True,
     )
     (prefix / site_packages / "optdoctor.pth").write_text(os.path.relpath(ROOT, prefix / site_packages), "utf-8")
@@ -60,8 +63,8 @@ def write_qemu_launcher(folder, interpreter, site_packages, *qemu):
 
 def windows(folder):
     """Wine 8 lacks a function that numpy 2 calls. With its own C++ runtime, an exception inside torch crashes."""
-    prefix, packages = folder / "prefix", ("torch==2.13.0", "numpy<2", "ml_dtypes<0.6")
-    install(prefix, "win-64", "x86_64-pc-windows-msvc", "Lib/site-packages", *packages)
+    prefix, pins = folder / "prefix", ("numpy<2", "ml_dtypes<0.6")
+    install(prefix, "win-64", "x86_64-pc-windows-msvc", "Lib/site-packages", pins, ["torch==2.13.0"])
     libraries = "vcruntime140,vcruntime140_1,msvcp140,concrt140=n,b;mscoree,mshtml=;winedbg.exe=d"
     variables = {"WINEPREFIX": folder / "wine", "WINEDEBUG": "-all", "WINEDLLOVERRIDES": libraries}
     # OpenMP would ask for NUMA nodes.
@@ -71,7 +74,7 @@ def windows(folder):
 def arm(folder):
     """QEMU looks for a file under ``-L`` first. ONNX Runtime crashes on the host's /proc/cpuinfo."""
     prefix, root = folder / "prefix", folder / "root"
-    install(prefix, "linux-aarch64", "aarch64-manylinux_2_36", POSIX_PACKAGES, "torch==2.9.1", "nncf")
+    install(prefix, "linux-aarch64", "aarch64-manylinux_2_36", POSIX_PACKAGES, (), ["torch==2.9.1", "nncf"])
     shutil.copytree(ARM_LIBRARIES, root / "lib", symlinks=True)
     (root / "proc").mkdir()
     cores = [{"processor": number, **NEOVERSE_N1} for number in range(os.cpu_count())]

@@ -18,14 +18,14 @@ from doctor.models.graphs.op_uses import op_uses
 from doctor.models.model import Model
 from doctor.report import Finding, Path, Severity
 from doctor.strategies.routes import RouteSearch
-from doctor.wording import count, gist, title_of
+from doctor.wording import count, gist
 from matrix import atlas
 from matrix.selection import HEAVY_OPS
 from matrix.target_machine import TargetMachine
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import MODULE, ONNX, Quantization, Target
-from probes.api.op_uses import OpUse
+from probes.api.op_uses import OpUse, OpUses
 from probes.api.outcome import FAILURES, Outcome, Status
 from probes.backends import BACKENDS
 from probes.backends.torch import BACKEND as TORCH
@@ -141,6 +141,20 @@ class Predictor:
             narrowed = float16.halvable(graph)
         return list(op_uses(graph, self._machine.catalog, set(narrowed), target.compute_dtype))
 
+    def _take_placement(self, prediction: Prediction, found: OpUses) -> None:
+        """A model that names the device in its code fails on this CPU, and runs with the stand-in."""
+        here, placed = prediction.here, found.of_placement
+        prediction.faults += placed
+        here.warnings += [fault for fault in found.faults if fault.kind == "not-examined"]
+        if not found.stopped_by and any(fault.kind in ("run-failure", "model-fails") for fault in here.faults):
+            self._note_unchecked(here.target, "it does not run without its device")
+            others = [
+                fault
+                for fault in found.faults
+                if fault.kind not in ("not-examined", "no-kernel") and fault not in placed
+            ]
+            here.fail(Status.WRONG if others else Status.UNVERIFIED, others)
+
     def _torch_uses(self, prediction: Prediction, runtime: Target) -> list[OpUse]:
         """A converter takes the model in its own dtype, and narrows it itself."""
         evaluator, is_eager = self._evaluator, runtime.backend == TORCH.name
@@ -148,14 +162,13 @@ class Predictor:
         calls = [sample.inputs for sample in evaluator.dataset.few()]
         try:
             executor = evaluator.session.executor(TORCH.name, "Running", evaluator.model.isolation)
-            uses, faults = executor.run(TORCH.op_uses, evaluator.model.spec, target, calls)
+            found = executor.run(TORCH.op_uses, evaluator.model.spec, target, calls)
         except BackendError as error:
             return [OpUse(f"every op (they were not recorded: {gist(error.message, 100)})", "", runtime.dtype)]
-        for fault in faults:
-            told = prediction.here.warnings if fault.kind == "not-examined" else prediction.faults
-            told.append(fault._replace(target=title_of(runtime)))
+        if target.device != "cpu":
+            self._take_placement(prediction, found)
         dtype = runtime.compute_dtype
-        return [use if is_eager or use.dtype != target.dtype else use._replace(dtype=dtype) for use in uses]
+        return [use if is_eager or use.dtype != target.dtype else use._replace(dtype=dtype) for use in found.uses]
 
     def _too_new(self, graph: OnnxModel, target: Target) -> list[Fault]:
         limits = atlas.shipped().facts_of(target.backend, self._machine.backend(target.backend).version)
@@ -189,6 +202,13 @@ class Predictor:
             return replace(here, status=Status.UNVERIFIED, faults=(), remark="")
         return replace(here, faults=carried)
 
+    def _after_the_control(self, held: list[HeldUse], here: Evaluation) -> list[HeldUse]:
+        """A cell that fails here too, where the model is right, does not stand for the model's use of that op."""
+        failed = predictions.outcomes(predictions.failing(held)) if here.works(native=False) else []
+        controls = self._evaluator.session.outcomes([one.cell._replace(device="cpu") for one in failed])
+        unfit = [one for one, control in zip(failed, controls, strict=True) if control.status in FAILURES]
+        return [one._replace(outcome=None) if one.outcome in unfit else one for one in held]
+
     def of(self, target: Target, here: Evaluation) -> Prediction:
         """``here`` is the same target's evaluation on this CPU."""
         runtime = target._replace(backend=BACKENDS[target.backend].runtime)
@@ -197,6 +217,7 @@ class Predictor:
         if BACKENDS[target.backend].prefers_fixed_axes and here.model:  # its converter has had the last word on these
             held = [one for one in held if one.outcome is None or one.outcome.stage != "convert"]
             held = [one for one in held if one.outcome is not None or not self._machine.is_built_in]
+        held = self._after_the_control(held, here)
         prediction.held, prediction.here = held, self._as_it_holds_there(prediction.here, held, target.device)
         if here.runs_as and not (prediction.runs_as or BACKENDS[target.backend].needs_typed_graph):
             self._note_unchecked(target, f"this CPU computes it in {here.runs_as}")

@@ -29,7 +29,16 @@ class OpUse(NamedTuple):
 
 
 class OpUses(NamedTuple):
-    """Of a pass of a torch model. ``faults`` are those that only a second device brings out."""
+    """Of a pass of a torch model on the CPU, with a stand-in for the other device."""
 
     uses: Sequence[OpUse] = ()
     faults: Sequence[Fault] = ()
+
+    @property
+    def stopped_by(self) -> Fault | None:
+        return next((fault for fault in self.faults if fault.kind == "run-failure"), None)
+
+    @property
+    def of_placement(self) -> list[Fault]:
+        """Those that only a second device brings out."""
+        return [fault for fault in self.faults if fault.kind in ("device-mismatch", "not-for-numpy", "other-device")]

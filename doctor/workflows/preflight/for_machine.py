@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 
 from doctor.diagnosis import predictions
-from doctor.diagnosis.faults import fold_pass
 from doctor.evaluation.evaluation import path_for
 from doctor.report import Finding, Severity
 from doctor.reports import machines
@@ -38,17 +37,16 @@ def _in_torch_there(
     model: object, example: object, dtype: str | None, device: str, training: TrainingOptions, machine: TargetMachine
 ) -> Result:
     """The kernels that this CPU lacks are not the question, and its pass goes on without them."""
-    here, note = dry_run.run(model, example, dtype, "cpu", training), ""
-    if not training.autocast:
-        here, note = with_accuracy(model, example, here)
-    uses, of_placement = dry_run.op_uses(model, example, dtype, device, training)
-    target = Target(TORCH.name, device, training.autocast or here.dtype)
-    held = predictions.hold(machine, target, uses)
-    findings = [
-        *findings_of(here._replace(faults=[fault for fault in here.faults if fault.kind != "no-kernel"])),
-        *fold_pass(of_placement, ""),
-        *predictions.findings(machine, [(target, held)], Severity.ERROR),
-    ]
+    found = dry_run.run_as_if_on(device, model, example, dtype, training)
+    faults, note = [fault for fault in found.faults if fault.kind != "no-kernel"], ""
+    if not (faults or training.autocast):
+        on_cpu, note = with_accuracy(model, example, found._replace(device="cpu"))
+        faults = [fault for fault in on_cpu.faults if fault.kind != "no-kernel"]
+    target = Target(TORCH.name, device, training.autocast or found.dtype)
+    held = predictions.hold(machine, target, found.uses)
+    findings = findings_of(found._replace(faults=faults)) + predictions.findings(
+        machine, [(target, held)], Severity.ERROR
+    )
     return _predicted(type(model).__name__, target, machine, findings, note, cells=predictions.outcomes(held))
 
 

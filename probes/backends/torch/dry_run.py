@@ -240,11 +240,13 @@ def _where(tensor: torch.Tensor) -> tuple[str, str]:
     return dtypes.canonical(tensor.dtype), str(tensor.device)
 
 
-def run(model: Any, example: Any, dtype: str | None, device: str | None, training: TrainingOptions) -> DryRun:
+def run(
+    model: Any, example: Any, dtype: str | None, device: str | None, training: TrainingOptions, device_there: str = ""
+) -> DryRun:
     """Some modules check their inputs in Python, and end the pass. Then a second one has inputs that match."""
     cast = Cast(model, example, dtype, device)
     try:
-        found = _scanned(cast, training)
+        found = _scanned(cast, training, device_there)
     except REFUSALS as error:  # the copy does not fit, or the device lacks a dtype
         failed = Fault("run-failure", message_of(error), module=WHOLE_MODEL, op="to")
         return DryRun([failed], dtypes.canonical(cast.dtype), str(cast.device), {}, [])
@@ -260,14 +262,19 @@ def run(model: Any, example: Any, dtype: str | None, device: str | None, trainin
     return found._replace(faults=[mixed, *again])
 
 
-def op_uses(model: Any, example: Any, dtype: str | None, device: str, training: TrainingOptions) -> OpUses:
-    """Run on the CPU, as if on that device."""
+def run_as_if_on(device: str, model: Any, example: Any, dtype: str | None, training: TrainingOptions) -> DryRun:
+    """On the CPU, with a stand-in for a device that another machine has."""
+    passes: list[DryRun] = []
 
-    def record(device_there: str) -> tuple[Sequence[OpUse], Sequence[Fault]]:
-        found = _scanned(Cast(model, example, dtype, "cpu"), training, device_there)
-        return found.uses, found.faults
+    def record(device_there: str) -> OpUses:
+        passes.append(run(model, example, dtype, "cpu", training, device_there))
+        return OpUses(passes[-1].uses, passes[-1].faults)
 
-    return recorded_for(device, record)
+    uses, faults = recorded_for(device, record)
+    inputs = {name: (kind, device) for name, (kind, _) in passes[0].inputs.items()}
+    return DryRun(
+        list(faults), passes[0].dtype, device, inputs, [(kind, device) for kind, _ in passes[0].weights], uses
+    )
 
 
 def is_clean(model: Any, example: Any, dtype: str, device: str | None) -> bool:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from probes.api.errors import BackendError, stage
 from probes.api.faults import Fault
 from probes.api.models import ExportedProgram, HubModel, ModelSpec, Signature
-from probes.api.op_uses import OpUse, OpUses
+from probes.api.op_uses import OpUses
 from probes.backends.torch import axes, loaders
 from probes.backends.torch.adapter import refuse_sparse
 from probes.backends.torch.op_recorder import recorded_for
@@ -62,10 +62,10 @@ def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> lis
 def op_uses(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> OpUses:
     """An exported program names the CPU in its graph, and torch moves all of it."""
 
-    def record(device_there: str) -> tuple[list[OpUse], list[Fault]]:
+    def record(device_there: str) -> OpUses:
         mode = _scanned(model, "cpu", dtype, calls, device_there)
         assert mode.recorder
-        return mode.recorder.uses, mode.faults
+        return OpUses(mode.recorder.uses, mode.faults)
 
     return recorded_for("cpu" if isinstance(model, ExportedProgram) else device, record)
 

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, Callable
 
 import torch
 
 from probes import dtypes
-from probes.api.faults import Fault
 from probes.api.op_uses import HOLDS_TENSORS, PRODUCTS, OpUse, OpUses
 from probes.backends.torch.kernels import Kernels, is_storage, kernel_of
 from probes.backends.torch.modes import Handler
@@ -17,8 +15,6 @@ from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import name_of, tensors_in
 from probes.backends.torch.stand_in_device import StandInDevice
 
-#: The faults that the stand-in finds.
-_OF_PLACEMENT = ("device-mismatch", "not-for-numpy", "other-device")
 _REAL_PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
@@ -104,17 +100,11 @@ class OpRecorder:
         return partial(self.stand_in.op, recorded) if self.stand_in else recorded
 
 
-def recorded_for(device: str, record: Callable[[str], tuple[Sequence[OpUse], Sequence[Fault]]]) -> OpUses:
+def recorded_for(device: str, record: Callable[[str], OpUses]) -> OpUses:
     """``record`` runs a pass for a device. A model may need the real one, as for a CUDA stream or a generator."""
-    uses, faults = record(device)
-    stopped = next((fault for fault in faults if fault.kind == "run-failure"), None)
-    of_placement = [fault for fault in faults if fault.kind in _OF_PLACEMENT]
-    if stopped is None or device == "cpu":
-        return OpUses(uses, of_placement)
-    plain_uses, plain_faults = record("cpu")
-    if any(fault.kind == "run-failure" for fault in plain_faults):
-        return OpUses(uses, of_placement)
+    found = record(device)
+    if not found.stopped_by or device == "cpu" or (plain := record("cpu")).stopped_by:
+        return found
     detail = f"its code for {device} cannot run here, so only the ops of its code for the CPU were held against it"
-    return OpUses(
-        plain_uses, [*of_placement, stopped._replace(kind="not-examined", detail=f"{detail}. {stopped.detail}")]
-    )
+    unexamined = found.stopped_by._replace(kind="not-examined", detail=f"{detail}. {found.stopped_by.detail}")
+    return OpUses(plain.uses, [*plain.faults, *found.of_placement, unexamined])

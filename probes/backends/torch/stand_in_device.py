@@ -147,7 +147,9 @@ class StandInDevice:
         state = self._call
         if state.sends_there is not None:
             return state.sends_there
-        if given and name_of(op) != "lift_fresh":
+        if name_of(op) == "lift_fresh":  # it has just been made from a list or an array
+            return state.has_operand_there
+        if given:
             return any(map(self.holds, given))
         return state.has_operand_there if state.is_running else torch._C._current_autograd_node() is None
 
