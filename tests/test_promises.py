@@ -135,3 +135,15 @@ def test_a_stored_folder_generates(stored_folder, doctor):
 def test_a_stored_baseline_holds(project, doctor):
     report = doctor("check", "--json", cwd=project).json
     assert (report["ok"], report["models"][0]["drift_db"] > 100, report["paths"][0]["slowdown"] > 0) == (True,) * 3
+
+
+@each_release
+def test_a_stored_report_stands_for_its_machine(release, doctor):
+    result = doctor("matrix", "--for", release / "report.json", "--op", "add", "--dtype", "float32", "--json")
+    assert result.cells["onnxruntime/cpu/float32/add"]["basis"] == "reported"
+
+
+@pytest.mark.parametrize("folder", sorted(RELEASES[0].parent.glob("*/for_machine")), ids=lambda one: one.parent.name)
+def test_a_folder_that_was_made_for_another_machine_is_proven_there(folder, doctor):
+    (path,) = doctor("check", folder, "--json").json["paths"]
+    assert (path["status"], path["basis"]) == ("ok", "ran")
