@@ -15,7 +15,7 @@ from matrix.catalog import Catalog
 from matrix.cell_source import CellSource
 from matrix.environment import BackendInfo, Environment
 from matrix.selection import Selection
-from probes.api.op_uses import HOLDS_TENSORS
+from probes.api.op_uses import DTYPE_OP
 from probes.api.outcome import FAILURES, Basis, Cell, Fallback, Outcome, Status
 from probes.backends import BACKENDS
 
@@ -103,7 +103,7 @@ class TargetMachine(CellSource):
 
     def why_no_tensors(self, cell: Cell) -> Outcome | None:
         """The outcome which shows that the cell's device has no tensors of its dtype, if it has none."""
-        found = self.known(cell._replace(op=HOLDS_TENSORS))
+        found = self.known(cell._replace(op=DTYPE_OP))
         return found if found is not None and found.status in FAILURES else None
 
     def _unknown(self, cell: Cell) -> Outcome:

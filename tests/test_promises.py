@@ -140,7 +140,8 @@ def test_a_stored_baseline_holds(project, doctor):
 @each_release
 def test_a_stored_report_stands_for_its_machine(release, doctor):
     result = doctor("matrix", "--for", release / "report.json", "--op", "add", "--dtype", "float32", "--json")
-    assert result.cells["onnxruntime/cpu/float32/add"]["basis"] == "reported"
+    cell = result.cells["onnxruntime/cpu/float32/add"]
+    assert (cell["status"], cell["basis"]) == ("unverified", "reported")
 
 
 @pytest.mark.parametrize("folder", sorted(RELEASES[0].parent.glob("*/for_machine")), ids=lambda one: one.parent.name)

@@ -7,7 +7,7 @@ from doctor.wording import count, gist, some
 from matrix.cell_source import CellSource
 from matrix.environment import Environment
 from matrix.selection import Filters, Selection
-from probes.api.outcome import Cell, Outcome, id_matches
+from probes.api.outcome import Basis, Cell, Outcome, Status, id_matches
 from probes.backends import BACKENDS
 
 
@@ -41,9 +41,10 @@ def unmatched(selection: Selection, cells: Sequence[Cell]) -> str:
 def failure(
     selection: Selection, environment: Environment, outcomes: Sequence[Outcome], native: bool, where: str = "here"
 ) -> str:
-    """A sentence on why the run fails, or nothing."""
+    """A sentence on why the run fails, or nothing. Of a Core ML target, no more can be asked than that it converts."""
     required = [outcome for outcome in outcomes if selection.is_required(outcome.cell)]
-    if failed := [outcome for outcome in required if not outcome.works(native)]:
+    converts = [one for one in required if one.status is Status.UNVERIFIED and one.basis is Basis.DECLARED]
+    if failed := [outcome for outcome in required if not (outcome.works(native) or outcome in converts)]:
         names = some((f"{outcome.cell.id} is {outcome.status}" for outcome in failed), 2)
         return f"{count(len(failed), 'required cell')} of {len(required)} failed: {names}"
     return unmatched(selection, [outcome.cell for outcome in required]) or absent(selection.filters, environment, where)

@@ -101,12 +101,20 @@ def write_manifest(folder: str, fields: Mapping[str, Any]) -> None:
 
 
 class OutputFolder:
-    """A draft of one model's result. ``goal`` is what was asked for, as the manifest records it."""
+    """A draft of one model's result. ``goal`` is what was asked for, and ``made_for`` the other machine."""
 
-    def __init__(self, path: str, evaluator: Evaluator, goal: Mapping[str, Any], keeps_inputs: bool) -> None:
+    def __init__(
+        self,
+        path: str,
+        evaluator: Evaluator,
+        goal: Mapping[str, Any],
+        keeps_inputs: bool,
+        made_for: Mapping[str, Any] | None,
+    ) -> None:
+        self._made_for = made_for
         self.path, self._evaluator, self._goal, self._keeps_inputs = path, evaluator, goal, keeps_inputs
 
-    def describe(self, evaluation: Evaluation, path: Path, more: Mapping[str, Any] | None = None) -> None:
+    def describe(self, evaluation: Evaluation, path: Path) -> None:
         model, run = evaluation.model, evaluation.run
         assert model and run
         evaluator = self._evaluator.narrowed(model.inputs)
@@ -134,7 +142,7 @@ class OutputFolder:
             },
             "versions": {"python": environment["python"], **environment["packages"]},
             "machine": {name: environment[name] for name in ("system", "cpu", "gpus")},
-            **(more or {}),
+            **({"made_for": self._made_for} if self._made_for else {}),
         }
         needed = {
             "runtime": run.config.runtime,

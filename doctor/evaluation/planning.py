@@ -18,7 +18,7 @@ from matrix.selection import HEAVY_OPS, Filters
 from matrix.target_machine import TargetMachine
 from probes.api.backend import Backend
 from probes.api.models import MODULE, Target
-from probes.api.outcome import Cell, Outcome, Status
+from probes.api.outcome import Cell, Outcome, Status, mostly_emulated
 from probes.api.recipes import Quantizer, Tuner
 from probes.backends import BACKENDS
 from probes.dtypes import HALVES
@@ -37,6 +37,11 @@ class Plan(NamedTuple):
 
     def path(self) -> Path:
         return path_for(self.target, self.status, self.reason)
+
+
+def on_its_runtime(target: Target) -> Target:
+    """A quantizer's result is run by another backend."""
+    return target._replace(backend=BACKENDS[target.backend].runtime)
 
 
 class Planner:
@@ -143,8 +148,8 @@ class Planner:
         emulated = []
         if target.dtype in HALVES and target.dtype != self.model.dtype:
             heavy = self.outcomes(target, self.heavy_ops)
-            emulated = [outcome for outcome in heavy if outcome.status is Status.EMULATED]
-            plan = plan._replace(runs_as=emulated[0].runs_as) if emulated and 2 * len(emulated) >= len(heavy) else plan
+            emulated = mostly_emulated(heavy)
+            plan = plan._replace(runs_as=emulated[0].runs_as) if emulated else plan
         if reason := self.rule_out_by_cells(plan):
             return plan._replace(reason=reason)
         if plan.runs_as and self.needs_gain:

@@ -35,7 +35,7 @@ class Goal(NamedTuple):
     budget: float | None = None
     #: The samples in the result are the user's own inputs, and not made-up ones.
     keeps_inputs: bool = False
-    #: The one that the result is for, if that is not this one.
+    #: The machine that ``--for`` names.
     machine: TargetMachine | None = None
 
     @property
@@ -67,6 +67,7 @@ class Problem(NamedTuple):
 
     @property
     def output(self) -> OutputFolder:
+        goal, made_for = self.goal, self.goal.machine.to_json() if self.goal.machine else None
         return OutputFolder(
-            self.folder, self.evaluator, self.goal.to_json(self.evaluator.criteria), self.goal.keeps_inputs
+            self.folder, self.evaluator, goal.to_json(self.evaluator.criteria), goal.keeps_inputs, made_for
         )

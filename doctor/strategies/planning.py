@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from doctor.evaluation import ranking
-from doctor.evaluation.planning import Plan, Planner
+from doctor.evaluation.planning import Plan, Planner, on_its_runtime
 from doctor.evaluation.results import ModelResult
 from doctor.strategies.goal import Problem
 from doctor.wording import count, gist
@@ -34,7 +34,7 @@ class _Planner(Planner):
 
     def _unsuited_there(self, plan: Plan) -> str:
         """A lower precision is built only where its products are known to run in it."""
-        target = plan.target._replace(backend=BACKENDS[plan.target.backend].runtime)
+        target = on_its_runtime(plan.target)
         if target.backend == TORCH.name and target.device != "cpu":
             return "a saved torch model is tied to the device that it was saved on"
         if target.dtype == self.model.dtype:

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 
 from doctor.diagnosis import faults as folding
 from doctor.diagnosis import predictions
-from doctor.diagnosis.predictions import HeldUse
+from doctor.diagnosis.predictions import OpPrediction
 from doctor.evaluation import culprits, explaining, float16
 from doctor.evaluation.evaluation import Candidate, Evaluation, path_for
 from doctor.evaluation.evaluator import Evaluator
 from doctor.evaluation.networks import NetworksBuilder
-from doctor.evaluation.planning import Plan
+from doctor.evaluation.planning import Plan, on_its_runtime
 from doctor.models.graphs.model import OnnxModel
 from doctor.models.graphs.op_uses import op_uses
 from doctor.models.model import Model
@@ -28,6 +28,7 @@ from probes.api.models import MODULE, ONNX, Quantization, Target
 from probes.api.op_uses import OpUse, OpUses
 from probes.api.outcome import FAILURES, Outcome, Status
 from probes.backends import BACKENDS
+from probes.backends.coreml import BACKEND as COREML
 from probes.backends.torch import BACKEND as TORCH
 from probes.dtypes import HALVES
 from probes.runtime.sweep.jobs import Versions
@@ -47,13 +48,13 @@ class Prediction:
     machine: TargetMachine
     target: Target
     here: Evaluation
-    held: Sequence[HeldUse] = ()
+    ops: Sequence[OpPrediction] = ()
     #: What blocks it beside its ops: the runtime's version, or where its tensors are.
     faults: list[Fault] = field(default_factory=list)
 
     @property
     def status(self) -> Status:
-        if failed := predictions.outcomes(predictions.failing(self.held)):
+        if failed := predictions.outcomes(predictions.failing(self.ops)):
             return failed[0].status
         return Status.UNSUPPORTED if self.faults else Status.UNVERIFIED if self.here.is_right else self.here.status
 
@@ -63,18 +64,18 @@ class Prediction:
 
     @property
     def runs_as(self) -> str | None:
-        return predictions.stand_in_dtype(self.held, self.target.kernel_dtype)
+        return predictions.emulated_dtype(self.ops, self.target.kernel_dtype)
 
     @property
     def unknown(self) -> list[str]:
-        return predictions.titles(predictions.unknown(self.held))
+        return predictions.titles(predictions.unknown(self.ops))
 
     @property
     def cells(self) -> list[Outcome]:
-        return predictions.outcomes(self.held)
+        return predictions.outcomes(self.ops)
 
     def _reason(self) -> str:
-        if failed := predictions.failing(self.held):
+        if failed := predictions.failing(self.ops):
             return f"would fail on {predictions.summary(failed)}"
         if self.is_blocked:
             return folding.summarize(self.faults) if self.faults else self.here.path().reason
@@ -174,7 +175,8 @@ class Predictor:
         limits = atlas.shipped().facts_of(target.backend, self._machine.backend(target.backend).version)
         if "opset" not in limits:
             return []
-        return list(culprits.version_faults(graph, Versions(limits["ir"], {"": limits["opset"]}), target))
+        opsets = {"": limits["opset"]} if "" in graph.opsets else {}
+        return list(culprits.version_faults(graph, Versions(limits["ir"], opsets), target))
 
     def _uses(self, prediction: Prediction, runtime: Target) -> list[OpUse]:
         model, here = self._evaluator.model, prediction.here
@@ -193,32 +195,32 @@ class Predictor:
             uses += [OpUse(op, op, "int8") for op in HEAVY_OPS if any(use.op == op for use in uses)]
         return uses
 
-    def _as_it_holds_there(self, here: Evaluation, held: Sequence[HeldUse], device: str) -> Evaluation:
+    def _without_local_faults(self, here: Evaluation, ops: Sequence[OpPrediction], device: str) -> Evaluation:
         """A node that fails on this CPU still counts for another CPU that has no cell for it."""
-        unheld = {one.use.place for one in predictions.unknown(held)} if device == "cpu" else set()
-        carried = [one for one in here.faults if one.kind not in _OF_THIS_RUNTIME or one.label in unheld - {""}]
+        unknown_places = {one.use.place for one in predictions.unknown(ops)} if device == "cpu" else set()
+        carried = [one for one in here.faults if one.kind not in _OF_THIS_RUNTIME or one.label in unknown_places - {""}]
         if here.status in FAILURES and here.faults and not carried:
             self._note_unchecked(here.target, folding.summarize(here.faults))
             return replace(here, status=Status.UNVERIFIED, faults=(), remark="")
         return replace(here, faults=carried)
 
-    def _after_the_control(self, held: list[HeldUse], here: Evaluation) -> list[HeldUse]:
+    def _after_the_control(self, ops: list[OpPrediction], here: Evaluation) -> list[OpPrediction]:
         """A cell that fails here too, where the model is right, does not stand for the model's use of that op."""
-        failed = predictions.outcomes(predictions.failing(held)) if here.works(native=False) else []
+        failed = predictions.outcomes(predictions.failing(ops)) if here.works(native=False) else []
         controls = self._evaluator.session.outcomes([one.cell._replace(device="cpu") for one in failed])
         unfit = [one for one, control in zip(failed, controls, strict=True) if control.status in FAILURES]
-        return [one._replace(outcome=None) if one.outcome in unfit else one for one in held]
+        return [one._replace(outcome=None) if one.outcome in unfit else one for one in ops]
 
     def of(self, target: Target, here: Evaluation) -> Prediction:
         """``here`` is the same target's evaluation on this CPU."""
-        runtime = target._replace(backend=BACKENDS[target.backend].runtime)
+        runtime = on_its_runtime(target)
         prediction = Prediction(self._machine, target, replace(here, warnings=list(here.warnings)))
-        held = predictions.hold(self._machine, runtime, self._uses(prediction, runtime))
-        if BACKENDS[target.backend].prefers_fixed_axes and here.model:  # its converter has had the last word on these
-            held = [one for one in held if one.outcome is None or one.outcome.stage != "convert"]
-            held = [one for one in held if one.outcome is not None or not self._machine.is_built_in]
-        held = self._after_the_control(held, here)
-        prediction.held, prediction.here = held, self._as_it_holds_there(prediction.here, held, target.device)
+        ops = predictions.look_up(self._machine, runtime, self._uses(prediction, runtime))
+        if target.backend == COREML.name and here.model:  # its converter has had the last word on these
+            ops = [one for one in ops if one.outcome is None or one.outcome.stage != "convert"]
+            ops = [one for one in ops if one.outcome is not None or not self._machine.is_built_in]
+        ops = self._after_the_control(ops, here)
+        prediction.ops, prediction.here = ops, self._without_local_faults(prediction.here, ops, target.device)
         if here.runs_as and not (prediction.runs_as or BACKENDS[target.backend].needs_typed_graph):
             self._note_unchecked(target, f"this CPU computes it in {here.runs_as}")
             prediction.here.fidelity = None
@@ -233,7 +235,7 @@ def findings(evaluator: Evaluator, found: Sequence[Prediction], severity: Severi
     if not found:
         return []
     of_there = [(fault, one.path()) for one in found for fault in one.faults]
-    by_target = [(one.target._replace(backend=BACKENDS[one.target.backend].runtime), one.held) for one in found]
+    by_target = [(on_its_runtime(one.target), one.ops) for one in found]
     return [
         *folding.fold(of_there, severity),
         *predictions.findings(found[0].machine, by_target, severity),

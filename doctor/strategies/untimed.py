@@ -75,7 +75,7 @@ def _published(problem: Problem, prediction: Prediction) -> bool:
     trials = problem.evaluator.narrowed(candidate.inputs).trials
     config = trials.config(here.model, target, False, candidate.disabled_passes, prediction.machine)
     here.run = here.run._replace(config=config)
-    output.describe(here, _path(prediction), {"made_for": prediction.machine.to_json()})
+    output.describe(here, _path(prediction))
     return True
 
 

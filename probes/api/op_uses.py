@@ -8,7 +8,7 @@ from typing import NamedTuple
 from probes.api.faults import Fault, SourceLine
 
 #: The op whose cell shows whether a device has tensors of a dtype at all.
-HOLDS_TENSORS = "reshape"
+DTYPE_OP = "reshape"
 #: The ops that take most of a model's time, and that autocast narrows.
 PRODUCTS = ("linear", "matmul", "bmm", "attention", "conv1d", "conv2d", "conv3d", "grouped_conv2d", "depthwise_conv2d")
 

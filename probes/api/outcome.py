@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from fnmatch import fnmatchcase
@@ -130,3 +131,9 @@ class Outcome:
         found = {name: getattr(self, name) for name in ("status", "stage", "message", "runs_as", "error")}
         fallback = self.fallback and self.fallback._asdict()
         return {**cell, **found, "fallback": fallback, "cached": self.cached, "basis": self.basis}
+
+
+def mostly_emulated(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    """Those that are emulated, if half of all or more are."""
+    emulated = [one for one in outcomes if one.status is Status.EMULATED]
+    return emulated if 2 * len(emulated) >= len(outcomes) else []

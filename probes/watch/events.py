@@ -13,7 +13,7 @@ CONFIG = "config.json"
 
 
 class OtherMachine(NamedTuple):
-    """The one that the program is to run on. With it, each new ``OpUse`` is an event too."""
+    """The machine that ``--for`` names. With it, each new ``OpUse`` is an event too."""
 
     #: torch's kind of device there.
     device: str

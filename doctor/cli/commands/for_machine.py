@@ -2,11 +2,10 @@
 
 from argparse import Namespace
 
-from doctor.cli.commands import filters_of, open_session
+from doctor.cli.commands import filters_of, machine_of, open_session
 from doctor.diagnosis import CELL_RULES, diagnose, gates
 from doctor.evaluation import ranking
 from doctor.report import Path, Report
-from doctor.reports import machines
 from doctor.reports.summary import tally
 from doctor.wording import listed, title_of
 from matrix.errors import UsageError
@@ -31,8 +30,9 @@ def _verdict(open_paths: list[Path], machine: TargetMachine) -> str:
 
 
 def run(options: Namespace, core: bool) -> Report:
-    with open_session(options) as session:
-        machine = machines.named(options.machine, session.catalog)
+    with open_session(options) as session:  # its catalogue has the user's own ops
+        machine = machine_of(options, session.catalog)
+    assert machine
     selection = Selection(machine.catalog, filters_of(options), core, options.require)
     outcomes, environment = machine.run(selection), machine.environment
     if all(outcome.status is Status.SKIPPED for outcome in outcomes) and not options.require:

@@ -46,7 +46,7 @@ class CheckRequest(NamedTuple):
     repair_command: str = ""
     #: The name and the spec of the model that it was made from, if it is to be held against that.
     against: tuple[str, ModelSpec] | None = None
-    #: The one that it is to run on, if that is not this one.
+    #: The machine that ``--for`` names.
     machine: TargetMachine | None = None
 
 

@@ -260,7 +260,8 @@ def run(session: Session, request: OptimizeRequest, progress: TextIO | None) -> 
     goal, source = request.goal, request.inputs.source or ""
     if goal.bits or goal.oldest_os:
         if set(request.filters.backends) - {COREML.name}:
-            raise UsageError(f"--{'bits' if goal.bits else 'target'} is for --backend {COREML.name} alone.")
+            flag = "--bits" if goal.bits else f"--for {machine.name}" if machine else "--target"
+            raise UsageError(f"{flag} is for --backend {COREML.name} alone.")
         request = request._replace(filters=request.filters._replace(backends=[COREML.name]))
     if request.wants_palettes:
         if request.criteria.max_drop is not None:

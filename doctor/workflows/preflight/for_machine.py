@@ -40,14 +40,14 @@ def _in_torch_there(
     found = dry_run.run_as_if_on(device, model, example, dtype, training)
     faults, note = [fault for fault in found.faults if fault.kind != "no-kernel"], ""
     if not (faults or training.autocast):
-        on_cpu, note = with_accuracy(model, example, found._replace(device="cpu"))
+        on_cpu, note = with_accuracy(model, example, found._replace(device="cpu", faults=[]))
         faults = [fault for fault in on_cpu.faults if fault.kind != "no-kernel"]
     target = Target(TORCH.name, device, training.autocast or found.dtype)
-    held = predictions.hold(machine, target, found.uses)
+    ops = predictions.look_up(machine, target, found.uses)
     findings = findings_of(found._replace(faults=faults)) + predictions.findings(
-        machine, [(target, held)], Severity.ERROR
+        machine, [(target, ops)], Severity.ERROR
     )
-    return _predicted(type(model).__name__, target, machine, findings, note, cells=predictions.outcomes(held))
+    return _predicted(type(model).__name__, target, machine, findings, note, cells=predictions.outcomes(ops))
 
 
 def _predicted(
@@ -96,5 +96,9 @@ def preflight(
     if backend == TORCH.name:
         own = None if dtype is None else arguments.float_dtype(dtype)
         return _in_torch_there(model, example, own, device, training, machine)
+    if training.backward or training.autocast:
+        raise UsageError(
+            f"backward and autocast are torch's, and {machine.name} is judged with {BACKENDS[backend].title}."
+        )
     target = Target(backend, device, arguments.dtype_for(backend, dtype) or "float32")
     return _on_backend_there(model, example, target, machine)

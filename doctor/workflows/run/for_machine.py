@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from doctor.diagnosis import predictions
-from doctor.diagnosis.predictions import HeldUse
+from doctor.diagnosis.predictions import OpPrediction
 from doctor.report import Finding, Severity
 from matrix.errors import UsageError
 from matrix.target_machine import TargetMachine
@@ -27,7 +27,7 @@ def for_the_watcher(machine: TargetMachine) -> OtherMachine:
     return OtherMachine(target.device, machine.why_no_tensors(target.cell("")) is None)
 
 
-def holds_there(fault: Fault, machine: TargetMachine) -> bool:
+def applies_there(fault: Fault, machine: TargetMachine) -> bool:
     """This machine's kernels, speed and devices are not the question."""
     backend = {"device-unavailable": TORCH.name, "provider-lost": ONNX_RUNTIME.name}.get(fault.kind)
     if backend:
@@ -40,16 +40,16 @@ def is_never_moved(uses: Sequence[OpUse]) -> bool:
     return bool(uses) and all(use.stays_on_cpu for use in uses)
 
 
-def hold(uses: Sequence[OpUse], machine: TargetMachine) -> list[HeldUse]:
+def look_up(uses: Sequence[OpUse], machine: TargetMachine) -> list[OpPrediction]:
     """A program that moves nothing to the device is judged as if it moved everything."""
     moved = [use._replace(stays_on_cpu=False) for use in uses] if is_never_moved(uses) else uses
-    return predictions.hold(machine, _target(machine), moved)
+    return predictions.look_up(machine, _target(machine), moved)
 
 
-def findings(held: Sequence[HeldUse], machine: TargetMachine) -> list[Finding]:
+def findings(ops: Sequence[OpPrediction], machine: TargetMachine) -> list[Finding]:
     """One for each line that would fail, as for the other faults of a program."""
-    by_line: dict[object, list[HeldUse]] = {}
-    for one in held:
+    by_line: dict[object, list[OpPrediction]] = {}
+    for one in ops:
         by_line.setdefault(one.use.where[:1] if one.fails else None, []).append(one)
     target = _target(machine)
     return [

@@ -81,7 +81,7 @@ class Observations:
             case events.Watching(library):
                 self.libraries.setdefault(library, message.pid)
             case events.FaultFound(fault):
-                if not self._machine or for_machine.holds_there(fault, self._machine):
+                if not self._machine or for_machine.applies_there(fault, self._machine):
                     self._faults.append((message.pid, fault))
             case OpUse() as use:
                 self.uses.append(use)

@@ -36,7 +36,7 @@ class Request(NamedTuple):
     seconds: float | None
     fix: bool
     output_to_stderr: bool
-    #: The one that the program is to run on, if that is not this one.
+    #: The machine that ``--for`` names.
     machine: TargetMachine | None = None
 
 
@@ -143,8 +143,8 @@ def run(request: Request) -> Report:
             why = "It must start Python 3.8 or later on this machine, without -I, -E or -S, and pass PYTHONPATH on."
             raise UsageError(f"no Python program could be watched in {request.command.name}. {why}")
         findings, repairs, environment = seen.findings(status), seen.repairs(), seen.environment
-    held = for_machine.hold(seen.uses, request.machine) if request.machine else []
-    findings += for_machine.findings(held, request.machine) if request.machine else []
+    ops = for_machine.look_up(seen.uses, request.machine) if request.machine else []
+    findings += for_machine.findings(ops, request.machine) if request.machine else []
     steps = max(seen.steps.values(), default=0)
     errors = sum(finding.severity is Severity.ERROR for finding in findings)
     exit_status = _exit_status(request, ending, status, not errors)
@@ -165,7 +165,5 @@ def run(request: Request) -> Report:
         "exit_status": exit_status,
     }
     verdict = _verdict(request, errors, ending, status, len(repairs))
-    report = Report(
-        "run", exit_status == 0, verdict, environment, findings, predictions.outcomes(held), details=details
-    )
+    report = Report("run", exit_status == 0, verdict, environment, findings, predictions.outcomes(ops), details=details)
     return report.about(request.machine) if request.machine else report

@@ -99,7 +99,7 @@ def convert(request: BuildRequest, dtype: str, limits: Mapping[str, int], target
     adapter, call, workarounds = loaders.load(request.model), request.examples[0], Workarounds()
     workarounds.note_unfused(adapter.module)
     examples, is_traced = adapter.tensors(npz.load(call)), torchscript.can_trace()
-    graph = tracing.trace(adapter, call)[0] if is_traced else export.program(adapter, request).run_decompositions({})
+    graph = export.for_converter(adapter, request, is_traced)
     outputs = adapter.output_names(examples)
     with workarounds.applied():
         try:

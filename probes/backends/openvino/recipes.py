@@ -54,7 +54,7 @@ class ConvertFromTorch(Recipe):
 
         converter, adapter = runtime.torch_converter(), loaders.load(request.model)
         examples, is_traced = adapter.tensors(npz.load(request.examples[0])), torchscript.is_offered()
-        graph = tracing.trace(adapter, request.examples[0])[0] if is_traced else export.program(adapter, request)
+        graph = export.for_converter(adapter, request, is_traced)
         shapes = [[dim if isinstance(dim, int) else -1 for dim in spec.dims or ()] for spec in request.inputs]
         try:
             with stage("convert"):

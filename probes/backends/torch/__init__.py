@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from probes.api.trials import Sample
     from probes.case import Case
 
-#: So begins the warning in which alone torch says why CUDA did not start.
+#: The start of torch's warning that says why CUDA did not start.
 CUDA_STARTUP = "CUDA initialization"
 
 

@@ -213,7 +213,7 @@ def _scanned(cast: Cast, training: TrainingOptions, device_there: str = "") -> D
             with torch.set_grad_enabled(training.backward):
                 scan.inputs = tensors = _for_training(model, tensors) if training.backward else tensors
                 if scan.recorder:
-                    scan.recorder.place({**weights, **dict(zip(adapter.module.names, tensors))})
+                    scan.recorder.mark_on_device({**weights, **dict(zip(adapter.module.names, tensors))})
                 with torch.autocast(cast.device.type, dtype) if training.autocast else nullcontext(), scan.watching():
                     outputs = outputs_of(adapter, tensors)
                 direction = "backward"

@@ -30,7 +30,7 @@ def _lacking(adapter: ModuleAdapter, call: str, message: str, opset: int) -> lis
     """The exporter names one op. Its registry has a function for each of the others that it knows."""
     named = re.findall(r"operator '?(\w+::\w+)", message)
     try:
-        traced, _ = tracing.trace(adapter, call)
+        traced = tracing.trace(adapter, call)
     except BackendError:
         return []
     for module in ("torch.onnx._internal.torchscript_exporter.registration", "torch.onnx._internal.registration"):
@@ -53,11 +53,13 @@ def example_for_export(
     return tuple(one.repeat(repeats_for_export(spec, one.shape)) for spec, one in zip(request.inputs, tensors))
 
 
-def program(adapter: ModuleAdapter, request: BuildRequest) -> Any:
-    """For a converter, where there is no trace to give it."""
+def for_converter(adapter: ModuleAdapter, request: BuildRequest, is_traced: bool) -> Any:
+    """A trace, or an exported program."""
+    if is_traced:
+        return tracing.trace(adapter, request.examples[0])
     with stage("convert"), torch.no_grad(), tracing.unfused_attention():
         examples = example_for_export(adapter, request)
-        return torch.export.export(adapter.module, examples, **dynamic_shapes(request.inputs))
+        return torch.export.export(adapter.module, examples, **dynamic_shapes(request.inputs)).run_decompositions({})
 
 
 def _export(module: Any, examples: Sequence[torch.Tensor], request: BuildRequest, **options: Any) -> Artifact:

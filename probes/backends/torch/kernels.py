@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from probes.api.op_uses import HOLDS_TENSORS
+from probes.api.op_uses import DTYPE_OP
 from probes.backends.torch.expression import Call, tensors_of
 from probes.backends.torch.modes import Functions, Ops
 from probes.backends.torch.retry import name_of
@@ -116,7 +116,7 @@ class Kernels:
     def op_for(self, function: str, kernel: str) -> str:
         """Empty if no cell stands for it. With no kernel, torch refused the function before it reached one."""
         if is_storage(kernel):
-            return HOLDS_TENSORS
+            return DTYPE_OP
         if function in _FUSED_ELSEWHERE:
             kernel = ""
         return self._table.get((function, kernel)) or self._table.get(("", kernel), "")

@@ -43,7 +43,7 @@ def _scanned(model: ModelSpec, device: str, dtype: str, calls: Sequence[str], de
     for call in calls:
         tensors = adapter.tensors(npz.load(call), device, dtype)
         if mode.recorder:
-            mode.recorder.place({**weights_of(module.model), **dict(zip(module.names, tensors))})
+            mode.recorder.mark_on_device({**weights_of(module.model), **dict(zip(module.names, tensors))})
         try:
             with stage("run"), torch.no_grad(), mode.watching():
                 module.named(*tensors)

@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch
 
 from probes import dtypes
-from probes.api.op_uses import HOLDS_TENSORS, PRODUCTS, OpUse, OpUses
+from probes.api.op_uses import DTYPE_OP, PRODUCTS, OpUse, OpUses
 from probes.backends.torch.kernels import Kernels, is_storage, kernel_of
 from probes.backends.torch.modes import Handler
 from probes.backends.torch.notes import Notes
@@ -59,19 +59,21 @@ class OpRecorder:
         module, where = self._notes.place()
         self._keep(OpUse(name, op, dtype, module, where[:1], stays_on_cpu, needs_gradient))
 
-    def place(self, named: dict[str, torch.Tensor]) -> None:
+    def mark_on_device(self, named: dict[str, torch.Tensor]) -> None:
         """As ``.to(device)`` would. The first of each dtype stands for the others."""
         if self.stand_in:
-            self.stand_in.place(named.values())
+            self.stand_in.mark_on_device(named.values())
             for dtype, name in {tensor.dtype: name for name, tensor in reversed(named.items())}.items():
-                self._keep(OpUse("a tensor", HOLDS_TENSORS, dtypes.canonical(_REAL_PARTS.get(dtype, dtype)), name))
+                self._keep(OpUse("a tensor", DTYPE_OP, dtypes.canonical(_REAL_PARTS.get(dtype, dtype)), name))
 
     def _call(self, run: Handler, function: Any, args: Any, kwargs: Any) -> Any:
         """A function that is refused here before it reaches a kernel is run again in float32, which would hide it."""
         known, result = self._notes.count, run(function, args, kwargs)
         for fault in self._notes.faults[known:] if self._notes.count > known else ():
             if fault.kind == "no-kernel" and fault.op == name_of(function):
-                on_cpu = self.stand_in is not None and not any(map(self.stand_in.holds, tensors_in((args, kwargs))))
+                on_cpu = self.stand_in is not None and not any(
+                    map(self.stand_in.is_on_device, tensors_in((args, kwargs)))
+                )
                 self.record(fault.op, self._kernels.op_for(fault.op, ""), fault.dtype, on_cpu)
         return result
 
@@ -82,8 +84,8 @@ class OpRecorder:
             cell_op, stays_on_cpu = self._kernels.op_for(function, kernel), False
             if self.stand_in:
                 stays_on_cpu = not self.stand_in.runs_there(op, given)
-            is_called_by_name = cell_op == HOLDS_TENSORS and function and not function.startswith("__")
-            name = function if is_called_by_name else kernel if cell_op in ("", HOLDS_TENSORS) else cell_op
+            is_called_by_name = cell_op == DTYPE_OP and function and not function.startswith("__")
+            name = function if is_called_by_name else kernel if cell_op in ("", DTYPE_OP) else cell_op
             trains = torch.is_grad_enabled() and any(one.requires_grad for one in given) and not is_storage(kernel)
             dtype = _dtype_of(kernel, given, results)
             if dtype == "float32" and not stays_on_cpu and cell_op in PRODUCTS:

@@ -62,7 +62,7 @@ class StandInDevice:
         self._storages: dict[int, StorageWeakRef] = {}
         self._prune_at = _FEWEST_TO_PRUNE
 
-    def place(self, tensors: Iterable[torch.Tensor]) -> None:
+    def mark_on_device(self, tensors: Iterable[torch.Tensor]) -> None:
         """A weak reference keeps a storage's address from being used again."""
         for storage in map(_storage_of, tensors):
             if storage is not None and storage._cdata not in self._storages:
@@ -71,12 +71,14 @@ class StandInDevice:
             self._storages = {key: one for key, one in list(self._storages.items()) if not one.expired()}
             self._prune_at = max(2 * len(self._storages), _FEWEST_TO_PRUNE)
 
-    def holds(self, tensor: torch.Tensor) -> bool:
+    def is_on_device(self, tensor: torch.Tensor) -> bool:
         return (storage := _storage_of(tensor)) is not None and storage._cdata in self._storages
 
     def _is_left_behind(self, tensor: torch.Tensor) -> bool:
         """A single number may meet tensors anywhere."""
-        return tensor.ndim > 0 and tensor.numel() > 0 and _storage_of(tensor) is not None and not self.holds(tensor)
+        return (
+            tensor.ndim > 0 and tensor.numel() > 0 and _storage_of(tensor) is not None and not self.is_on_device(tensor)
+        )
 
     def _answer(self, name: str) -> Any:
         """To a question about where a tensor on the device is. None if the true answer is to be given."""
@@ -104,14 +106,14 @@ class StandInDevice:
         if type(second) in (str, int, torch.device) and str(second) != "meta":
             return self._is_there(function, second), function, (args[0], "cpu", *args[2:]), kwargs
         other = args[_LIKE_OTHER[name]] if len(args) > _LIKE_OTHER.get(name, len(args)) else None
-        return self.holds(other) if isinstance(other, torch.Tensor) else None, function, args, kwargs
+        return self.is_on_device(other) if isinstance(other, torch.Tensor) else None, function, args, kwargs
 
     def _moved(self, result: Any, there: bool, given: list[torch.Tensor]) -> Any:
         """On the CPU, a move gives the very same tensor back."""
-        if not isinstance(result, torch.Tensor) or self.holds(result) == there or _storage_of(result) is None:
+        if not isinstance(result, torch.Tensor) or self.is_on_device(result) == there or _storage_of(result) is None:
             return result
         result = result.clone() if any(result is one for one in given) else result
-        self.place([result] if there else [])
+        self.mark_on_device([result] if there else [])
         return result
 
     def call(self, run: Handler, function: Any, args: Any, kwargs: Any) -> Any:
@@ -120,7 +122,7 @@ class StandInDevice:
             return run(function, args, kwargs)
         if name == "pin_memory":
             return args[0]
-        has_operand_there = any(map(self.holds, given))
+        has_operand_there = any(map(self.is_on_device, given))
         is_question = name in ("device", "get_device", "is_cpu", *(f"is_{kind}" for kind in ACCELERATORS))
         if has_operand_there and is_question and (answer := self._answer(name)) is not None:
             return answer
@@ -136,9 +138,9 @@ class StandInDevice:
             state.is_running, state.has_operand_there, state.sends_there = before
 
     def _note_meeting(self, name: str, args: Any, given: list[torch.Tensor]) -> None:
-        if name in _INDEXING and self.holds(args[0]):  # the indices may come from the CPU
+        if name in _INDEXING and self.is_on_device(args[0]):  # the indices may come from the CPU
             given = tensors_in((args[0], args[2:]))
-        if name not in _CROSSING and any(map(self.holds, given)) and any(map(self._is_left_behind, given)):
+        if name not in _CROSSING and any(map(self.is_on_device, given)) and any(map(self._is_left_behind, given)):
             message = f"it gets tensors on {self.kind} and on the CPU"
             self._notes.note("device-mismatch", name, message, self.kind)
 
@@ -150,7 +152,7 @@ class StandInDevice:
         if name_of(op) == "lift_fresh":  # it has just been made from a list or an array
             return state.has_operand_there
         if given:
-            return any(map(self.holds, given))
+            return any(map(self.is_on_device, given))
         return state.has_operand_there if state.is_running else torch._C._current_autograd_node() is None
 
     def op(self, run: Handler, op: Any, args: Any, kwargs: Any) -> Any:
@@ -159,5 +161,7 @@ class StandInDevice:
             self._note_meeting(name, args, given)
         there, result = self.runs_there(op, given), run(op, args, kwargs)
         if there and (name == "lift_fresh" or not op.is_view):
-            self.place(one for one in tensors_in(result) if name == "lift_fresh" or all(one is not it for it in given))
+            self.mark_on_device(
+                one for one in tensors_in(result) if name == "lift_fresh" or all(one is not it for it in given)
+            )
         return result

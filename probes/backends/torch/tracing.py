@@ -24,10 +24,10 @@ def unfused_attention() -> Iterator[None]:
         yield
 
 
-def trace(adapter: ModuleAdapter, call: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
+def trace(adapter: ModuleAdapter, call: str) -> Any:
     examples = adapter.tensors(npz.load(call))
     with stage("convert"), torch.no_grad(), unfused_attention():
-        return torchscript.trace(adapter.module, examples), examples
+        return torchscript.trace(adapter.module, examples)
 
 
 def _nodes(block: Any) -> Iterator[Any]:

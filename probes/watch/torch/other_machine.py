@@ -26,11 +26,11 @@ def _answer_own_code(program: Program, owner: Any, name: str, answer: object) ->
 
 
 def _load_to_the_device(program: Program, stand_in: StandInDevice) -> None:
-    def load(original: Callable[..., Any], file: Any, /, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def load(original: Callable[..., Any], /, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_there = isinstance(map_location, (str, torch.device)) and torch.device(map_location).type in ACCELERATORS
-        loaded = original(file, "cpu" if is_there else map_location, *args, **kwargs)
+        loaded = original(f, "cpu" if is_there else map_location, *args, **kwargs)
         leaves = tree_flatten(loaded.state_dict() if isinstance(loaded, torch.nn.Module) else loaded)[0]
-        stand_in.place(leaf for leaf in leaves if is_there and isinstance(leaf, torch.Tensor))
+        stand_in.mark_on_device(leaf for leaf in leaves if is_there and isinstance(leaf, torch.Tensor))
         return loaded
 
     program.wrap(torch, "load", load)

@@ -147,7 +147,7 @@ def test_a_graph_is_judged_for_the_provider_there(doctor, tmp_path):
     ],
 )
 def test_where_the_tensors_would_be(function, found):
-    assert errors(there(function)) == found
+    assert [finding.id for finding in there(function).findings if finding.id != "op-unknown"] == found
 
 
 def test_code_that_needs_the_real_device_is_no_fault_and_is_told():
@@ -209,6 +209,7 @@ def test_the_matrix_of_another_machine_gates_too(doctor):
 
     cells = "torch/cuda/float16/conv2d", "torch/cuda/bfloat16/conv2d", "torch/cuda/float32/fold"
     assert [required(cell).code for cell in cells] == [0, 1, 1]
+    assert doctor("matrix", "--for", "ios17", "--op", "add", "--require", "coreml/cpu/float16/add").code == 0
     overview = doctor("--for", "mps", "--json")
     assert overview.code == 0
     assert "ok" not in {one["status"] for one in (*overview.json["cells"], *overview.json["paths"])}
