@@ -220,6 +220,11 @@ MODULE_FAULTS: dict[FaultKind, Entry] = {
         "Choose the device at run time, or take it from a tensor, as with device=x.device.",
         id="device-unavailable",
     ),
+    "needs-cpu": Entry(
+        "{ops} works only with tensors on the CPU",
+        "",
+        "Call .cpu() on what it gets. torch's quantized modules must stay on the CPU as a whole.",
+    ),
     "not-for-numpy": Entry("NumPy cannot take a tensor that is on the device", "", "Call .cpu() on it first."),
     "dtype-mismatch": Entry(
         "Tensors of different dtypes meet in {nodes}",

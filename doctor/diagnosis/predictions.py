@@ -134,7 +134,7 @@ def _of_failures(machine: TargetMachine, title: str, ops: Sequence[OpPrediction]
 def _of_unknown(machine: TargetMachine, title: str, ops: Sequence[OpPrediction]) -> Finding:
     heading = f"Nothing is known of {count(len(titles(ops)), 'op')} with {title}"
     cause = "\n".join(f"{name}{_places(group)}" for name, group in _by_title(ops).items())
-    fix = "Run `doctor check` there."
+    fix = "Run the same command there, without --for."
     if not machine.is_built_in and any(one.use.op for one in ops):
         modes = " --mode forward,backward" if any(one.use.needs_gradient for one in ops) else ""
         fix += f" A report of the whole matrix has more cells: doctor matrix{modes} --report FILE.json"

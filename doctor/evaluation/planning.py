@@ -117,6 +117,8 @@ class Planner:
             runs = self.model.dtype in backend.dtypes and not backend.only_quantized
             return [Plan(Target(backend.name, "cpu", self.model.dtype))] if runs else []
         floats = [Plan(Target(backend.name, "cpu", dtype)) for dtype in backend.precisions]
+        if self.machine and "float64" in self.filters.dtypes and self.model.spec.format == MODULE in backend.opens:
+            floats.append(Plan(Target(backend.name, "cpu", "float64")))
         floats += [
             Plan(Target(backend.name, "cpu", "float32", tuning=one.variant), tuner=one) for one in self.tuners(backend)
         ]

@@ -25,7 +25,7 @@ from matrix.target_machine import TargetMachine
 from probes.api.errors import BackendError
 from probes.api.faults import Fault
 from probes.api.models import MODULE, ONNX, Quantization, Target
-from probes.api.op_uses import OpUse, OpUses
+from probes.api.op_uses import DTYPE_OP, MOVE, OpUse, OpUses
 from probes.api.outcome import FAILURES, Outcome, Status
 from probes.backends import BACKENDS
 from probes.backends.coreml import BACKEND as COREML
@@ -95,7 +95,9 @@ class Prediction:
 
 
 class Predictor:
-    def __init__(self, search: RouteSearch, machine: TargetMachine) -> None:
+    def __init__(self, search: RouteSearch, machine: TargetMachine, casts_model: bool = True) -> None:
+        """Without ``casts_model``, no dtype was asked for, so the model's own float64 must get to the device too."""
+        self._casts_model = casts_model
         self._search, self._evaluator, self._machine = search, search.evaluator, machine
         self._ran_here: dict[Target, Evaluation] = {}
 
@@ -125,7 +127,8 @@ class Predictor:
         return self._ran_here[target]
 
     def _note_unchecked(self, target: Target, why: str) -> None:
-        detail = f"The results of {BACKENDS[target.backend].title} in {target.dtype} were not compared here: {why}."
+        path = f"{BACKENDS[target.backend].title} in {target.dtype}"
+        detail = f"The results of {path} were not compared here: {why.rstrip('.')}."
         self._evaluator.caveats.append(Fault("not-examined", detail))
 
     def _graphs(self, model: Model | None) -> list[OnnxModel]:
@@ -168,8 +171,12 @@ class Predictor:
             return [OpUse(f"every op (they were not recorded: {gist(error.message, 100)})", "", runtime.dtype)]
         if target.device != "cpu":
             self._take_placement(prediction, found)
-        dtype = runtime.compute_dtype
-        return [use if is_eager or use.dtype != target.dtype else use._replace(dtype=dtype) for use in found.uses]
+        if not is_eager:
+            return [
+                use._replace(dtype=runtime.compute_dtype) if use.dtype == target.dtype else use for use in found.uses
+            ]
+        moved = () if self._casts_model else found.came_in_float64
+        return [*(OpUse(MOVE, DTYPE_OP, "float64", name) for name in moved), *found.uses]
 
     def _too_new(self, graph: OnnxModel, target: Target) -> list[Fault]:
         limits = atlas.shipped().facts_of(target.backend, self._machine.backend(target.backend).version)
@@ -221,6 +228,8 @@ class Predictor:
             ops = [one for one in ops if one.outcome is not None or not self._machine.is_built_in]
         ops = self._after_the_control(ops, here)
         prediction.ops, prediction.here = ops, self._without_local_faults(prediction.here, ops, target.device)
+        if prediction.runs_as == "float16" != target.dtype and here.model and here.is_right:
+            prediction.faults += self._evaluator.hazards.of(here.model, here.target._replace(dtype="float16"))
         if here.runs_as and not (prediction.runs_as or BACKENDS[target.backend].needs_typed_graph):
             self._note_unchecked(target, f"this CPU computes it in {here.runs_as}")
             prediction.here.fidelity = None

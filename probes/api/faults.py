@@ -37,6 +37,7 @@ FaultKind = Literal[
     "loses-accuracy",
     "missing-weights",
     "model-fails",
+    "needs-cpu",
     "no-gradient",
     "no-kernel",
     "not-examined",

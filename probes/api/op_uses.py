@@ -9,7 +9,9 @@ from probes.api.faults import Fault, SourceLine
 
 #: The op whose cell shows whether a device has tensors of a dtype at all.
 DTYPE_OP = "reshape"
-#: The ops that take most of a model's time, and that autocast narrows.
+#: The name under which putting a tensor on the device is reported.
+MOVE = "to(device)"
+#: The ops that take most of a model's time.
 PRODUCTS = ("linear", "matmul", "bmm", "attention", "conv1d", "conv2d", "conv3d", "grouped_conv2d", "depthwise_conv2d")
 
 
@@ -33,6 +35,8 @@ class OpUses(NamedTuple):
 
     uses: Sequence[OpUse] = ()
     faults: Sequence[Fault] = ()
+    #: The weights and inputs that came in float64, and were cast when the model was loaded.
+    came_in_float64: Sequence[str] = ()
 
     @property
     def stopped_by(self) -> Fault | None:
@@ -41,4 +45,5 @@ class OpUses(NamedTuple):
     @property
     def of_placement(self) -> list[Fault]:
         """Those that only a second device brings out."""
-        return [fault for fault in self.faults if fault.kind in ("device-mismatch", "not-for-numpy", "other-device")]
+        kinds = "device-mismatch", "not-for-numpy", "other-device", "needs-cpu"
+        return [fault for fault in self.faults if fault.kind in kinds]

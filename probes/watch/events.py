@@ -15,6 +15,7 @@ CONFIG = "config.json"
 class OtherMachine(NamedTuple):
     """The machine that ``--for`` names. With it, each new ``OpUse`` is an event too."""
 
+    name: str
     #: torch's kind of device there.
     device: str
     has_bfloat16: bool

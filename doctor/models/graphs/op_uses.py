@@ -14,6 +14,8 @@ from probes.api.op_uses import OpUse
 _NO_KERNEL = ("Constant", "Identity", "Shape", "Size", *walk.CONTROL_FLOW)
 #: Where a cell has further nodes, they only bring its inputs into shape.
 _AROUND = {"Squeeze", "Unsqueeze", "Gather"}
+#: The input whose integer type may be another than the activations'. Both cells are asked.
+_WEIGHTS_AT = {"ConvInteger": 1, "MatMulInteger": 1, "QLinearConv": 3, "QLinearMatMul": 3}
 _BY_RANK = {"ConvTranspose": "conv_transpose", "MaxPool": "max_pool", "AveragePool": "avg_pool", "Conv": "conv"}
 #: By node and attribute: the op for each value, where that is not the node's usual one.
 _BY_ATTRIBUTE: dict[str, tuple[str, dict[Any, str]]] = {
@@ -65,9 +67,10 @@ def op_uses(graph: OnnxModel, catalog: Catalog, narrowed: Collection[str], dtype
             continue
         kind, main = f"{domain}.{node.op_type}".lstrip("."), plan.principal(types)[0]
         own = (types.inputs[main[0]] if main else next(iter(types.outputs), None)) or "an unknown type"
-        used = dtype if name in narrowed else own
-        op = None if domain else _by_attributes(node, ranks)
-        if op is None:
-            ops = by_node.get(kind, [])
-            op = next((one for one in ops if used in catalog.support(one, "onnxruntime")["dtypes"]), "")
-        yield OpUse(kind, op, used, graph.label(name))
+        of_weights = (
+            types.inputs[_WEIGHTS_AT[kind]] if len(types.inputs) > _WEIGHTS_AT.get(kind, len(types.inputs)) else None
+        )
+        decided = None if domain else _by_attributes(node, ranks)
+        for used in dict.fromkeys(filter(None, (dtype if name in narrowed else own, of_weights))):
+            fitting = (one for one in by_node.get(kind, ()) if used in catalog.support(one, "onnxruntime")["dtypes"])
+            yield OpUse(kind, next(fitting, "") if decided is None else decided, used, graph.label(name))

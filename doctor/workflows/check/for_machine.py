@@ -35,7 +35,7 @@ def _best(found: Sequence[Prediction], own_dtype: str, native: bool) -> Predicti
 
 def check(planner: Planner, machine: TargetMachine, component: str, repair: str) -> ModelResult:
     evaluator, backends = planner.evaluator, _backends(planner, machine)
-    predictor = Predictor(RouteSearch(evaluator, machine.oldest_os), machine)
+    predictor = Predictor(RouteSearch(evaluator, machine.oldest_os), machine, bool(planner.filters.dtypes))
     plans = [plan for backend in backends for plan in planner.plans(backend)]
     rows: list[Plan | Prediction] = [plan if plan.reason else predictor.run(plan) for plan in plans]
     found = [one for one in rows if isinstance(one, Prediction)]

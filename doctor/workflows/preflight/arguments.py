@@ -84,3 +84,9 @@ def dtype_for(backend: str, dtype: object) -> str | None:
     if asked and asked not in offered:
         raise UsageError(f"{spec.title} takes no model in '{dtype}'. It takes {', '.join(offered)}.")
     return asked
+
+
+def lacks_cuda() -> bool:
+    from probes.backends.torch import dry_run
+
+    return bool(dry_run.why_unavailable("cuda"))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from probes.backends.torch.dry_run import TrainingOptions
 
 _ON_META = "Tensors on meta have no values and need no kernels, so only shapes, dtypes and devices were checked."
+_FIRST_SCALE = 2.0**16
 _ASSUMED = "AdamW with its default settings was assumed. Pass your own as optimizer=."
 
 
@@ -148,6 +149,8 @@ def preflight(
     if machine is not None:
         from doctor.workflows.preflight import for_machine
 
+        if scaler is not None and not training.scale and arguments.lacks_cuda():  # it has switched itself off
+            training = training._replace(scale=_FIRST_SCALE)
         return for_machine.preflight(model, example_inputs, dtype, where, training, backend and name, machine)
     if name != TORCH.name:
         return _on_backend(model, example_inputs, dtype, where or "cpu", training, name)

@@ -1,5 +1,6 @@
 """What a program's ops would meet on a machine that is not here."""
 
+import re
 from collections.abc import Sequence
 
 from doctor.diagnosis import predictions
@@ -12,7 +13,11 @@ from probes.api.models import Target
 from probes.api.op_uses import OpUse
 from probes.backends.onnxruntime import BACKEND as ONNX_RUNTIME
 from probes.backends.torch import BACKEND as TORCH
-from probes.watch.events import OtherMachine
+from probes.watch.events import OtherMachine, Uncaught
+
+_NO_DEVICE = re.compile(
+    "dummy base class|without (ATen_cuda|MPS backend)|Cannot (get|initialize) CUDA|no NVIDIA driver"
+)
 
 
 def _target(machine: TargetMachine, dtype: str = "float32") -> Target:
@@ -24,7 +29,7 @@ def for_the_watcher(machine: TargetMachine) -> OtherMachine:
         why = f"run --for holds a program's torch ops against a machine, and {machine.name} has no cells for torch"
         raise UsageError(f"{why}. For a model, use: doctor check MODEL --for {machine.name}")
     target = _target(machine, "bfloat16")
-    return OtherMachine(target.device, machine.why_no_tensors(target.cell("")) is None)
+    return OtherMachine(machine.name, target.device, machine.why_no_tensors(target.cell("")) is None)
 
 
 def applies_there(fault: Fault, machine: TargetMachine) -> bool:
@@ -34,6 +39,13 @@ def applies_there(fault: Fault, machine: TargetMachine) -> bool:
         info = machine.backend(backend)
         return not info.problem and bool(info.why_unavailable(fault.device))
     return fault.kind not in ("no-kernel", "slow-dtype")
+
+
+def needs_the_device(error: Uncaught, machine: TargetMachine) -> bool:
+    """The program ended on a call that only the real device answers, which says nothing about that machine."""
+    device = machine.accelerator(TORCH.name)
+    files = re.findall(r'File "(.+?)", line', error.traceback.replace("\\", "/"))
+    return device != "cpu" and (f"/torch/{device}/" in "".join(files[-1:]) or bool(_NO_DEVICE.search(error.message)))
 
 
 def is_never_moved(uses: Sequence[OpUse]) -> bool:

@@ -23,6 +23,7 @@ class Observations:
         self._folder, self._cleanup, self._machine = folder, cleanup, machine
         #: Under ``--for``: the ops that the program has used.
         self.uses: list[OpUse] = []
+        self.lacked_the_device = False
         self._sessions: dict[str, Session] = {}
         self._findings: list[Finding] = []
         #: Each with its process.
@@ -99,6 +100,10 @@ class Observations:
                 self._asked_for_gpu.append(event)
             case events.Calibrating() as event:
                 self._take_calibration(message.pid, event)
+            case events.Uncaught() as event if self._machine and for_machine.needs_the_device(event, self._machine):
+                why = f"It needs the real device from here on, so the rest was not watched. {event.message}"
+                self._findings.append(programs.not_examined(why, event.where)._replace(severity=Severity.WARNING))
+                self.lacked_the_device = True
             case events.Uncaught() as event:
                 self._uncaught.append(event)
             case events.Exported() | events.DidNotLoad():
@@ -144,7 +149,7 @@ class Observations:
             found += uncaught.of_helpers([error for error in self._uncaught if error.is_main and not error.is_told])
         crashes = filter(None, (path.read_text(errors="replace") for path in Path(self._folder).glob("*.crash")))
         crash = next(crashes, "")
-        if status and (status < 0 or crash or not errors):
+        if status and (status < 0 or crash or not (errors or self.lacked_the_device)):
             found.append(uncaught.failure(status, crash, self._folder))
         return programs.distinct(found)
 

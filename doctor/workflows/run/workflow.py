@@ -110,7 +110,7 @@ def _verdict(request: Request, errors: int, ending: Ending, status: int | None, 
     if request.fix and ending == "finished":
         taken = count(repairs, "fallback") if repairs else "no fallback"
         return f"{name} {'failed' if status else 'finished'}, with {taken}"
-    how_far = "" if ending == "finished" else ", as far as it ran"
+    how_far = "" if ending == "finished" and not (status and request.machine) else ", as far as it ran"
     if request.machine:
         where = request.machine.where
         return (

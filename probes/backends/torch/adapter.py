@@ -97,6 +97,8 @@ class ModuleAdapter:
         #: The paths of the modules that came in training mode, and the user's line that gave the model.
         self.left_training: Collection[str] = ()
         self.built_at: tuple[SourceLine, ...] = ()
+        #: The weights and inputs that were in float64 before the model was cast to float32.
+        self.came_in_float64: list[str] = []
         #: What a hub model was loaded for.
         self.task = ""
         self._outputs: list[str] = []
@@ -169,6 +171,11 @@ def from_example(model: torch.nn.Module, args: Sequence[Any], kwargs: Mapping[st
 
 def training_modules(model: torch.nn.Module) -> list[str]:
     return [name for name, module in model.named_modules() if module.training]
+
+
+def float64_weights(model: torch.nn.Module) -> list[str]:
+    named = (*model.named_parameters(), *model.named_buffers())
+    return [name for name, tensor in named if tensor.dtype == torch.float64]
 
 
 def refuse_sparse(adapter: ModuleAdapter) -> None:

@@ -270,7 +270,7 @@ def run_as_if_on(device: str, model: Any, example: Any, dtype: str | None, train
         passes.append(run(model, example, dtype, "cpu", training, device_there))
         return OpUses(passes[-1].uses, passes[-1].faults)
 
-    uses, faults = recorded_for(device, record)
+    uses, faults, _ = recorded_for(device, record)
     inputs = {name: (kind, device) for name, (kind, _) in passes[0].inputs.items()}
     return DryRun(
         list(faults), passes[0].dtype, device, inputs, [(kind, device) for kind, _ in passes[0].weights], uses

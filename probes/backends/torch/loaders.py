@@ -10,7 +10,7 @@ from probes.api.errors import BackendError, stage
 from probes.api.models import ExportedProgram, HubModel, LiveModel, ModelFunction, ModelSpec, ScriptedModel
 from probes.api.outcome import Status
 from probes.backends.torch import hub_inputs, live, networks, pipelines, scripted
-from probes.backends.torch.adapter import ModuleAdapter, adapter_of, from_example, training_modules
+from probes.backends.torch.adapter import ModuleAdapter, adapter_of, float64_weights, from_example, training_modules
 from probes.backends.torch.seeding import seed
 from probes.runtime import user_code
 
@@ -22,9 +22,9 @@ def _from_function(model: ModelFunction) -> ModuleAdapter:
     if not (isinstance(made, (tuple, list)) and len(made) == 2 and isinstance(made[0], torch.nn.Module)):
         why = f"it must return (module, example_inputs), and returned a {type(made).__name__}"
         raise BackendError(Status.UNSUPPORTED, "build", why)
-    left_training = training_modules(made[0])
+    left_training, wide = training_modules(made[0]), float64_weights(made[0])
     adapter = adapter_of(made[0].eval().float().cpu(), made[1])
-    adapter.left_training, adapter.built_at = left_training, last_line
+    adapter.left_training, adapter.built_at, adapter.came_in_float64 = left_training, last_line, wide
     return adapter
 
 
@@ -34,7 +34,9 @@ def _from_program(model: ExportedProgram, device: str) -> ModuleAdapter:
         program = torch.export.load(file)
     with suppress(ImportError):  # before 2.5 it stays where it was exported
         program = import_module("torch.export.passes").move_to_device_pass(program, device)
-    adapter = from_example(program.module().float(), *program.example_inputs)
+    wide = float64_weights(module := program.module())
+    adapter = from_example(module.float(), *program.example_inputs)
+    adapter.came_in_float64 = wide
     adapter.takes_plain_tensors = False  # the user has a file, and no module to export
     user_inputs = program.graph_signature.user_inputs
     nodes = [node for node in program.graph.nodes if node.op == "placeholder" and node.name in user_inputs]

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from probes.api.errors import BackendError, stage
 from probes.api.faults import Fault
-from probes.api.models import ExportedProgram, HubModel, ModelSpec, Signature
+from probes.api.models import ExportedProgram, HubModel, ModelSpec, ScriptedModel, Signature
 from probes.api.op_uses import OpUses
 from probes.backends.torch import axes, loaders
 from probes.backends.torch.adapter import refuse_sparse
@@ -60,14 +60,20 @@ def scan(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> lis
 
 
 def op_uses(model: ModelSpec, device: str, dtype: str, calls: Sequence[str]) -> OpUses:
-    """An exported program names the CPU in its graph, and torch moves all of it."""
+    """A saved graph names the CPU for every tensor that it makes, whatever its code said."""
 
     def record(device_there: str) -> OpUses:
         mode = _scanned(model, "cpu", dtype, calls, device_there)
         assert mode.recorder
         return OpUses(mode.recorder.uses, mode.faults)
 
-    return recorded_for("cpu" if isinstance(model, ExportedProgram) else device, record)
+    adapter, is_saved = loaders.load(model), isinstance(model, (ExportedProgram, ScriptedModel))
+    found = recorded_for("cpu" if is_saved else device, record)
+    if is_saved and device != "cpu":
+        detail = "A saved graph does not show which tensors its code makes on the CPU. Check the module itself."
+        found = found._replace(faults=[*found.faults, Fault("not-examined", detail)])
+    wide_inputs = [name for name, one in zip(adapter.module.names, adapter.example) if one.dtype == torch.float64]
+    return found._replace(came_in_float64=[*adapter.came_in_float64, *wide_inputs])
 
 
 class _Functions(TorchFunctionMode):

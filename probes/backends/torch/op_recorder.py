@@ -8,13 +8,14 @@ from typing import Any, Callable
 import torch
 
 from probes import dtypes
-from probes.api.op_uses import DTYPE_OP, PRODUCTS, OpUse, OpUses
+from probes.api.op_uses import DTYPE_OP, MOVE, OpUse, OpUses
 from probes.backends.torch.kernels import Kernels, is_storage, kernel_of
 from probes.backends.torch.modes import Handler
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import name_of, tensors_in
 from probes.backends.torch.stand_in_device import StandInDevice
 
+_ON_BOOLEANS = {f"bitwise_{word}": f"logical_{word}" for word in ("and", "or", "xor", "not")}
 _REAL_PARTS = {torch.complex32: torch.float16, torch.complex64: torch.float32, torch.complex128: torch.float64}
 
 
@@ -30,19 +31,10 @@ def _dtype_of(kernel: str, given: list[torch.Tensor], results: list[torch.Tensor
 
 
 class OpRecorder:
-    """``device`` is the kind that the model would be on there. ``on_use`` hears of each new use.
+    """``device`` is the kind that the model would be on there. ``on_use`` hears of each new use."""
 
-    ``autocast_dtype`` gives that of an autocast which is on there and off here, or nothing.
-    """
-
-    def __init__(
-        self,
-        notes: Notes,
-        device: str,
-        on_use: Callable[[OpUse], None] = lambda use: None,
-        autocast_dtype: Callable[[], str] = str,
-    ) -> None:
-        self._notes, self._kernels, self._on_use, self._autocast_dtype = notes, Kernels(), on_use, autocast_dtype
+    def __init__(self, notes: Notes, device: str, on_use: Callable[[OpUse], None] = lambda use: None) -> None:
+        self._notes, self._kernels, self._on_use = notes, Kernels(), on_use
         self.stand_in = None if device == "cpu" else StandInDevice(device, notes)
         self._uses: dict[OpUse, None] = {}
 
@@ -64,7 +56,7 @@ class OpRecorder:
         if self.stand_in:
             self.stand_in.mark_on_device(named.values())
             for dtype, name in {tensor.dtype: name for name, tensor in reversed(named.items())}.items():
-                self._keep(OpUse("a tensor", DTYPE_OP, dtypes.canonical(_REAL_PARTS.get(dtype, dtype)), name))
+                self._keep(OpUse(MOVE, DTYPE_OP, dtypes.canonical(_REAL_PARTS.get(dtype, dtype)), name))
 
     def _call(self, run: Handler, function: Any, args: Any, kwargs: Any) -> Any:
         """A function that is refused here before it reaches a kernel is run again in float32, which would hide it."""
@@ -81,15 +73,13 @@ class OpRecorder:
         given, result = tensors_in((args, kwargs)), run(op, args, kwargs)
         kernel, results, function = kernel_of(op, args, kwargs), tensors_in(result), self._notes.running.function
         if kernel and (given or results) and torch._C._current_autograd_node() is None:
-            cell_op, stays_on_cpu = self._kernels.op_for(function, kernel), False
-            if self.stand_in:
-                stays_on_cpu = not self.stand_in.runs_there(op, given)
-            is_called_by_name = cell_op == DTYPE_OP and function and not function.startswith("__")
-            name = function if is_called_by_name else kernel if cell_op in ("", DTYPE_OP) else cell_op
-            trains = torch.is_grad_enabled() and any(one.requires_grad for one in given) and not is_storage(kernel)
             dtype = _dtype_of(kernel, given, results)
-            if dtype == "float32" and not stays_on_cpu and cell_op in PRODUCTS:
-                dtype = self._autocast_dtype() or dtype
+            cell_op = self._kernels.op_for(function, _ON_BOOLEANS.get(kernel, kernel) if dtype == "bool" else kernel)
+            name = cell_op or kernel
+            if cell_op == DTYPE_OP:
+                name = function if function and not function.startswith("__") else MOVE
+            stays_on_cpu = self.stand_in is not None and not self.stand_in.runs_there(op, given)
+            trains = torch.is_grad_enabled() and any(one.requires_grad for one in given) and cell_op != DTYPE_OP
             self.record(name, cell_op, dtype, stays_on_cpu, trains)
         return result
 

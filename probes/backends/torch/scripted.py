@@ -16,7 +16,7 @@ import torch
 from probes.api.errors import refusal
 from probes.api.models import ScriptedModel
 from probes.backends.torch import torchscript
-from probes.backends.torch.adapter import ModuleAdapter, from_example
+from probes.backends.torch.adapter import ModuleAdapter, float64_weights, from_example
 from probes.runtime import npz, user_code
 
 _TOKEN_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
@@ -87,7 +87,8 @@ def _as_tensor(value: Any) -> Any:
 
 def load(model: ScriptedModel) -> ModuleAdapter:
     with open(model.path, "rb") as file:
-        module = torchscript.loader()(file, map_location="cpu", **_restoring_shapes()).eval().float()
+        module = torchscript.loader()(file, map_location="cpu", **_restoring_shapes()).eval()
+    wide, module = float64_weights(module), module.float()
     arguments = module.forward.schema.arguments[1:]
     names, failures = [one.name for one in arguments if not one.has_default_value()], []
     for example in _examples(model, module, names):
@@ -98,7 +99,9 @@ def load(model: ScriptedModel) -> ModuleAdapter:
         except (RuntimeError, torch.jit.Error) as error:
             failures.append(str(error).strip().splitlines()[-1])
         else:
-            return from_example(module, (), call)
+            adapter = from_example(module, (), call)
+            adapter.came_in_float64 = wide
+            return adapter
     if failures:
         hint = " For pictures, give their size with --preprocess size=N." if len(failures) > 1 else ""
         raise refusal(f"it takes {', '.join(names)}, and does not run on these inputs: {failures[0]}{hint}")

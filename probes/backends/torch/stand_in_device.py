@@ -18,7 +18,6 @@ from probes.api.wire import ROOT
 from probes.backends.torch.modes import Handler
 from probes.backends.torch.notes import Notes
 from probes.backends.torch.retry import name_of, tensors_in
-from probes.runtime import user_code
 
 ACCELERATORS = ("cuda", "mps", "xpu")
 #: What torch's own Python is told, since with the real name it would call the absent library.
@@ -28,6 +27,7 @@ _LIKE_OTHER = {"to": 1, "type_as": 1, "new_tensor": 0, "new": 0}
 #: These ops take tensors from both sides.
 _CROSSING = ("copy_", "_ctc_loss", "_pack_padded_sequence", "_has_compatible_shallow_copy_type", "is_same_size", "set_")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_CPU_NAMESPACES = ("quantized", "mkldnn", "onednn")
 _FEWEST_TO_PRUNE = 4096
 
 
@@ -47,11 +47,11 @@ def _storage_of(tensor: torch.Tensor) -> Any:
         return None
 
 
-def _asking_package() -> str:
+def _asking_module() -> str:
     frame = sys._getframe()
     while frame.f_back and frame.f_code.co_name != "__torch_function__":
         frame = frame.f_back
-    return user_code.package_of(frame.f_back or frame)
+    return str((frame.f_back or frame).f_globals.get("__name__"))
 
 
 class StandInDevice:
@@ -80,13 +80,16 @@ class StandInDevice:
             tensor.ndim > 0 and tensor.numel() > 0 and _storage_of(tensor) is not None and not self.is_on_device(tensor)
         )
 
-    def _answer(self, name: str) -> Any:
+    def _answer(self, name: str, tensor: torch.Tensor) -> Any:
         """To a question about where a tensor on the device is. None if the true answer is to be given."""
-        if (asking := _asking_package()) == ROOT:
+        package = (asking := _asking_module()).partition(".")[0]
+        if package == ROOT or asking == "torch.utils.checkpoint":  # it compares the answers of two passes
             return None
-        if name == "device":
-            return _FOR_TORCH if asking == "torch" else torch.device(self.kind, 0)
-        return None if asking == "torch" else 0 if name == "get_device" else name == f"is_{self.kind}"
+        if package == "torch":
+            return _FOR_TORCH if name == "device" else None
+        if name == "type":
+            return str(tensor.type()).replace("torch.", f"torch.{self.kind}.")
+        return {"device": torch.device(self.kind, 0), "get_device": 0}.get(name, name == f"is_{self.kind}")
 
     def _is_there(self, function: Any, device: Any) -> bool:
         place = torch.device(self.kind, device) if isinstance(device, int) else torch.device(device)
@@ -102,6 +105,18 @@ class StandInDevice:
             return self._is_there(function, name), torch.Tensor.cpu, args[:1], {}
         if kwargs.get("device") is not None and str(kwargs["device"]) != "meta":
             return self._is_there(function, kwargs["device"]), function, args, {**kwargs, "device": "cpu"}
+        if name == "type" and len(args) > 1 and not isinstance(args[1], torch.dtype):  # such as torch.cuda.FloatTensor
+            *places, kind = (args[1] if isinstance(args[1], str) else f"{args[1].__module__}.{args[1].__name__}").split(
+                "."
+            )
+            return (
+                self._is_there(function, places[-1].replace("torch", "cpu")),
+                function,
+                (args[0], f"torch.{kind}"),
+                {},
+            )
+        if name in ("tensor", "as_tensor") and args and not isinstance(args[0], torch.Tensor):
+            return False, function, args, kwargs
         second = args[1] if name == "to" and len(args) > 1 else None
         if type(second) in (str, int, torch.device) and str(second) != "meta":
             return self._is_there(function, second), function, (args[0], "cpu", *args[2:]), kwargs
@@ -116,23 +131,38 @@ class StandInDevice:
         self.mark_on_device([result] if there else [])
         return result
 
+    def _note_refusal(self, name: str, args: Any, kwargs: Any, runs_there: bool) -> None:
+        """Of a call that takes something only from the CPU, or only from the device."""
+        if not runs_there:
+            return
+        if name in ("numpy", "__array__") and not kwargs.get("force"):
+            self._notes.note("not-for-numpy", "numpy", f"the tensor is on {self.kind}", ".cpu()")
+        elif name == "pin_memory" or (name == "_pack_padded_sequence" and self.is_on_device(args[1])):
+            self._notes.note(
+                "needs-cpu", name, f"{'the tensor is' if name == 'pin_memory' else 'its lengths are'} on {self.kind}"
+            )
+        elif kwargs.get("generator") is not None and kwargs["generator"].device.type == "cpu":
+            self._notes.note("device-mismatch", name, f"it draws on {self.kind} from a generator on the CPU", self.kind)
+
     def call(self, run: Handler, function: Any, args: Any, kwargs: Any) -> Any:
         name, given, state = name_of(function), tensors_in((args, kwargs)), self._call
         if function is torch.device or name == "_parse_to":
             return run(function, args, kwargs)
-        if name == "pin_memory":
-            return args[0]
         has_operand_there = any(map(self.is_on_device, given))
         is_question = name in ("device", "get_device", "is_cpu", *(f"is_{kind}" for kind in ACCELERATORS))
-        if has_operand_there and is_question and (answer := self._answer(name)) is not None:
+        is_question = is_question or (name == "type" and len(args) == 1 and not kwargs)
+        if has_operand_there and is_question and (answer := self._answer(name, args[0])) is not None:
             return answer
-        if has_operand_there and name in ("numpy", "__array__"):
-            self._notes.note("not-for-numpy", "numpy", f"the tensor is on {self.kind}", ".cpu()")
         there, function, args, kwargs = self._destination(function, args, kwargs)
+        self._note_refusal(name, args, kwargs, has_operand_there if there is None else there)
+        if name == "pin_memory":
+            return args[0]
         before = state.is_running, state.has_operand_there, state.sends_there
         state.is_running, state.has_operand_there, state.sends_there = True, has_operand_there, there
         try:
             result = run(function, args, kwargs)
+            if name == "grad" and has_operand_there:  # a gradient is where its tensor is, whatever computed it
+                self.mark_on_device(tensors_in(result))
             return result if there is None else self._moved(result, there, given)
         finally:
             state.is_running, state.has_operand_there, state.sends_there = before
@@ -160,7 +190,11 @@ class StandInDevice:
         if self._call.is_running and self._call.sends_there is None:
             self._note_meeting(name, args, given)
         there, result = self.runs_there(op, given), run(op, args, kwargs)
-        if there and (name == "lift_fresh" or not op.is_view):
+        if there and op.namespace in _CPU_NAMESPACES:
+            self._notes.note("needs-cpu", f"{op.namespace}::{name}", f"it has no kernel for {self.kind}")
+        if there and name == "_pack_padded_sequence":  # its batch sizes stay on the CPU
+            self.mark_on_device(result[:1])
+        elif there and (name == "lift_fresh" or not op.is_view):
             self.mark_on_device(
                 one for one in tensors_in(result) if name == "lift_fresh" or all(one is not it for it in given)
             )

@@ -73,10 +73,9 @@ def install(program: Program, hooks: ImportHooks) -> None:
     call: Handler = watcher.call
     op: Handler = watcher.op
     if other_machine:
-        from probes.watch.torch.other_machine import recorder_for
+        from probes.watch.torch.other_machine import handlers_for
 
-        recorder = recorder_for(other_machine, program, watcher)
-        call, op = recorder.around_calls(call), recorder.around_ops(op)
+        call, op = handlers_for(other_machine, program, watcher)
 
     def watching() -> AbstractContextManager[None]:
         if program.config.fix:
@@ -89,7 +88,8 @@ def install(program: Program, hooks: ImportHooks) -> None:
 
     _watch_training(program, watcher, steps)
     modes.keep_fast_paths()
-    stand_in_for_cuda(program, watcher)
+    if not (other_machine and other_machine.device == "cuda"):
+        stand_in_for_cuda(program, watcher)
     if not program.config.fix:
         follow_cuda_autocast(watcher)
         _follow_batches(program, watcher)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import doctor as library
 from matrix import target_machine
@@ -30,6 +31,8 @@ def left_behind():
     return made(lambda x: x + torch.ones(2))
 def names_cuda():
     return made(lambda x: x + torch.ones(2).cuda())
+def wide():
+    return nn.Linear(4, 4).double(), torch.randn(2, 4).double()
 """
 TRAINING = """import torch
 device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -39,9 +42,23 @@ for step in range(5):
     with torch.autocast("cuda", dtype=torch.bfloat16):
         scores = model(torch.randn(8, 4).to(device))
     loss = torch.nn.functional.cross_entropy(scores, torch.zeros(8, dtype=torch.long, device=scores.device))
-    print(loss.detach().double().item(), scores.detach().cpu().numpy().shape)
+    print(loss.detach().double().item(), scores.detach().float().cpu().numpy().shape)
     loss.backward()
     optimizer.step()
+"""
+MIXED_PRECISION = """import torch
+from torch.utils.checkpoint import checkpoint
+x, layer = torch.randn(4, 8).cuda(), torch.nn.Linear(8, 8).cuda()
+torch.save(x, "x.pt")
+checkpoint(layer, torch.load(f="x.pt") + x, use_reentrant=False).sum().backward()
+with torch.autocast("cuda"):
+    assert layer(x.half()).dtype == torch.float16
+torch.cuda.synchronize()
+layer.half().zero_grad()
+optimizer, scaler = torch.optim.SGD(layer.parameters(), 0.1), torch.amp.GradScaler("cuda", init_scale=2)
+scaler.scale(layer(x.half()).mean()).backward()
+scaler.step(optimizer)
+torch.cuda.get_device_properties(0)
 """
 
 
@@ -81,7 +98,7 @@ def save_dense(path, opset=17, ir=8, activation="Relu"):
 @pytest.fixture(scope="module")
 def old_report(doctor, stack, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "old.json"
-    ops = "conv3d,avg_pool3d,matmul,relu"
+    ops = "conv3d,avg_pool3d,matmul,relu,conv_integer"
     doctor("matrix", "--python", stack("2023"), "--backend", "torch,onnxruntime", "--op", ops, "--report", path)
     return path
 
@@ -122,6 +139,33 @@ def test_a_model_that_names_the_device_needs_none_here(doctor, folder):
     assert (result.code, result.json["chosen"]["status"]) == (0, "unverified")
 
 
+def test_mps_refuses_a_model_in_float64_unless_it_is_cast(doctor, folder):
+    results = [
+        doctor("check", "net.py:wide", "--for=mps", *dtype, cwd=folder)
+        for dtype in ((), ["--dtype=float64"], ["--dtype=float32"])
+    ]
+    assert [(one.code, "MPS has no float64" in one.out) for one in results] == [(1, True), (1, True), (0, False)]
+
+
+def test_the_weights_type_picks_the_cell_of_an_integer_op(doctor, tmp_path, old_report):
+    node = helper.make_node("ConvInteger", ["x", "w"], ["y"])
+    x, y = (
+        helper.make_tensor_value_info("x", TensorProto.UINT8, [1, 1, 2, 2]),
+        helper.make_tensor_value_info("y", TensorProto.INT32, None),
+    )
+    graph = helper.make_graph([node], "one", [x], [y], [numpy_helper.from_array(np.ones((1, 1, 1, 1), "int8"), "w")])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)], ir_version=8), tmp_path / "m.onnx")
+    result = doctor("check", tmp_path / "m.onnx", "--for", old_report, "--json")
+    assert result.findings["would-fail"]["evidence"] == ["onnxruntime/cpu/int8/conv_integer"]
+
+
+def test_run_plays_cudas_autocast_scaler_and_checkpoints(doctor, tmp_path):
+    (tmp_path / "train.py").write_text(MIXED_PRECISION)
+    result = doctor("run", "--for", "a100", "--json", "train.py", cwd=tmp_path)
+    found = {one["id"]: one["where"][0]["line"] for one in result.json["findings"] if one["id"] != "op-unknown"}
+    assert found == {"scaler-with-float16": 12, "not-examined": 13}
+
+
 def test_a_graph_is_judged_for_the_provider_there(doctor, tmp_path):
     result = doctor("check", save_dense(tmp_path / "m.onnx", activation="Tan"), "--for", "a100", "--json")
     assert (result.code, result.findings["cpu-fallback"]["nodes"]) == (0, ["last"])
@@ -138,6 +182,12 @@ def test_a_graph_is_judged_for_the_provider_there(doctor, tmp_path):
         (lambda net, x: torch.ones(5, 4)[x.argmax(1)], ["device-mismatch"]),
         (lambda net, x: x + x[x.sum().item() * 0 == 0].numpy().mean(), ["not-for-numpy"]),
         (lambda net, x: x.to("mps"), ["device-unavailable"]),
+        (lambda net, x: net.linear(x.type(torch.FloatTensor)), ["device-mismatch"]),
+        (lambda net, x: x + torch.randn(4, device=x.device, generator=torch.Generator()), ["device-mismatch"]),
+        (lambda net, x: pack_padded_sequence(x, torch.ones(4, dtype=int, device=x.device))[0], ["needs-cpu"]),
+        (lambda net, x: pad_packed_sequence(pack_padded_sequence(x, torch.ones(4, dtype=int)))[0] + x[:1], []),
+        (lambda net, x: x + net.plain.type(x.type()) + net.plain.type(torch.cuda.FloatTensor), []),
+        (lambda net, x: x + x.numpy(force=True).sum() + torch.tensor([x.sum(), x.mean()]).numpy().sum(), []),
         (lambda net, x: x * net.registered + torch.tensor(2.0) + x.cpu().numpy().mean(), []),
         (lambda net, x: x + torch.ones(4, device=x.device) + torch.ones(4).to(x) + net.plain.type_as(x), []),
         (lambda net, x: x + x.new_tensor([1, 2, 3, 4]) + x.new_ones(4) + torch.ones_like(x), []),
@@ -180,11 +230,11 @@ def test_run_lists_a_scripts_lines_that_would_fail(doctor, tmp_path):
 
     def lines(machine):
         result = doctor("run", "--for", machine, "--json", "train.py", cwd=tmp_path)
-        found = [one["where"][0]["line"] for one in result.json["findings"] if one["severity"] == "error"]
+        found = sorted(one["where"][0]["line"] for one in result.json["findings"] if one["severity"] == "error")
         assert (result.code, result.json["steps"]) == (int(bool(found)), 3)
         return found
 
-    assert [lines(machine) for machine in ("cuda", "t4", "mps")] == [[], [7], [9]]
+    assert [lines(machine) for machine in ("cuda", "t4", "mps")] == [[], [7, 8, 10], [9]]
 
 
 @pytest.mark.parametrize(("machine", "path"), [("cuda", "onnxruntime/cuda/float16"), ("avx2", "onnxruntime/cpu/int8")])
