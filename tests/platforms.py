@@ -77,6 +77,8 @@ def arm(folder):
     install(prefix, "linux-aarch64", "aarch64-manylinux_2_36", POSIX_PACKAGES, (), ["torch==2.9.1", "nncf"])
     shutil.copytree(ARM_LIBRARIES, root / "lib", symlinks=True)
     (root / "proc").mkdir()
+    # This folder also hides the host's list of processes, and psutil fails on an empty one.
+    (root / "proc" / "1").symlink_to("/proc/1")
     cores = [{"processor": number, **NEOVERSE_N1} for number in range(os.cpu_count())]
     entries = ("".join(f"{name}\t: {value}\n" for name, value in core.items()) for core in cores)
     (root / "proc" / "cpuinfo").write_text("\n".join(entries) + "\n", "utf-8")
