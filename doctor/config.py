@@ -1,7 +1,6 @@
 """``[tool.optdoctor]`` in the nearest ``pyproject.toml``. Every command reads this, so it imports little."""
 
 import os
-import sys
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -48,13 +47,10 @@ class Config(NamedTuple):
 def _parsed(path: str) -> Any:
     if b"optdoctor" not in files.read_bytes(path).replace(b"\0", b""):  # decoding and parsing cost imports
         return None
-    if sys.version_info >= (3, 11):
-        import tomllib
-    else:
-        import tomli as tomllib
+    text = files.read_text(path)
     try:
-        return tomllib.loads(files.read_text(path)).get("tool", {}).get("optdoctor")
-    except tomllib.TOMLDecodeError as error:
+        return files.parse_toml(text).get("tool", {}).get("optdoctor")
+    except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
 
 

@@ -3,9 +3,10 @@
 import codecs
 import json
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TextIO
+from typing import Any, TextIO
 
 from matrix.errors import UsageError
 
@@ -105,3 +106,11 @@ def write_text(path: str, text: str) -> None:
 
     with writing(path):
         atomic.write_bytes(path, text.encode(errors="backslashreplace"))
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    return tomllib.loads(text)

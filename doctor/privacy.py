@@ -10,6 +10,11 @@ _SECRET_NAMES = ("TOKEN", "SECRET", "PASSWORD", "API_KEY")
 _SHORTEST_SECRET = 12
 
 
+def without_any_home(text: str) -> str:
+    """For text from another machine, whose home folder is not this one's."""
+    return re.sub(r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\s\"']+(?=[\\/])", "~", text)
+
+
 def scrubber() -> Callable[[str], str]:
     home = os.path.expanduser("~").rstrip("/\\")
     # On Windows it is also spelled with slashes, and with doubled backslashes in what Python prints.

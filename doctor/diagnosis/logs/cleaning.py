@@ -44,7 +44,8 @@ _PREFIXES = (
     rb"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d[\d:.,]*(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?(?: -)?",
     rb"[A-Z][a-z]{2} +\d\d? \d\d:\d\d:\d\d \S+ \S+:",  # syslog
     rb"(?:[EWI]\d{4} |\d\d-\d\d )?\d\d:\d\d:\d\d[\d.,]*(?: \d+)?(?: [\w/.]+:\d+\])?",
-    rb"(?:##)?\[(?!ONNXRuntimeError|GPU\]|CPU\])[\w .:,/+=-]{1,48}\](?:<std\w+>)?:?",  # ranks, levels, threads
+    # Ranks, levels and threads, and not the marks that name a library.
+    rb"(?:##)?\[(?!ONNXRuntimeError|(?:GPU|CPU|TRT|TensorRT)\])[\w .:,/+=-]{1,48}\](?:<std\w+>)?:?",
     rb"\([\w .:-]{0,40}pid=\d+[^)\n]{0,40}\)",  # Ray and vLLM
     rb"[\w.-]{1,40} +\|(?= )",  # docker compose
     rb"#\d+ \d+\.\d+",  # docker build

@@ -47,6 +47,9 @@ _PATTERNS = {
         "macos macbook darwin osx apple mps",
         r"((?<!supported on )macos|macbook|darwin|osx-(?:arm)?64|apple silicon|device_type 'mps')",
     ),
+    "torch-cuda": _Pattern(
+        "torch pytorch", r"(?:torch(?<!for torch)\W[^\n+]{0,40}\+cu|cuda used to build pytorch: )(1[0-3])\.?\d\b"
+    ),
     "driver": _Pattern("driver", r"driver version: {0,3}(\d{3})\.\d"),
     "python": _Pattern("python", r"python ?(3\.\d\d?)\b"),
     "accelerate": _Pattern("accelerate mixed", r"(accelerate\b|mixed.precision)"),

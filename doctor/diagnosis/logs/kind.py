@@ -2,19 +2,28 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from typing import NamedTuple
 
 from doctor.diagnosis.logs.clues import Clue
+from doctor.diagnosis.logs.tracebacks import Frame, passes
 from doctor.diagnosis.releases import Advice
 from doctor.wording import some
 
-#: A fault of the installation causes others, and a symptom follows from them.
-INSTALL, FAULT, SYMPTOM = range(3)
+#: The texts of a finding.
+ADVICE = ("title", "cause", "fix", "command", "guess")
 #: Stands for a dtype where the fault does not depend on it.
 USUAL = "usual"
-#: For ``unless``: the sentence says that the symptom is absent.
-DENIED = r"((?<!openvi)no|nomore|nolonger|never|without|(without|not|nt)(get|see)?any)$"
 Values = Mapping[str, str]
+
+
+class Depth(IntEnum):
+    """A fault of the installation causes others, and a symptom follows from them. A step only says where."""
+
+    INSTALL = 0
+    FAULT = 1
+    SYMPTOM = 2
+    STEP = 3
 
 
 class Sighting(NamedTuple):
@@ -25,6 +34,8 @@ class Sighting(NamedTuple):
     around: str = ""
     #: The name of the file that it is about.
     model: str = ""
+    #: Those of its traceback.
+    frames: Sequence[Frame] = ()
 
     @property
     def is_source(self) -> bool:
@@ -72,32 +83,57 @@ class Named(NamedTuple):
     route: str = ""
 
 
-class Kind(NamedTuple):
-    """``title``, ``cause``, ``fix``, ``command`` and ``guess`` are filled from the problem."""
+class Conditions(NamedTuple):
+    values: Values
+    near: Sequence[str]
+    frames: Sequence[str]
 
-    id: str
-    title: str
-    cause: str
-    fix: str
-    #: Templates, as ``wordings`` describes them. A message belongs to the first kind that takes it.
-    wordings: Sequence[str]
-    command: str = ""
-    #: What usually lies behind it, and the message does not show.
-    guess: str = ""
-    #: Patterns that must each be in the squeezed text around a wording that other software could also use.
-    #: The first is a choice of plain words.
-    near: Sequence[str] = ()
-    #: A pattern that must not be in the squeezed text just before it.
-    unless: str = ""
+    def fit(self, values: Values) -> bool:
+        return all(re.search(pattern, values.get(name, "")) for name, pattern in self.values.items())
+
+    def are_near(self, around: str) -> bool:
+        return all(re.search(pattern, around) for pattern in self.near)
+
+    def are_passed(self, frames: Sequence[Frame]) -> bool:
+        return not self.frames or passes(frames, self.frames)
+
+    def hold(self, sighting: Sighting) -> bool:
+        return self.fit(sighting.values) and self.are_near(sighting.around) and self.are_passed(sighting.frames)
+
+
+class Case(NamedTuple):
+    conditions: Conditions
+    advice: Mapping[str, str]
+
+
+class Rules(NamedTuple):
+    """What takes code to say about a kind."""
+
     #: A further test of a message's values.
     when: Callable[[Values], object] | None = None
-    depth: int = FAULT
-    #: Kinds that follow from this one. Their lines are shown under it.
-    explains: Sequence[str] = ()
     #: It shows in clues alone, given the ids of the kinds that were seen.
     inferred: Callable[[Mapping[str, Clue], Sequence[str]], Sequence[Clue]] | None = None
     cells: Callable[[Sighting], Sequence[Named]] | None = None
     #: What the atlas says of ONNX Runtime's releases, where no cell does.
     runtime: Callable[[Problem], Advice] | None = None
-    #: Gives the fields that depend on more than the message's values.
+    #: Gives the texts that depend on more than the message's values.
     refine: Callable[[Problem], dict[str, str]] | None = None
+
+
+class Kind(NamedTuple):
+    """An entry of the catalogue, whose schema describes the fields."""
+
+    id: str
+    advice: Mapping[str, str]
+    wordings: Sequence[str]
+    conditions: Conditions
+    unless: str
+    depth: Depth
+    passes: Sequence[str]
+    explains: Sequence[str]
+    cases: Sequence[Case]
+    rules: Rules
+
+
+def step_of(frames: Sequence[Frame], kinds: Sequence[Kind]) -> Kind | None:
+    return next((kind for kind in kinds if passes(frames, kind.passes)), None)

@@ -6,11 +6,12 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from doctor.diagnosis.logs import cleaning, clues
-from doctor.diagnosis.logs.kind import Kind, Sighting
+from doctor.diagnosis.logs import cleaning, clues, tracebacks
+from doctor.diagnosis.logs.kind import Depth, Kind, Sighting, Values, step_of
 from doctor.diagnosis.logs.reading import Piece
+from doctor.diagnosis.logs.tracebacks import Traceback
 from doctor.diagnosis.logs.wordings import Text, Wording, flowing
-from doctor.privacy import scrubber
+from doctor.privacy import scrubber, without_any_home
 
 #: Bounds on the work and the memory for a log that is nothing but errors.
 _MOST_SIGHTINGS = 200
@@ -18,7 +19,11 @@ _MOST_TRIES = 400
 _AROUND = 2000
 _LEAD, _TAIL = 160, 200
 _BREAK = re.compile(rb"(?<!%b)[\n\r]" % cleaning.GLUE)
-_HOME = re.compile(r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\s\"']+(?=[\\/])")
+#: Whatever step they end, they say their own cause.
+_UNRELATED = re.compile(
+    r"Interrupt|Exit$|OutOfMemory|MemoryError|FileNotFound|FileExists|Permission|Directory|NoSuchFile|Connection|HTTP|"
+    r"Timeout|Repo\w*Error|^(Name|Syntax|Indentation|OS|ModuleNotFound)Error|BdbQuit"
+)
 _wording = cache(Wording)
 
 
@@ -28,7 +33,7 @@ def _quote(text: bytes, start: int, end: int) -> str:
     tail, *later = _BREAK.split(text[end : end + _TAIL])
     lead = lead if earlier or start <= _LEAD else b"..." + lead[len(lead.partition(b" ")[0]) :]
     tail = tail if later or end + _TAIL >= len(text) else tail.rpartition(b" ")[0] + b" ..."
-    return _HOME.sub("~", scrubber()(" ".join(flowing(lead + text[start:end] + tail).split())))
+    return without_any_home(scrubber()(" ".join(flowing(lead + text[start:end] + tail).split())))
 
 
 def _model(before: bytes) -> str:
@@ -38,8 +43,28 @@ def _model(before: bytes) -> str:
     return found[1] if found else ""
 
 
+class _Reading:
+    """The piece that is being searched."""
+
+    def __init__(self, text: Text, own: range, line: int) -> None:
+        self.text, self.own, self._line = text, own, line
+        #: The kind that took the message which starts at each place.
+        self.taken: dict[int, str] = {}
+        self.tracebacks = tracebacks.find(text)
+
+    def traceback_at(self, place: int) -> Traceback | None:
+        return next((one for one in self.tracebacks if one.start <= place < one.end), None)
+
+    def sighting(self, values: Values, start: int, end: int, around: str, traceback: Traceback | None) -> Sighting:
+        spaced = self.text.spaced
+        model = _model(spaced[max(start - _AROUND // 2, 0) : start])
+        line = self._line + spaced.count(b"\n", 0, start)
+        return Sighting(values, line, _quote(spaced, start, end), around, model, traceback.frames if traceback else ())
+
+
 class Scan:
     def __init__(self, kinds: Sequence[Kind]) -> None:
+        self._steps = [kind for kind in kinds if kind.passes]
         self._wordings = [(kind, _wording(template)) for kind in kinds for template in kind.wordings]
         #: By kind, and then by values.
         self.sightings: dict[str, dict[tuple[str, ...], Sighting]] = {kind.id: {} for kind in kinds}
@@ -57,16 +82,27 @@ class Scan:
         self.is_blank = self.is_blank and not plain.strip()
         clues.gather(self.clues, plain, vocabulary, piece.line)
         likely = self._likely(vocabulary) if piece.before or piece.after else self._wordings
-        if not likely:
+        if not likely and b"py" not in vocabulary:
             return
         text = Text(cleaning.bare(plain))
         before, after = (len(Text(cleaning.bare(cleaning.plain(part))).tight) for part in (piece.before, piece.after))
         # The own parts overlap a little, since a cut prefix or colour code changes the margins' lengths.
         start, end = before * 3 // 4, len(text.tight) - after * 3 // 4
-        taken: dict[int, str] = {}
+        reading = _Reading(text, range(start, end), piece.line)
         for kind, wording in likely:
             if len(self.sightings[kind.id]) < _MOST_SIGHTINGS:
-                self._search(kind, wording, text, range(start, end), piece.line, taken)
+                self._search(kind, wording, reading)
+        for traceback in reading.tracebacks:
+            self._place(traceback, reading)
+
+    def _place(self, traceback: Traceback, reading: _Reading) -> None:
+        """Note the step in which an error was raised, for the case that no wording matches."""
+        step = step_of(traceback.frames, self._steps)
+        if step and traceback.error and not _UNRELATED.search(traceback.error):
+            start, spaced = traceback.raised, reading.text.spaced
+            around = cleaning.squeezed(spaced[max(start - _AROUND, 0) : traceback.end]).decode("latin-1")
+            sighting = reading.sighting({}, start, start + len(traceback.error), around, traceback)
+            self.sightings[step.id].setdefault((), sighting)
 
     def _likely(self, vocabulary: set[bytes]) -> list[tuple[Kind, Wording]]:
         """Most pieces of a long log lack the words of every message, and need no closer look."""
@@ -75,37 +111,42 @@ class Scan:
         return [
             (kind, wording)
             for kind, wording in self._wordings
-            if (self.sightings[kind.id] or all(map(has, kind.near[:1]))) and wording.may_be_in(vocabulary, listing)
+            if (self.sightings[kind.id] or all(map(has, kind.conditions.near[:1])))
+            and wording.may_be_in(vocabulary, listing)
         ]
 
-    def _search(self, kind: Kind, wording: Wording, text: Text, own: range, line: int, taken: dict[int, str]) -> None:
-        """``taken`` has the kind that took the message which starts at each place."""
+    def _search(self, kind: Kind, wording: Wording, reading: _Reading) -> None:
         verdicts: dict[tuple[bytes, int], bool] = {}
-        for found in wording.matches(text, own.start):
-            if found.start() >= own.stop or len(verdicts) >= _MOST_TRIES:
+        depends_on_place = kind.conditions.near or kind.conditions.frames
+        for found in wording.matches(reading.text, reading.own.start):
+            if found.start() >= reading.own.stop or len(verdicts) >= _MOST_TRIES:
                 return
-            if taken.get(found.start(), kind.id) == kind.id:
-                key = wording.key(text, found), found.start() // _AROUND if kind.near else 0
+            if reading.taken.get(found.start(), kind.id) == kind.id:
+                key = wording.key(reading.text, found), found.start() // _AROUND if depends_on_place else 0
                 if key not in verdicts:
-                    verdicts[key] = self._take(kind, wording, text, found, line)
+                    verdicts[key] = self._take(kind, wording, found, reading)
                 if verdicts[key]:
-                    taken[found.start()] = kind.id
+                    reading.taken[found.start()] = kind.id
 
-    def _take(self, kind: Kind, wording: Wording, text: Text, found: re.Match[bytes], line: int) -> bool:
+    def _take(self, kind: Kind, wording: Wording, found: re.Match[bytes], reading: _Reading) -> bool:
+        text, conditions = reading.text, kind.conditions
         values = wording.values(text, found)
-        if values is None or (kind.when and not kind.when(values)):
+        if values is None or not conditions.fit(values) or (kind.rules.when and not kind.rules.when(values)):
             return False
         if kind.unless and re.search(kind.unless.encode(), text.tight[max(found.start() - _LEAD, 0) : found.start()]):
             return False
         around = text.tight[max(found.start() - _AROUND, 0) : found.end() + _AROUND].decode("latin-1")
         known, key = self.sightings[kind.id], tuple(sorted(values.values()))
+        start, end = text.span(*found.span())
+        traceback = reading.traceback_at(start)
         # A thread gives the traceback once, and then only the last line of the next error about the same thing.
         familiar = any(values.items() & other.values.items() for other in known.values())
-        if not familiar and not all(re.search(pattern, around) for pattern in kind.near):
+        if not (
+            familiar or (conditions.are_near(around) and conditions.are_passed(traceback.frames if traceback else ()))
+        ):
             return False
-        if key not in known or known[key].is_source:
-            start, end = text.span(*found.span())
-            line += text.spaced.count(b"\n", 0, start)
-            model = _model(text.spaced[max(start - _AROUND // 2, 0) : start])
-            known[key] = Sighting(values, line, _quote(text.spaced, start, end), around, model)
+        if kind.depth == Depth.STEP and traceback and step_of(traceback.frames, self._steps):
+            return False
+        if key not in known or known[key].is_source or (traceback and not known[key].frames):
+            known[key] = reading.sighting(values, start, end, around, traceback)
         return True

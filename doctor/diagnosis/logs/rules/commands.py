@@ -1,10 +1,8 @@
 """Commands that several fixes give. A log may come from another machine, so they name no interpreter."""
 
-from doctor.diagnosis.cuda_builds import BLACKWELL, FIRST_BLACKWELL_DRIVER, CudaSetup
+from doctor.diagnosis.cuda_builds import BLACKWELL, FIRST_BLACKWELL_DRIVER, OLDEST_DRIVER, CudaSetup
 from doctor.diagnosis.logs.kind import Problem
 
-CHECK = "doctor check {model|MODEL.onnx}"
-REPAIR = "doctor repair {model|MODEL.onnx} -o repaired.onnx"
 PREFLIGHT = 'doctor.preflight(model, example_inputs, dtype="{}", device="{}")'
 CALIBRATION = "doctor.check_calibration(model, data, transform_fn)"
 
@@ -16,7 +14,9 @@ def pip(*arguments: str) -> str:
 def cuda_setup(problem: Problem) -> CudaSetup:
     blackwell = problem.near(r"sm_1[02]\d") or problem.one("gpu").lower().replace(" ", "").startswith("rtx50")
     driver = problem.one("driver") or (str(FIRST_BLACKWELL_DRIVER) if blackwell else "")
-    return CudaSetup(driver, BLACKWELL if blackwell else None)
+    torch_cuda = problem.one("torch-cuda")
+    driver = driver or str(OLDEST_DRIVER.get(int(torch_cuda or 0), ""))  # it runs that build of torch
+    return CudaSetup(driver, BLACKWELL if blackwell else None, torch_cuda)
 
 
 def reinstall_torch(problem: Problem) -> str:

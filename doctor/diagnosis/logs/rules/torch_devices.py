@@ -1,0 +1,54 @@
+"""torch: devices that lack an op, a dtype or autocast, and tensors on different devices."""
+
+from doctor.diagnosis.logs.kind import USUAL, Named, Problem, Rules, Sighting
+
+
+def _on_mps(sighting: Sighting) -> list[Named]:
+    return [Named("torch", "mps", USUAL, sighting.values["op"])] if "op" in sighting.values else []
+
+
+def _on_backend(sighting: Sighting) -> list[Named]:
+    device = sighting.values["backend"].lower()
+    return [Named("torch", device, USUAL, sighting.values["op"])] if device in ("cpu", "cuda", "mps", "xpu") else []
+
+
+def _refused_on_mps(problem: Problem) -> dict[str, str]:
+    """torch falls back only for an operator with no kernel at all, which it names with its namespace."""
+    if any("::" in op or op.islower() for op in problem.all("op")):
+        return {}
+    fix = "Upgrade torch, or move that layer to the CPU. PYTORCH_ENABLE_MPS_FALLBACK does not cover this refusal."
+    return {"fix": fix, "command": ""}
+
+
+def _broadcast(problem: Problem) -> dict[str, str]:
+    if problem.one("one").endswith("f16") and problem.one("other") == "1xf32":
+        return {
+            "title": "An MPS kernel mixes float16 and float32",
+            "guess": "A float16 layer norm adds its float32 epsilon, as in torch 2.0.",
+            "fix": "Upgrade torch. Until then, run the model or its layer norms in float32, or use the CPU.",
+        }
+    return {}
+
+
+def _devices(problem: Problem) -> dict[str, str]:
+    """Some messages give tensor types, such as ``torch.cuda.FloatTensor``."""
+    names = [problem.one(name) for name in ("one", "other")]
+    if not any(name.endswith(("Tensor", "Type")) for name in names):
+        return {}
+    one, other = (next((kind for kind in ("cuda", "mps", "xpu") if kind in name.lower()), "cpu") for name in names)
+    return {"cause": f"The input is on {one} and the weights are on {other}, and torch does not move them by itself."}
+
+
+RULES = {
+    "mps-dtype": Rules(
+        when=lambda values: any(word in values.get("dtype", "int").lower() for word in ("float", "int", "complex"))
+    ),
+    "mps-missing-op": Rules(
+        when=lambda values: "float" not in values["op"].lower(), cells=_on_mps, refine=_refused_on_mps
+    ),
+    "mps-broadcast": Rules(refine=_broadcast),
+    "quantized-backend": Rules(when=lambda values: "quantized" in f"{values['op']}{values['backend']}".lower()),
+    "backend-lacks-op": Rules(when=lambda values: "::" in values["op"], cells=_on_backend),
+    "mixed-devices": Rules(refine=_devices),
+    "numpy-needs-cpu": Rules(when=lambda values: values["device"] != "meta"),
+}
