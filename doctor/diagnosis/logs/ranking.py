@@ -59,8 +59,8 @@ def _placed(finding: Finding, kind: Kind, problem: Problem, kinds: Sequence[Kind
     own = users_frames(frames, [part for step in kinds for part in step.passes])
     where = [SourceLine(without_any_home(frame.path), frame.line) for frame in own[:_MOST_PLACES]]
     if kind.depth == Depth.STEP:
-        innermost = f" It was raised in {frames[-1].name.strip('/:')}." if frames and frames[-1] not in own else ""
-        return finding._replace(cause=f"This message is not one that optdoctor knows.{innermost}", where=where)
+        innermost = f" Its traceback ends in {frames[-1].name.strip('/:')}." if frames and frames[-1] not in own else ""
+        return finding._replace(cause=f"The log has no message that optdoctor knows.{innermost}", where=where)
     step = step_of(frames, kinds) if kind.depth == Depth.FAULT else None
     cause = f"{step.advice['title']}. {finding.cause}" if step else finding.cause
     return finding._replace(cause=cause.strip(), where=where)

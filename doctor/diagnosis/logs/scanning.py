@@ -98,7 +98,7 @@ class Scan:
     def _place(self, traceback: Traceback, reading: _Reading) -> None:
         """Note the step in which an error was raised, for the case that no wording matches."""
         step = step_of(traceback.frames, self._steps)
-        if step and traceback.error and not _UNRELATED.search(traceback.error):
+        if step and not _UNRELATED.search(traceback.error):
             start, spaced = traceback.raised, reading.text.spaced
             around = cleaning.squeezed(spaced[max(start - _AROUND, 0) : traceback.end]).decode("latin-1")
             sighting = reading.sighting({}, start, start + len(traceback.error), around, traceback)
