@@ -36,6 +36,8 @@ class Sighting(NamedTuple):
     model: str = ""
     #: Those of its traceback.
     frames: Sequence[Frame] = ()
+    #: If not, the line only resembles a wording.
+    is_exact: bool = True
 
     @property
     def is_source(self) -> bool:

@@ -48,6 +48,8 @@ def _finding(kind: Kind, problem: Problem) -> Finding:
     texts = {**kind.advice, **refined, **next(fitting, {})}
     title, cause, fix, command, guess = (problem.fill(texts.get(part, "")) for part in ADVICE)
     finding = Finding(kind.id, Severity.ERROR, title, cause, fix, command, problem.all("node"), guess=guess)
+    if not problem.sightings[0].is_exact:
+        return finding._replace(cause="The line resembles a known message.", guess=f"{cause} {guess}".strip())
     if kind.rules.runtime:
         return releases.added(finding, kind.rules.runtime(problem), releases.ONNX_RUNTIME, problem.clues)
     return finding

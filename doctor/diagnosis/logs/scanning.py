@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cache
 
-from doctor.diagnosis.logs import cleaning, clues, tracebacks
+from doctor.diagnosis.logs import cleaning, clues, resemblance, tracebacks
 from doctor.diagnosis.logs.kind import Depth, Kind, Sighting, Values, step_of
 from doctor.diagnosis.logs.reading import Piece
 from doctor.diagnosis.logs.tracebacks import Traceback
@@ -55,6 +55,9 @@ class _Reading:
     def traceback_at(self, place: int) -> Traceback | None:
         return next((one for one in self.tracebacks if one.start <= place < one.end), None)
 
+    def around(self, start: int, end: int) -> str:
+        return cleaning.squeezed(self.text.spaced[max(start - _AROUND, 0) : end + _AROUND]).decode("latin-1")
+
     def sighting(self, values: Values, start: int, end: int, around: str, traceback: Traceback | None) -> Sighting:
         spaced = self.text.spaced
         model = _model(spaced[max(start - _AROUND // 2, 0) : start])
@@ -64,6 +67,7 @@ class _Reading:
 
 class Scan:
     def __init__(self, kinds: Sequence[Kind]) -> None:
+        self._kinds = kinds
         self._steps = [kind for kind in kinds if kind.passes]
         self._wordings = [(kind, _wording(template)) for kind in kinds for template in kind.wordings]
         #: By kind, and then by values.
@@ -94,14 +98,24 @@ class Scan:
                 self._search(kind, wording, reading)
         for traceback in reading.tracebacks:
             self._place(traceback, reading)
+        is_whole_log = not (piece.before or piece.after)
+        if is_whole_log and not any(self.sightings[kind.id] for kind in self._kinds if kind.depth < Depth.STEP):
+            self._take_closest(reading)
+
+    def _take_closest(self, reading: _Reading) -> None:
+        if closest := resemblance.closest(reading.text.spaced, self._kinds):
+            kind, start, end = closest
+            around = reading.around(start, end)
+            if kind.conditions.are_near(around):
+                sighting = reading.sighting({}, start, end, around, reading.traceback_at(start))
+                self.sightings[kind.id][()] = sighting._replace(is_exact=False)
 
     def _place(self, traceback: Traceback, reading: _Reading) -> None:
         """Note the step in which an error was raised, for the case that no wording matches."""
         step = step_of(traceback.frames, self._steps)
         if step and not _UNRELATED.search(traceback.error):
-            start, spaced = traceback.raised, reading.text.spaced
-            around = cleaning.squeezed(spaced[max(start - _AROUND, 0) : traceback.end]).decode("latin-1")
-            sighting = reading.sighting({}, start, start + len(traceback.error), around, traceback)
+            start, end = traceback.raised, traceback.raised + len(traceback.error)
+            sighting = reading.sighting({}, start, end, reading.around(start, end), traceback)
             self.sightings[step.id].setdefault((), sighting)
 
     def _likely(self, vocabulary: set[bytes]) -> list[tuple[Kind, Wording]]:
