@@ -1,6 +1,7 @@
 """Python's tracebacks in a log, as Python, IPython, pytest and Rich print them."""
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -85,17 +86,22 @@ def _frames(text: Text) -> Iterator[tuple[int, Frame]]:
 
 
 def find(text: Text) -> list[Traceback]:
-    placed = list(_frames(text))
+    waiting = deque(_frames(text))
     found: list[Traceback] = []
-    first = 0
-    for number, (place, _) in enumerate(placed):
-        following = placed[number + 1][0] if placed[number + 1 :] else len(text.spaced) + _REACH
+    frames: list[Frame] = []
+    while waiting:
+        place, frame = waiting.popleft()
+        if not frames:
+            start = place
+        frames.append(frame)
+        following = waiting[0][0] if waiting else len(text.spaced) + _REACH
         header = _HEADER.search(text.spaced, place, min(following, place + _REACH))
         stop = header.start() if header else following
         raised = _RAISED.search(text.spaced, place, min(stop, place + _REACH))
+        at, error = (raised.start(1), raised[1].decode()) if raised else (place, "")
+        if error and waiting and waiting[0][1].function == error.rpartition(".")[2]:
+            frames.append(waiting.popleft()[1]._replace(function=""))  # pytest gives the last frame after the message
         if raised or header or following - place > _REACH:
-            frames = [frame for _, frame in placed[first : number + 1]]
-            at, error = (raised.start(1), raised[1].decode()) if raised else (place, "")
-            found.append(Traceback(frames, error, placed[first][0], at, min(stop, at + _REACH)))
-            first = number + 1
+            found.append(Traceback(frames, error, start, at, min(stop, at + _REACH)))
+            frames = []
     return found
