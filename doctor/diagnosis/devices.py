@@ -139,9 +139,11 @@ def devices_that_do_not_load(evidence: Evidence) -> Iterator[Finding]:
 
 
 def lowered_default_precision(evidence: Evidence) -> Iterator[Finding]:
+    """Only for a device that was asked about. The NPU has no float32."""
+    asked = {outcome.cell[:2] for outcome in evidence.outcomes}
     for name, info in evidence.environment.backends.items():
         for device in info.devices:
-            if device.default_dtype and not device.name.startswith("npu"):  # it has no float32
+            if device.default_dtype and (name, device.name) in asked and not device.name.startswith("npu"):
                 yield Finding(
                     "default-precision",
                     Severity.INFO,

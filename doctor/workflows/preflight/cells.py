@@ -81,7 +81,7 @@ def absence(session: Session, backend: str, device: str, problem: str = "") -> l
     if not (problem := problem or info.why_unavailable(device)):
         return []
     about_stack = diagnose(session.environment, [], session.catalog)
-    known = [one._replace(severity=Severity.ERROR) for one in about_stack if one.id != "default-precision"]
+    known = [one._replace(severity=Severity.ERROR) for one in about_stack]
     usable = [place(one.name) for one in info.devices if not one.problem]
     fix = f"Use {listed(usable, 'or')} (checked)." if usable else "Use another backend."
     title = f"{BACKENDS[backend].title} cannot use {place(device)} here"
