@@ -6,13 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 _TOKEN = r"\b(?:hf_[A-Za-z0-9]{20,}|gh[pousr]_[A-Za-z0-9]{20,}|github_pat_\w{20,}|sk-[\w-]{20,})|(?<=://)[^/\s:@]+:[^/\s@]+(?=@)"
+_ANY_HOME = (
+    r"""(?:(?:/[\w.-]+){0,4}/(?:home|Users)/+[^\\/\s"']+|[A-Za-z]:[\\/]+Users[\\/]+[^\\/\n"':]{1,40})(?=[\\/])"""
+)
 _SECRET_NAMES = ("TOKEN", "SECRET", "PASSWORD", "API_KEY")
 _SHORTEST_SECRET = 12
 
 
 def without_any_home(text: str) -> str:
     """For text from another machine, whose home folder is not this one's."""
-    return re.sub(r"(?:/home|/Users|[A-Za-z]:[\\/]+Users)[\\/]+[^\\/\s\"']+(?=[\\/])", "~", text)
+    return re.sub(_ANY_HOME, "~", text)
 
 
 def scrubber() -> Callable[[str], str]:

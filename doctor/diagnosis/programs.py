@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from doctor.diagnosis import faults as folding
-from doctor.diagnosis.catalogue import LOADS_ON_CPU, PROGRAM_FAULTS
+from doctor.diagnosis.catalogue import PROGRAM_FAULTS
 from doctor.diagnosis.devices import cuda_setup
 from doctor.report import Finding, Severity
 from doctor.wording import gist, listed, pip, place, some
@@ -73,7 +73,7 @@ def _finding(faults: Sequence[Fault], environment: Environment) -> Finding:
     if first.kind == "provider-lost" and first.device == "cuda" and "onnxruntime-gpu" not in environment.stack.packages:
         steps = "uninstall -y onnxruntime", cuda_setup(environment).onnxruntime()
         command = "\n".join(pip(environment, one) for one in steps)
-        fix = f"{LOADS_ON_CPU} For a GPU, install its build:"
+        fix = f"{finding.fix} For a GPU, install its build:"
         return finding._replace(fix=fix, command=command)
     return finding
 

@@ -16,16 +16,14 @@ _STANDARD_LIBRARY = re.compile(r"[/\\]lib[/\\]python")
 
 
 def _recognised(text: str) -> list[Finding]:
-    from doctor.diagnosis.logs.kind import Depth
     from doctor.diagnosis.logs.kinds import KINDS
     from doctor.diagnosis.logs.ranking import weigh
     from doctor.diagnosis.logs.reading import Piece
     from doctor.diagnosis.logs.scanning import Scan
 
-    kinds = [kind for kind in KINDS if kind.depth != Depth.STEP]  # a step's advice is to do what was just done
-    scan = Scan(kinds).read([Piece(b"", text.encode(errors="replace"), b"", 1)])
+    scan = Scan(KINDS).read([Piece(b"", text.encode(errors="replace"), b"", 1)])
     raised = {name: [one for one in found.values() if not one.is_source] for name, found in scan.sightings.items()}
-    return [diagnosis.finding._replace(log=()) for diagnosis in weigh(kinds, raised, scan.clues)]
+    return [one.finding._replace(log=()) for one in weigh(KINDS, raised, scan.clues) if one.is_known]
 
 
 def explained(errors: Sequence[Uncaught]) -> Iterator[Finding]:

@@ -42,8 +42,8 @@ def run(options: Namespace) -> Report:
     diagnoses = weigh(KINDS, {name: list(found.values()) for name, found in scan.sightings.items()}, scan.clues)
     nothing = "The log is empty, so nothing was recognised" if scan.is_blank else "Nothing was recognised in the log"
     verdict = f"{count(len(diagnoses), 'problem')} recognised in the log" if diagnoses else nothing
-    if diagnoses and all(diagnosis.is_guess for diagnosis in diagnoses):
-        verdict = "The error is not a known one. The log shows the step that failed"
+    if diagnoses and not any(diagnosis.is_known for diagnosis in diagnoses):
+        verdict = "No known error is in the log, so its cause is a guess"
     findings, notes = [diagnosis.finding for diagnosis in diagnoses], [] if diagnoses else [_SCOPE]
     report = Report("explain", bool(diagnoses), verdict, findings=findings, details={"notes": notes})
     if options.python or any(diagnosis.named for diagnosis in diagnoses):

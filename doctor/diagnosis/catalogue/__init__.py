@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from doctor import files
 from doctor.report import Finding, Severity
 
-LOADS_ON_CPU = "The model loads on the CPU (checked). If that is meant, ask only for it."
 FOLDER = Path(__file__).parent
 
 

@@ -6,12 +6,12 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from doctor.diagnosis.logs.clues import Clue
-from doctor.diagnosis.logs.tracebacks import Frame, passes
+from doctor.diagnosis.logs.tracebacks import Frame, has_frame
 from doctor.diagnosis.releases import Advice
 from doctor.wording import some
 
 #: The texts of a finding.
-ADVICE = ("title", "cause", "fix", "command", "guess")
+TEXT_FIELDS = ("title", "cause", "fix", "command", "guess")
 #: Stands for a dtype where the fault does not depend on it.
 USUAL = "usual"
 Values = Mapping[str, str]
@@ -90,22 +90,26 @@ class Conditions(NamedTuple):
     near: Sequence[str]
     frames: Sequence[str]
 
-    def fit(self, values: Values) -> bool:
+    def match_values(self, values: Values) -> bool:
         return all(re.search(pattern, values.get(name, "")) for name, pattern in self.values.items())
 
-    def are_near(self, around: str) -> bool:
+    def match_near(self, around: str) -> bool:
         return all(re.search(pattern, around) for pattern in self.near)
 
-    def are_passed(self, frames: Sequence[Frame]) -> bool:
-        return not self.frames or passes(frames, self.frames)
+    def match_frames(self, frames: Sequence[Frame]) -> bool:
+        return not self.frames or has_frame(frames, self.frames)
 
-    def hold(self, sighting: Sighting) -> bool:
-        return self.fit(sighting.values) and self.are_near(sighting.around) and self.are_passed(sighting.frames)
+    def match(self, sighting: Sighting) -> bool:
+        return (
+            self.match_values(sighting.values)
+            and self.match_near(sighting.around)
+            and self.match_frames(sighting.frames)
+        )
 
 
 class Case(NamedTuple):
     conditions: Conditions
-    advice: Mapping[str, str]
+    texts: Mapping[str, str]
 
 
 class Rules(NamedTuple):
@@ -126,16 +130,16 @@ class Kind(NamedTuple):
     """An entry of the catalogue, whose schema describes the fields."""
 
     id: str
-    advice: Mapping[str, str]
+    texts: Mapping[str, str]
     wordings: Sequence[str]
     conditions: Conditions
     unless: str
     depth: Depth
-    passes: Sequence[str]
+    step_frames: Sequence[str]
     explains: Sequence[str]
     cases: Sequence[Case]
     rules: Rules
 
 
 def step_of(frames: Sequence[Frame], kinds: Sequence[Kind]) -> Kind | None:
-    return next((kind for kind in kinds if passes(frames, kind.passes)), None)
+    return next((kind for kind in kinds if has_frame(frames, kind.step_frames)), None)

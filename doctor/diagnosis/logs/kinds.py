@@ -3,7 +3,7 @@
 from typing import Any
 
 from doctor.diagnosis import catalogue
-from doctor.diagnosis.logs.kind import ADVICE, Case, Conditions, Depth, Kind, Rules
+from doctor.diagnosis.logs.kind import TEXT_FIELDS, Case, Conditions, Depth, Kind, Rules
 from doctor.diagnosis.logs.rules import RULES
 
 #: The narrower of two kinds comes first.
@@ -27,6 +27,7 @@ FAMILIES = (
     "openvino",
     "calibration",
     "coreml",
+    "missing_names",
     "steps",
 )
 _DENIED = r"((?<!openvi)no|nomore|nolonger|never|without|(without|not|nt)(get|see)?any)$"
@@ -34,11 +35,13 @@ _DENIED = r"((?<!openvi)no|nomore|nolonger|never|without|(without|not|nt)(get|se
 _FAULT_FIELDS = {"ops": "{op|an op}", "nodes": "{node|a node}", "target": "The runtime", "tensors": ""}
 
 
-def _advice(fields: dict[str, Any]) -> dict[str, str]:
+def _texts(fields: dict[str, Any]) -> dict[str, str]:
     table, _, name = fields.get("shares", "").partition(".")
     fault = catalogue.FAULTS[table][name] if table else {}
-    shared = {part: fault[part].format_map(_FAULT_FIELDS) for part in ADVICE if part in fault and part not in fields}
-    return shared | {part: fields[part] for part in ADVICE if part in fields}
+    shared = {
+        part: fault[part].format_map(_FAULT_FIELDS) for part in TEXT_FIELDS if part in fault and part not in fields
+    }
+    return shared | {part: fields[part] for part in TEXT_FIELDS if part in fields}
 
 
 def _conditions(fields: dict[str, Any]) -> Conditions:
@@ -48,14 +51,14 @@ def _conditions(fields: dict[str, Any]) -> Conditions:
 def _kind(name: str, fields: dict[str, Any]) -> Kind:
     return Kind(
         name,
-        _advice(fields),
+        _texts(fields),
         fields.get("wordings", ()),
         _conditions(fields),
         _DENIED if fields.get("deniable") else fields.get("unless", ""),
         Depth[fields.get("depth", "fault").upper()],
-        fields.get("passes", ()),
+        fields.get("step_frames", ()),
         fields.get("explains", ()),
-        [Case(_conditions(case), _advice(case)) for case in fields.get("cases", ())],
+        [Case(_conditions(case), _texts(case)) for case in fields.get("cases", ())],
         RULES.get(name, Rules()),
     )
 

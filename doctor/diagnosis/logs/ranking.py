@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from doctor.diagnosis import releases
 from doctor.diagnosis.logs.clues import Clue
-from doctor.diagnosis.logs.kind import ADVICE, Depth, Kind, Named, Problem, Sighting, step_of
+from doctor.diagnosis.logs.kind import TEXT_FIELDS, Depth, Kind, Named, Problem, Sighting, step_of
 from doctor.diagnosis.logs.tracebacks import users_frames
 from doctor.privacy import without_any_home
 from doctor.report import Finding, Severity
@@ -20,8 +20,8 @@ _MOST_PLACES = 3
 class Diagnosis(NamedTuple):
     finding: Finding
     named: list[Named]
-    #: Only the step is known.
-    is_guess: bool
+    #: If not, the log shows only a step, or a line that resembles a known one.
+    is_known: bool
 
 
 def _distinct(sightings: Sequence[Sighting]) -> list[Sighting]:
@@ -44,9 +44,9 @@ def _seen(
 
 def _finding(kind: Kind, problem: Problem) -> Finding:
     refined = kind.rules.refine(problem) if kind.rules.refine else {}
-    fitting = (case.advice for case in kind.cases if any(map(case.conditions.hold, problem.sightings)))
-    texts = {**kind.advice, **refined, **next(fitting, {})}
-    title, cause, fix, command, guess = (problem.fill(texts.get(part, "")) for part in ADVICE)
+    fitting = (case.texts for case in kind.cases if any(map(case.conditions.match, problem.sightings)))
+    texts = {**kind.texts, **refined, **next(fitting, {})}
+    title, cause, fix, command, guess = (problem.fill(texts.get(part, "")) for part in TEXT_FIELDS)
     finding = Finding(kind.id, Severity.ERROR, title, cause, fix, command, problem.all("node"), guess=guess)
     if not problem.sightings[0].is_exact:
         return finding._replace(cause="The line resembles a known message.", guess=f"{cause} {guess}".strip())
@@ -55,35 +55,45 @@ def _finding(kind: Kind, problem: Problem) -> Finding:
     return finding
 
 
-def _placed(finding: Finding, kind: Kind, problem: Problem, kinds: Sequence[Kind]) -> Finding:
+def _with_traceback(finding: Finding, kind: Kind, problem: Problem, kinds: Sequence[Kind]) -> Finding:
     """With what the traceback adds: the user's own lines, and the step that failed."""
     frames = next((one.frames for one in problem.sightings if one.frames), ())
-    own = users_frames(frames, [part for step in kinds for part in step.passes])
+    own = users_frames(frames, [part for step in kinds for part in step.step_frames])
     where = [SourceLine(without_any_home(frame.path), frame.line) for frame in own[:_MOST_PLACES]]
     if kind.depth == Depth.STEP:
         innermost = f" Its traceback ends in {frames[-1].name.strip('/:')}." if frames and frames[-1] not in own else ""
-        return finding._replace(cause=f"The log has no message that optdoctor knows.{innermost}", where=where)
+        return finding._replace(cause=f"This error is not a known one.{innermost}", where=where)
     step = step_of(frames, kinds) if kind.depth == Depth.FAULT else None
-    cause = f"{step.advice['title']}. {finding.cause}" if step else finding.cause
+    cause = f"{step.texts['title']}. {finding.cause}" if step else finding.cause
     return finding._replace(cause=cause.strip(), where=where)
 
 
 def _diagnosis(family: Sequence[tuple[Kind, Problem]], kinds: Sequence[Kind]) -> Diagnosis:
     """The first is the cause. Those that follow from it lend it their lines and their cells."""
+    first, its_problem = family[0]
     finding, *effects = (_finding(*member) for member in family)
-    finding = _placed(finding, *family[0], kinds)
-    lines = dict.fromkeys((one.line, one.text) for _, problem in family for one in problem.sightings[:_MOST_LINES])
-    named = [
-        cell
-        for kind, problem in family
-        if kind.rules.cells
-        for one in problem.sightings
-        for cell in kind.rules.cells(one)
-    ]
-    told = [f"So: {effect.title}." for effect in effects if family[0][0].depth == Depth.INSTALL]
-    cause = " ".join([finding.cause, *told])
-    return Diagnosis(
-        finding._replace(cause=cause, log=sorted(dict(lines.keys()).items())), named, family[0][0].depth == Depth.STEP
+    finding = _with_traceback(finding, first, its_problem, kinds)
+    lines = {one.line: one.text for _, problem in family for one in problem.sightings[:_MOST_LINES]}
+    seen = [(kind.rules.cells, one) for kind, problem in family for one in problem.sightings]
+    named = [cell for cells, one in seen if cells for cell in cells(one)]
+    told = [f"So: {effect.title}." for effect in effects if first.depth == Depth.INSTALL]
+    finding = finding._replace(cause=" ".join([finding.cause, *told]), log=sorted(lines.items()))
+    return Diagnosis(finding, named, first.depth != Depth.STEP and its_problem.sightings[0].is_exact)
+
+
+def _with_effects(kind: Kind, present: Mapping[str, Kind]) -> list[str]:
+    effects = (
+        name for effect in kind.explains if effect in present for name in _with_effects(present[effect], present)
+    )
+    return list(dict.fromkeys((kind.id, *effects)))
+
+
+def _adds_nothing(step: Problem, causes: Sequence[tuple[Kind, Problem]]) -> bool:
+    """Libraries wrap an error in their own, and warn before they fail, so a step beside a cause only repeats it."""
+    frames = step.sightings[0].frames
+    return any(
+        kind.depth < Depth.SYMPTOM or (frames and any(one.frames == frames for one in problem.sightings))
+        for kind, problem in causes
     )
 
 
@@ -91,15 +101,14 @@ def weigh(kinds: Sequence[Kind], found: Mapping[str, Sequence[Sighting]], clues:
     problems = _seen(kinds, found, clues)
     present = {kind.id: kind for kind in kinds if kind.id in problems}
     explained = {name for kind in present.values() for name in kind.explains}
-    causes = [kind for kind in present.values() if kind.id not in explained]
-    causes.sort(key=lambda kind: (kind.depth, problems[kind.id].sightings[0].line))
-    # Libraries wrap an error in their own, and warn before they fail, so a step beside a cause only repeats it.
-    known = [kind for kind in causes if kind.depth < Depth.SYMPTOM]
-    steps = [kind for kind in causes if kind.depth == Depth.STEP]
-    causes = [kind for kind in causes if kind.depth < Depth.STEP] + ([] if known else steps[:1])
+    roots = [kind for kind in present.values() if kind.id not in explained]
+    roots.sort(key=lambda kind: (kind.depth, problems[kind.id].sightings[0].line))
+    causes = [kind for kind in roots if kind.depth < Depth.STEP]
+    known = [(kind, problems[kind.id]) for kind in causes]
+    steps = [kind for kind in roots[len(causes) :] if not _adds_nothing(problems[kind.id], known)]
     return [
-        _diagnosis([(present[name], problems[name]) for name in (kind.id, *kind.explains) if name in present], kinds)
-        for kind in causes
+        _diagnosis([(present[name], problems[name]) for name in _with_effects(kind, present)], kinds)
+        for kind in causes + steps[:1]
     ]
 
 

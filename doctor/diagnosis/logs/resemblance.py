@@ -27,15 +27,15 @@ def _share(wording: bytes, line: bytes) -> float:
     return sum(run.size for run in runs) / max(len(wording), spread - len(wording) // 4)
 
 
-def _needs_no_values(kind: Kind) -> bool:
+def _can_match_loosely(kind: Kind) -> bool:
     asks = kind.conditions.values or kind.conditions.frames or kind.unless or any(kind.rules)
-    return kind.depth < Depth.SYMPTOM and not asks and not _VALUE.search(" ".join(kind.advice.values()))
+    return kind.depth < Depth.SYMPTOM and not asks and not _VALUE.search(" ".join(kind.texts.values()))
 
 
 def _pairs(text: bytes, kinds: Sequence[Kind]) -> Iterator[tuple[Kind, bytes, re.Match[bytes]]]:
     vocabulary = words(text)
     lines = [(line, words(line[0])) for line in _LINE.finditer(text)]
-    for kind in filter(_needs_no_values, kinds):
+    for kind in filter(_can_match_loosely, kinds):
         for template in kind.wordings:
             wording = _VALUE.sub(" ", template).encode()
             own = words(wording)

@@ -43,7 +43,7 @@ def _model(before: bytes) -> str:
     return found[1] if found else ""
 
 
-class _Reading:
+class _SearchedPiece:
     """The piece that is being searched."""
 
     def __init__(self, text: Text, own: range, line: int) -> None:
@@ -68,7 +68,7 @@ class _Reading:
 class Scan:
     def __init__(self, kinds: Sequence[Kind]) -> None:
         self._kinds = kinds
-        self._steps = [kind for kind in kinds if kind.passes]
+        self._steps = [kind for kind in kinds if kind.step_frames]
         self._wordings = [(kind, _wording(template)) for kind in kinds for template in kind.wordings]
         #: By kind, and then by values.
         self.sightings: dict[str, dict[tuple[str, ...], Sighting]] = {kind.id: {} for kind in kinds}
@@ -92,30 +92,30 @@ class Scan:
         before, after = (len(Text(cleaning.bare(cleaning.plain(part))).tight) for part in (piece.before, piece.after))
         # The own parts overlap a little, since a cut prefix or colour code changes the margins' lengths.
         start, end = before * 3 // 4, len(text.tight) - after * 3 // 4
-        reading = _Reading(text, range(start, end), piece.line)
+        searched = _SearchedPiece(text, range(start, end), piece.line)
         for kind, wording in likely:
             if len(self.sightings[kind.id]) < _MOST_SIGHTINGS:
-                self._search(kind, wording, reading)
-        for traceback in reading.tracebacks:
-            self._place(traceback, reading)
+                self._search(kind, wording, searched)
+        for traceback in searched.tracebacks:
+            self._note_step(traceback, searched)
         is_whole_log = not (piece.before or piece.after)
         if is_whole_log and not any(self.sightings[kind.id] for kind in self._kinds if kind.depth < Depth.STEP):
-            self._take_closest(reading)
+            self._take_closest(searched)
 
-    def _take_closest(self, reading: _Reading) -> None:
-        if closest := resemblance.closest(reading.text.spaced, self._kinds):
+    def _take_closest(self, searched: _SearchedPiece) -> None:
+        if closest := resemblance.closest(searched.text.spaced, self._kinds):
             kind, start, end = closest
-            around = reading.around(start, end)
-            if kind.conditions.are_near(around):
-                sighting = reading.sighting({}, start, end, around, reading.traceback_at(start))
+            around = searched.around(start, end)
+            if kind.conditions.match_near(around):
+                sighting = searched.sighting({}, start, end, around, searched.traceback_at(start))
                 self.sightings[kind.id][()] = sighting._replace(is_exact=False)
 
-    def _place(self, traceback: Traceback, reading: _Reading) -> None:
+    def _note_step(self, traceback: Traceback, searched: _SearchedPiece) -> None:
         """Note the step in which an error was raised, for the case that no wording matches."""
         step = step_of(traceback.frames, self._steps)
         if step and not _UNRELATED.search(traceback.error):
             start, end = traceback.raised, traceback.raised + len(traceback.error)
-            sighting = reading.sighting({}, start, end, reading.around(start, end), traceback)
+            sighting = searched.sighting({}, start, end, searched.around(start, end), traceback)
             self.sightings[step.id].setdefault((), sighting)
 
     def _likely(self, vocabulary: set[bytes]) -> list[tuple[Kind, Wording]]:
@@ -129,38 +129,39 @@ class Scan:
             and wording.may_be_in(vocabulary, listing)
         ]
 
-    def _search(self, kind: Kind, wording: Wording, reading: _Reading) -> None:
+    def _search(self, kind: Kind, wording: Wording, searched: _SearchedPiece) -> None:
         verdicts: dict[tuple[bytes, int], bool] = {}
         depends_on_place = kind.conditions.near or kind.conditions.frames
-        for found in wording.matches(reading.text, reading.own.start):
-            if found.start() >= reading.own.stop or len(verdicts) >= _MOST_TRIES:
+        for found in wording.matches(searched.text, searched.own.start):
+            if found.start() >= searched.own.stop or len(verdicts) >= _MOST_TRIES:
                 return
-            if reading.taken.get(found.start(), kind.id) == kind.id:
-                key = wording.key(reading.text, found), found.start() // _AROUND if depends_on_place else 0
+            if searched.taken.get(found.start(), kind.id) == kind.id:
+                key = wording.key(searched.text, found), found.start() // _AROUND if depends_on_place else 0
                 if key not in verdicts:
-                    verdicts[key] = self._take(kind, wording, found, reading)
+                    verdicts[key] = self._take(kind, wording, found, searched)
                 if verdicts[key]:
-                    reading.taken[found.start()] = kind.id
+                    searched.taken[found.start()] = kind.id
 
-    def _take(self, kind: Kind, wording: Wording, found: re.Match[bytes], reading: _Reading) -> bool:
-        text, conditions = reading.text, kind.conditions
+    def _take(self, kind: Kind, wording: Wording, found: re.Match[bytes], searched: _SearchedPiece) -> bool:
+        text, conditions = searched.text, kind.conditions
         values = wording.values(text, found)
-        if values is None or not conditions.fit(values) or (kind.rules.when and not kind.rules.when(values)):
+        if values is None or not conditions.match_values(values) or (kind.rules.when and not kind.rules.when(values)):
             return False
         if kind.unless and re.search(kind.unless.encode(), text.tight[max(found.start() - _LEAD, 0) : found.start()]):
             return False
         around = text.tight[max(found.start() - _AROUND, 0) : found.end() + _AROUND].decode("latin-1")
         known, key = self.sightings[kind.id], tuple(sorted(values.values()))
         start, end = text.span(*found.span())
-        traceback = reading.traceback_at(start)
+        traceback = searched.traceback_at(start)
         # A thread gives the traceback once, and then only the last line of the next error about the same thing.
         familiar = any(values.items() & other.values.items() for other in known.values())
         if not (
-            familiar or (conditions.are_near(around) and conditions.are_passed(traceback.frames if traceback else ()))
+            familiar
+            or (conditions.match_near(around) and conditions.match_frames(traceback.frames if traceback else ()))
         ):
             return False
         if kind.depth == Depth.STEP and traceback and step_of(traceback.frames, self._steps):
             return False
         if key not in known or known[key].is_source or (traceback and not known[key].frames):
-            known[key] = reading.sighting(values, start, end, around, traceback)
+            known[key] = searched.sighting(values, start, end, around, traceback)
         return True

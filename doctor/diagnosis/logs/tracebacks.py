@@ -23,6 +23,8 @@ _RAISED = re.compile(
     rb"|Fail|NotImplemented|Invalid[A-Z]\w{3,20})(?::|[ \t]*$)",
     re.MULTILINE,
 )
+#: After a line that ends in a colon, an error is the one that the message wraps.
+_ANOTHER_ERROR = re.compile(rb"[^:\s]\s*\n(?=[\w.]{0,80}Error: )")
 _HEADER = re.compile(rb"Traceback\s+\(most\s+recent")
 _INSTALLED = re.compile(r"(?:site|dist)-?packages/")
 _NOT_THE_USERS = re.compile(r"(?i)-?packages/|/lib/python\d|/python\d*/lib/|/envs/[^/]+/lib/|^<|/torchinductor_")
@@ -55,14 +57,14 @@ class Traceback(NamedTuple):
     end: int
 
 
-def passes(frames: Iterable[Frame], parts: Sequence[str]) -> bool:
+def has_frame(frames: Iterable[Frame], parts: Sequence[str]) -> bool:
     return any(part in frame.name for frame in frames for part in parts)
 
 
 def users_frames(frames: Sequence[Frame], libraries: Sequence[str]) -> list[Frame]:
     """The innermost first. ``libraries`` tells a library that runs from its checkout."""
     own = (frame for frame in reversed(frames) if frame.line and not _NOT_THE_USERS.search(frame.path))
-    return list(dict.fromkeys(frame for frame in own if not passes([frame], libraries)))
+    return list(dict.fromkeys(frame for frame in own if not has_frame([frame], libraries)))
 
 
 def _path(before: bytes) -> str:
@@ -102,6 +104,10 @@ def find(text: Text) -> list[Traceback]:
         if error and waiting and waiting[0][1].function == error.rpartition(".")[2]:
             frames.append(waiting.popleft()[1]._replace(function=""))  # pytest gives the last frame after the message
         if raised or header or following - place > _REACH:
-            found.append(Traceback(frames, error, start, at, min(stop, at + _REACH)))
+            # With no error after it, file.py:12 may be a logger's prefix.
+            if raised or _HEADER.search(text.spaced, max(start - _LONGEST_PATH, 0), start):
+                end = min(stop, at + _REACH)
+                another = raised and _ANOTHER_ERROR.search(text.spaced, raised.end(), end)
+                found.append(Traceback(frames, error, start, at, another.end() if another else end))
             frames = []
     return found

@@ -27,7 +27,8 @@ def test_every_file_is_read_and_fits_the_schema():
 
 
 @pytest.mark.parametrize(
-    "kind", [{"wording": ["x"]}, {"wordings": "x"}, {"passes": ["/x/"]}, {"depth": "step"}, {"cases": [{"fix": "x"}]}]
+    "kind",
+    [{"wording": ["x"]}, {"wordings": "x"}, {"step_frames": ["/x/"]}, {"depth": "step"}, {"cases": [{"fix": "x"}]}],
 )
 def test_the_schema_refuses_a_mistake(kind):
     with pytest.raises(jsonschema.ValidationError):
@@ -36,16 +37,17 @@ def test_the_schema_refuses_a_mistake(kind):
 
 def test_names_refer_to_something():
     ids = {kind.id for kind in KINDS}
+    assert len(ids) == len(KINDS)
     assert {*RULES, *(name for kind in KINDS for name in kind.explains)} <= ids
     assert {*catalogue.GRAPH_FAULTS, *catalogue.PROGRAM_FAULTS} <= set(get_args(FaultKind))
 
 
 def test_a_log_never_claims_that_something_was_checked():
-    texts = [text for kind in KINDS for one in (kind, *kind.cases) for text in one.advice.values()]
+    texts = [text for kind in KINDS for one in (kind, *kind.cases) for text in one.texts.values()]
     assert [text for text in texts if re.search(r"\((checked|timed)\)", text)] == []
 
 
 def test_a_log_and_a_run_give_the_same_words():
     (kind,) = (kind for kind in KINDS if kind.id == "scaler-with-bfloat16")
     entry = catalogue.PROGRAM_FAULTS["scaler-with-bfloat16"]
-    assert (kind.advice["title"], kind.advice["cause"]) == (entry.title, entry.cause)
+    assert (kind.texts["title"], kind.texts["cause"]) == (entry.title, entry.cause)

@@ -9,7 +9,6 @@ from doctor.wording import listed
 from matrix import atlas
 
 _NEIGHBOURS = 6
-_NEWER = ("rms_norm", "scaled_dot_product_attention", "float8_", "uint16", "uint32", "uint64", "xpu", "_int_mm")
 _ON_THE_CPU = ("cpu-half-kernel", "half-pipeline-on-cpu", "no-gpu", "autocast-unsupported")
 
 
@@ -59,23 +58,10 @@ def _newer_runtime(problem: Problem) -> dict[str, str]:
 
 RULES = {
     "torch-cpu-build": Rules(inferred=_cpu_build, refine=_which_torch),
-    "torch-lacks-device": Rules(when=lambda values: values["device"].lower() != "cuda"),
     "gpu-architecture": Rules(
         refine=(
             lambda problem: (
                 {} if problem.near(r"capabilitysm_[3-6]\d|tooold") else {"command": reinstall_torch(problem)}
-            )
-        )
-    ),
-    "torchvision-mismatch": Rules(
-        refine=(
-            lambda problem: (
-                {}
-                if problem.near("torchaudio")
-                else {
-                    "title": "torchvision does not match this torch",
-                    "command": pip("install --force-reinstall torch torchvision"),
-                }
             )
         )
     ),
@@ -84,16 +70,7 @@ RULES = {
         refine=lambda problem: {"command": pip(f'install "numpy<{min(problem.all("version"), default="1.24")}"')}
     ),
     "clashing-wheels": Rules(inferred=_both_wheels, refine=_which_wheels),
-    "onnxruntime-broken": Rules(
-        when=(
-            lambda values: (
-                values.get("name", "SessionOptions")
-                in ("InferenceSession", "SessionOptions", "get_available_providers", "get_device", "__version__")
-            )
-        )
-    ),
     "torch-too-old": Rules(
-        when=lambda values: values.get("op", "rms_norm").startswith(_NEWER),
-        cells=lambda seen: [Named("torch", "cpu", USUAL, seen.values.get("op", "grouped_query_attention"))],
+        cells=lambda seen: [Named("torch", "cpu", USUAL, seen.values.get("op", "grouped_query_attention"))]
     ),
 }

@@ -10,5 +10,4 @@ def _highest_opset(problem: Problem) -> dict[str, str]:
 
 RULES = {
     "export-opset-too-low": Rules(refine=_highest_opset),
-    "export-needs-package": Rules(when=lambda values: values["package"] in ("onnx", "onnxscript")),
 }

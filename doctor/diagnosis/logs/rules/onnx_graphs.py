@@ -24,9 +24,6 @@ def _data_file(problem: Problem) -> dict[str, str]:
 
 
 RULES = {
-    "float16-scales": Rules(
-        when=lambda values: values["op"] in ("Resize", "Upsample") and values["dtype"] == "float16"
-    ),
     "invalid-input-type": Rules(cells=cells),
     "mixed-types": Rules(
         refine=(

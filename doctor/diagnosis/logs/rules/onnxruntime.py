@@ -70,9 +70,7 @@ def _libraries(problem: Problem) -> dict[str, str]:
 
 RULES = {
     "other-provider-op": Rules(when=lambda values: _op(values) in ("", *_FUSED), cells=cells),
-    "quantized-kernel": Rules(
-        when=lambda values: re.search("Integer|QLinear|Quantize|NBits|QGemm|QAttention", _op(values)), cells=cells
-    ),
+    "quantized-kernel": Rules(cells=cells),
     "no-kernel": Rules(cells=cells),
     "cuda-libraries": Rules(when=_is_cuda_library, refine=_libraries),
     "cuda-library-missing": Rules(when=_is_cuda_library, refine=_other_cuda),

@@ -20,16 +20,6 @@ def _refused_on_mps(problem: Problem) -> dict[str, str]:
     return {"fix": fix, "command": ""}
 
 
-def _broadcast(problem: Problem) -> dict[str, str]:
-    if problem.one("one").endswith("f16") and problem.one("other") == "1xf32":
-        return {
-            "title": "An MPS kernel mixes float16 and float32",
-            "guess": "A float16 layer norm adds its float32 epsilon, as in torch 2.0.",
-            "fix": "Upgrade torch. Until then, run the model or its layer norms in float32, or use the CPU.",
-        }
-    return {}
-
-
 def _devices(problem: Problem) -> dict[str, str]:
     """Some messages give tensor types, such as ``torch.cuda.FloatTensor``."""
     names = [problem.one(name) for name in ("one", "other")]
@@ -40,15 +30,8 @@ def _devices(problem: Problem) -> dict[str, str]:
 
 
 RULES = {
-    "mps-dtype": Rules(
-        when=lambda values: any(word in values.get("dtype", "int").lower() for word in ("float", "int", "complex"))
-    ),
-    "mps-missing-op": Rules(
-        when=lambda values: "float" not in values["op"].lower(), cells=_on_mps, refine=_refused_on_mps
-    ),
-    "mps-broadcast": Rules(refine=_broadcast),
+    "mps-missing-op": Rules(cells=_on_mps, refine=_refused_on_mps),
     "quantized-backend": Rules(when=lambda values: "quantized" in f"{values['op']}{values['backend']}".lower()),
-    "backend-lacks-op": Rules(when=lambda values: "::" in values["op"], cells=_on_backend),
+    "backend-lacks-op": Rules(cells=_on_backend),
     "mixed-devices": Rules(refine=_devices),
-    "numpy-needs-cpu": Rules(when=lambda values: values["device"] != "meta"),
 }

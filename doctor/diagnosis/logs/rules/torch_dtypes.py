@@ -80,21 +80,10 @@ def _are_dtypes(values: Values) -> bool:
     )
 
 
-def _black(problem: Problem) -> dict[str, str]:
-    if not problem.near("sdxl|diffus|vae"):
-        return {}
-    return {
-        "guess": "The VAE overflows in float16 while it decodes, as SDXL's does.",
-        "fix": "Run the VAE in float32 (pipe.vae.to(torch.float32), or --no-half-vae) or bfloat16, "
-        "or use a VAE made for float16, such as sdxl-vae-fp16-fix. This names the layers that overflow:",
-    }
-
-
 RULES = {
     "cpu-half-kernel": Rules(
         when=lambda values: _is_half(values) and _device(values) == "cpu", cells=_cells, refine=_half_on_cpu
     ),
     "dtype-kernel": Rules(cells=_cells, refine=_refused),
     "mixed-dtypes": Rules(when=_are_dtypes, refine=_mixed),
-    "float16-black-image": Rules(refine=_black),
 }

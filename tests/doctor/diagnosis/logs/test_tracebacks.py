@@ -106,3 +106,30 @@ def test_the_versions_in_the_log_tell_the_wrong_wheel(explain, library, torch, w
     )
     (finding,) = explain(f"{log}\n{torch}\n")
     assert words in finding["cause"]
+
+
+def test_a_logger_that_names_its_file_is_no_traceback(explain):
+    assert explain(f"{INSTALLED}/bitsandbytes/cextension.py:31: loaded\nall is well\n") == []
+
+
+def test_a_later_error_has_no_part_in_an_earlier_traceback(explain):
+    earlier = frames("pack.py", f"{INSTALLED}/torch/onnx/utils.py") + "KeyError: 'a'\nretrying\n"
+    (finding,) = explain(f"{earlier}RuntimeError: Expected all tensors to be on the same device\n")
+    assert (finding["where"], "exported" in finding["cause"]) == ([], False)
+
+
+def test_one_line_gives_one_finding(explain):
+    log = frames(f"{INSTALLED}/bitsandbytes/nn.py") + "AttributeError: module 'bitsandbytes' has no attribute 'x'"
+    assert [finding["id"] for finding in explain(log)] == ["library-lacks-name"]
+
+
+def test_the_effect_of_an_effect_keeps_its_line(explain):
+    log = "CUDA Setup failed despite a GPU\nlibcudart.so: cannot open shared object file\n"
+    (finding,) = explain(f"{log}cuDNN error: CUDNN_STATUS_BAD_PARAM")
+    assert [quote["line"] for quote in finding["log"]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("path", ["/data/home/kim/a.py", "/mnt/c/Users/kim/a.py", "C:\\Users\\Kim Lee\\a.py"])
+def test_no_home_folder_is_shown(explain, path):
+    (finding,) = explain(frames(path, f"{INSTALLED}/torch/onnx/utils.py") + "KeyError: 'a'")
+    assert finding["where"][0]["file"] == "~/a.py"
