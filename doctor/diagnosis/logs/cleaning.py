@@ -9,7 +9,8 @@ GLUE = b"\x01"
 NOISE = b" \t\n\r\f\v'\"`\\*>|" + GLUE
 _LOWER = bytes(range(256)).lower()
 _LETTERS = bytes(byte if bytes([byte]).isalpha() else 32 for byte in _LOWER)
-_USUAL_WIDTHS = (80, 100, 120)
+#: 82 is 80 in a quoted reply.
+_USUAL_WIDTHS = (80, 82, 100, 120)
 
 _COLOUR = re.compile(rb"\x1b(?:\[[0-?]{0,40}[ -/]?[@-~]|\][^\x07\x1b\n]{0,500}(?:\x07|\x1b\\)|\(B)")
 _SPELLED_ESCAPES = (b"\\u001b[", b"\\u001B[", b"\\x1b[", b"\\033[", b"#033[", b"^[[", "␛[".encode(), "←[".encode())
@@ -45,7 +46,7 @@ _PREFIXES = (
     rb"[A-Z][a-z]{2} +\d\d? \d\d:\d\d:\d\d \S+ \S+:",  # syslog
     rb"(?:[EWI]\d{4} |\d\d-\d\d )?\d\d:\d\d:\d\d[\d.,]*(?: \d+)?(?: [\w/.]+:\d+\])?",
     # Ranks, levels and threads, and not the marks that name a library.
-    rb"(?:##)?\[(?!ONNXRuntimeError|(?:GPU|CPU|TRT|TensorRT)\])[\w .:,/+=-]{1,48}\](?:<std\w+>)?:?",
+    rb"(?:##)?\[(?!ONNXRuntimeError|(?:GPU|CPU|TRT|TensorRT)\])[\w .:,/+=-]{1,48}\](?!:\()(?:<std\w+>)?:?",
     rb"\([\w .:-]{0,40}pid=\d+[^)\n]{0,40}\)",  # Ray and vLLM
     rb"[\w.-]{1,40} +\|(?= )",  # docker compose
     rb"#\d+ \d+\.\d+",  # docker build

@@ -89,6 +89,7 @@ class Conditions(NamedTuple):
     values: Values
     near: Sequence[str]
     frames: Sequence[str]
+    in_own_code: bool
 
     def match_values(self, values: Values) -> bool:
         return all(re.search(pattern, values.get(name, "")) for name, pattern in self.values.items())
@@ -97,6 +98,8 @@ class Conditions(NamedTuple):
         return all(re.search(pattern, around) for pattern in self.near)
 
     def match_frames(self, frames: Sequence[Frame]) -> bool:
+        if self.in_own_code and not (frames and frames[-1].is_users):
+            return False
         return not self.frames or has_frame(frames, self.frames)
 
     def match(self, sighting: Sighting) -> bool:
@@ -131,8 +134,8 @@ class Kind(NamedTuple):
 
     id: str
     texts: Mapping[str, str]
-    wordings: Sequence[str]
-    conditions: Conditions
+    #: Each with the conditions on a message that has it.
+    wordings: Mapping[str, Conditions]
     unless: str
     depth: Depth
     step_frames: Sequence[str]

@@ -45,15 +45,23 @@ def _texts(fields: dict[str, Any]) -> dict[str, str]:
 
 
 def _conditions(fields: dict[str, Any]) -> Conditions:
-    return Conditions(fields.get("values", {}), fields.get("near", ()), fields.get("frames", ()))
+    return Conditions(
+        fields.get("values", {}), fields.get("near", ()), fields.get("frames", ()), "in_own_code" in fields
+    )
+
+
+def _wordings(fields: dict[str, Any]) -> dict[str, Conditions]:
+    conditions = _conditions(fields)
+    in_context = conditions._replace(near=[fields.get("context", ""), *conditions.near])
+    own = dict.fromkeys(fields.get("wordings", ()), conditions)
+    return own | dict.fromkeys(fields.get("general_wordings", ()), in_context)
 
 
 def _kind(name: str, fields: dict[str, Any]) -> Kind:
     return Kind(
         name,
         _texts(fields),
-        fields.get("wordings", ()),
-        _conditions(fields),
+        _wordings(fields),
         _DENIED if fields.get("deniable") else fields.get("unless", ""),
         Depth[fields.get("depth", "fault").upper()],
         fields.get("step_frames", ()),

@@ -89,12 +89,10 @@ def _with_effects(kind: Kind, present: Mapping[str, Kind]) -> list[str]:
 
 
 def _adds_nothing(step: Problem, causes: Sequence[tuple[Kind, Problem]]) -> bool:
-    """Libraries wrap an error in their own, and warn before they fail, so a step beside a cause only repeats it."""
-    frames = step.sightings[0].frames
-    return any(
-        kind.depth < Depth.SYMPTOM or (frames and any(one.frames == frames for one in problem.sightings))
-        for kind, problem in causes
-    )
+    """Libraries wrap an error in their own. A cause outside every traceback may be a mere warning."""
+    if step.sightings[0].frames:
+        return any(one.frames for _, problem in causes for one in problem.sightings)
+    return any(kind.depth < Depth.SYMPTOM for kind, _ in causes)
 
 
 def weigh(kinds: Sequence[Kind], found: Mapping[str, Sequence[Sighting]], clues: Mapping[str, Clue]) -> list[Diagnosis]:

@@ -13,6 +13,8 @@ _FEWEST_LETTERS = 30
 _SHARE_OF_WORDS, _SHARE_OF_LETTERS = 0.65, 0.87
 _LINE = re.compile(rb"[^\n\r]{25,500}")
 _VALUE = re.compile(r"\{\w+\}")
+#: There a few letters more or less make another name.
+_ABOUT_A_NAME = re.compile("attribute|module named|import name|argument")
 _MOST_COMPARISONS = 300
 
 
@@ -28,7 +30,7 @@ def _share(wording: bytes, line: bytes) -> float:
 
 
 def _can_match_loosely(kind: Kind) -> bool:
-    asks = kind.conditions.values or kind.conditions.frames or kind.unless or any(kind.rules)
+    asks = kind.unless or any(kind.rules)
     return kind.depth < Depth.SYMPTOM and not asks and not _VALUE.search(" ".join(kind.texts.values()))
 
 
@@ -36,7 +38,9 @@ def _pairs(text: bytes, kinds: Sequence[Kind]) -> Iterator[tuple[Kind, bytes, re
     vocabulary = words(text)
     lines = [(line, words(line[0])) for line in _LINE.finditer(text)]
     for kind in filter(_can_match_loosely, kinds):
-        for template in kind.wordings:
+        for template in (
+            one for one, conditions in kind.wordings.items() if not (any(conditions) or _ABOUT_A_NAME.search(one))
+        ):
             wording = _VALUE.sub(" ", template).encode()
             own = words(wording)
             needed = max(_SHARE_OF_WORDS * len(own), 4)

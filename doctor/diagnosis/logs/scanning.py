@@ -24,6 +24,7 @@ _UNRELATED = re.compile(
     r"Interrupt|Exit$|OutOfMemory|MemoryError|FileNotFound|FileExists|Permission|Directory|NoSuchFile|Connection|HTTP|"
     r"Timeout|Repo\w*Error|^(Name|Syntax|Indentation|OS|ModuleNotFound)Error|BdbQuit"
 )
+_NO_FILE = re.compile(r"No such file|(file|path).*does not exist")
 _wording = cache(Wording)
 
 
@@ -54,6 +55,11 @@ class _SearchedPiece:
 
     def traceback_at(self, place: int) -> Traceback | None:
         return next((one for one in self.tracebacks if one.start <= place < one.end), None)
+
+    def is_shown_code(self, traceback: Traceback, start: int, end: int) -> bool:
+        """A frame's source names errors that were never raised."""
+        line_start = self.text.spaced.rfind(b"\n", 0, start) + 1
+        return bool(traceback.error) and end < traceback.raised and self.text.spaced.startswith(b"   ", line_start)
 
     def around(self, start: int, end: int) -> str:
         return cleaning.squeezed(self.text.spaced[max(start - _AROUND, 0) : end + _AROUND]).decode("latin-1")
@@ -97,7 +103,8 @@ class Scan:
             if len(self.sightings[kind.id]) < _MOST_SIGHTINGS:
                 self._search(kind, wording, searched)
         for traceback in searched.tracebacks:
-            self._note_step(traceback, searched)
+            if traceback.error or not piece.after:  # else its end is in the next piece
+                self._note_step(traceback, searched)
         is_whole_log = not (piece.before or piece.after)
         if is_whole_log and not any(self.sightings[kind.id] for kind in self._kinds if kind.depth < Depth.STEP):
             self._take_closest(searched)
@@ -105,18 +112,17 @@ class Scan:
     def _take_closest(self, searched: _SearchedPiece) -> None:
         if closest := resemblance.closest(searched.text.spaced, self._kinds):
             kind, start, end = closest
-            around = searched.around(start, end)
-            if kind.conditions.match_near(around):
-                sighting = searched.sighting({}, start, end, around, searched.traceback_at(start))
-                self.sightings[kind.id][()] = sighting._replace(is_exact=False)
+            sighting = searched.sighting({}, start, end, searched.around(start, end), searched.traceback_at(start))
+            self.sightings[kind.id][()] = sighting._replace(is_exact=False)
 
     def _note_step(self, traceback: Traceback, searched: _SearchedPiece) -> None:
         """Note the step in which an error was raised, for the case that no wording matches."""
         step = step_of(traceback.frames, self._steps)
-        if step and not _UNRELATED.search(traceback.error):
+        if step and not self.sightings[step.id] and not _UNRELATED.search(traceback.error):
             start, end = traceback.raised, traceback.raised + len(traceback.error)
             sighting = searched.sighting({}, start, end, searched.around(start, end), traceback)
-            self.sightings[step.id].setdefault((), sighting)
+            if not _NO_FILE.search(sighting.text):
+                self.sightings[step.id][()] = sighting
 
     def _likely(self, vocabulary: set[bytes]) -> list[tuple[Kind, Wording]]:
         """Most pieces of a long log lack the words of every message, and need no closer look."""
@@ -125,13 +131,14 @@ class Scan:
         return [
             (kind, wording)
             for kind, wording in self._wordings
-            if (self.sightings[kind.id] or all(map(has, kind.conditions.near[:1])))
+            if (self.sightings[kind.id] or all(map(has, kind.wordings[wording.template].near[:1])))
             and wording.may_be_in(vocabulary, listing)
         ]
 
     def _search(self, kind: Kind, wording: Wording, searched: _SearchedPiece) -> None:
         verdicts: dict[tuple[bytes, int], bool] = {}
-        depends_on_place = kind.conditions.near or kind.conditions.frames
+        conditions = kind.wordings[wording.template]
+        depends_on_place = conditions.near or conditions.frames
         for found in wording.matches(searched.text, searched.own.start):
             if found.start() >= searched.own.stop or len(verdicts) >= _MOST_TRIES:
                 return
@@ -143,7 +150,7 @@ class Scan:
                     searched.taken[found.start()] = kind.id
 
     def _take(self, kind: Kind, wording: Wording, found: re.Match[bytes], searched: _SearchedPiece) -> bool:
-        text, conditions = searched.text, kind.conditions
+        text, conditions = searched.text, kind.wordings[wording.template]
         values = wording.values(text, found)
         if values is None or not conditions.match_values(values) or (kind.rules.when and not kind.rules.when(values)):
             return False
@@ -153,6 +160,8 @@ class Scan:
         known, key = self.sightings[kind.id], tuple(sorted(values.values()))
         start, end = text.span(*found.span())
         traceback = searched.traceback_at(start)
+        if traceback and searched.is_shown_code(traceback, start, end) and not wording.template.startswith("assert"):
+            return False
         # A thread gives the traceback once, and then only the last line of the next error about the same thing.
         familiar = any(values.items() & other.values.items() for other in known.values())
         if not (

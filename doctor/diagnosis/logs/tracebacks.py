@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from doctor.diagnosis.logs.cleaning import GLUE
 from doctor.diagnosis.logs.wordings import Text, flowing
 
 #: In squeezed text, where a line break inside a frame does no harm. The groups are line numbers.
@@ -14,7 +15,7 @@ _FRAME = re.compile(
 )
 _QUOTED_PATH = re.compile(r'File\s+"([^"]*)$')
 #: Rich breaks a long path anywhere.
-_BARE_PATH = re.compile(r"(?:(?<=\n) *\S*[/\\]\S* *\n *(?![/\\~]|\w:|File\b))?\S*$")
+_BARE_PATH = re.compile(r"(?:(?<=\n) *(?!\S*:\d)\S*[/\\]\S* *\n){0,4} *\S*$")
 _FUNCTION = re.compile(r"[\s,:]*(?:in\s+)?(?:\w+\.)*([\w<>]+)")
 _ARROW = re.compile(r"^-{1,6}> +(\d+)", re.MULTILINE)
 _RAISED = re.compile(
@@ -25,12 +26,14 @@ _RAISED = re.compile(
 )
 #: After a line that ends in a colon, an error is the one that the message wraps.
 _ANOTHER_ERROR = re.compile(rb"[^:\s]\s*\n(?=[\w.]{0,80}Error: )")
+_CHAINED = re.compile(rb"was the direct cause|During handling")
 _HEADER = re.compile(rb"Traceback\s+\(most\s+recent")
 _INSTALLED = re.compile(r"(?:site|dist)-?packages/")
 _NOT_THE_USERS = re.compile(r"(?i)-?packages/|/lib/python\d|/python\d*/lib/|/envs/[^/]+/lib/|^<|/torchinductor_")
 _LONGEST_PATH = 400
 #: A frame with its code, or the part of a message that belongs to its traceback, is no longer.
 _REACH = 2500
+_LONGEST_FUNCTION = 30000
 
 
 class Frame(NamedTuple):
@@ -39,11 +42,17 @@ class Frame(NamedTuple):
     #: 0 if the traceback does not give it.
     line: int
     function: str
+    #: The folder of the user's script.
+    project: str = ""
+
+    @property
+    def is_users(self) -> bool:
+        return bool(self.line) and not _NOT_THE_USERS.search(self.path)
 
     @property
     def name(self) -> str:
-        """As the catalogue names it. An installed file is named from its package on, so no folder above can match."""
-        return f"/{_INSTALLED.split(self.path)[-1].lstrip('/')}:{self.function}"
+        """As the catalogue names it. It starts at the package or the project, so no folder above can match."""
+        return f"/{_INSTALLED.split(self.path)[-1].removeprefix(self.project).lstrip('/')}:{self.function}"
 
 
 class Traceback(NamedTuple):
@@ -63,12 +72,12 @@ def has_frame(frames: Iterable[Frame], parts: Sequence[str]) -> bool:
 
 def users_frames(frames: Sequence[Frame], libraries: Sequence[str]) -> list[Frame]:
     """The innermost first. ``libraries`` tells a library that runs from its checkout."""
-    own = (frame for frame in reversed(frames) if frame.line and not _NOT_THE_USERS.search(frame.path))
-    return list(dict.fromkeys(frame for frame in own if not has_frame([frame], libraries)))
+    own = (frame for frame in reversed(frames) if frame.is_users)
+    return list({(one.path, one.line): one for one in own if not has_frame([one], libraries)}.values())
 
 
 def _path(before: bytes) -> str:
-    text = flowing(before).replace("\r", "\n")
+    text = flowing(before.replace(GLUE, b"")).replace("\r", "\n")
     path = (_QUOTED_PATH.findall(text) or _BARE_PATH.findall(text))[0]
     return re.sub(r"[\\/]+", "/", re.sub(r"\s*\n\s*", "", path)).strip(" '`\"")
 
@@ -87,27 +96,45 @@ def _frames(text: Text) -> Iterator[tuple[int, Frame]]:
         last = end
 
 
-def find(text: Text) -> list[Traceback]:
+def _in_project(frames: Sequence[Frame]) -> list[Frame]:
+    project = frames[0].path.rpartition("/")[0] if frames[0].is_users else ""
+    return [frame._replace(project=project) for frame in frames]
+
+
+def _runs(text: Text) -> Iterator[Traceback]:
+    """Each run of frames, up to an error or a new traceback."""
     waiting = deque(_frames(text))
-    found: list[Traceback] = []
     frames: list[Frame] = []
     while waiting:
         place, frame = waiting.popleft()
         if not frames:
             start = place
         frames.append(frame)
-        following = waiting[0][0] if waiting else len(text.spaced) + _REACH
-        header = _HEADER.search(text.spaced, place, min(following, place + _REACH))
+        is_pytests = text.spaced.find(b"_ _ _ _", place, place + _REACH) >= 0  # it prints whole functions
+        limit = place + (_LONGEST_FUNCTION if is_pytests else _REACH)
+        following = waiting[0][0] if waiting else limit + 1
+        header = _HEADER.search(text.spaced, place, min(following, limit))
         stop = header.start() if header else following
-        raised = _RAISED.search(text.spaced, place, min(stop, place + _REACH))
+        raised = _RAISED.search(text.spaced, place, min(stop, limit))
         at, error = (raised.start(1), raised[1].decode()) if raised else (place, "")
         if error and waiting and waiting[0][1].function == error.rpartition(".")[2]:
             frames.append(waiting.popleft()[1]._replace(function=""))  # pytest gives the last frame after the message
-        if raised or header or following - place > _REACH:
-            # With no error after it, file.py:12 may be a logger's prefix.
-            if raised or _HEADER.search(text.spaced, max(start - _LONGEST_PATH, 0), start):
-                end = min(stop, at + _REACH)
-                another = raised and _ANOTHER_ERROR.search(text.spaced, raised.end(), end)
-                found.append(Traceback(frames, error, start, at, another.end() if another else end))
+        if raised or header or following > limit:
+            end = min(stop, at + _REACH)
+            another = raised and _ANOTHER_ERROR.search(text.spaced, raised.end(), end)
+            yield Traceback(frames, error, start, at, another.end() if another else end)
             frames = []
-    return found
+
+
+def find(text: Text) -> list[Traceback]:
+    found: list[Traceback] = []
+    for run in _runs(text):
+        lead = text.spaced[max(run.start - _LONGEST_PATH, 0) : run.start]
+        since = text.spaced[max(found[-1].raised, run.start - _REACH) : run.raised] if found else b""
+        if b"from user code" in since and not _HEADER.search(since):  # the lines that Dynamo was tracing
+            found[-1] = found[-1]._replace(frames=[*found[-1].frames, *run.frames])
+        elif run.error or _HEADER.search(lead):  # with neither, file.py:12 is a logger's prefix
+            if found and _CHAINED.search(lead):  # the first of a chain starts only where it was caught
+                found[-1] = found[-1]._replace(frames=[*run.frames, *found[-1].frames])
+            found.append(run)
+    return [one._replace(frames=_in_project(one.frames)) for one in found]

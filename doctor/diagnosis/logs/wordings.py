@@ -95,7 +95,9 @@ class Wording:
         self._first = parts.pop(0)[1:-1] if _HOLE.fullmatch(parts[0]) else ""
         self._last = parts.pop()[1:-1] if _HOLE.fullmatch(parts[-1]) else ""
         self._parts, self._quoted = parts, template.startswith('"')
-        self._ends_in_word = template[-1].isalpha()
+        self.template = template
+        #: What may not follow it. A closing quote ends a name, and a plain word may go on with an underscore.
+        self._going_on = rb"\w" if re.search(r"\w['`\"]$", template) else rb"[a-z]" if template[-1].isalpha() else b""
         literals = [part.encode() for part in parts if not _HOLE.fullmatch(part)]
         self._literals = sorted(map(squeezed, literals), key=len, reverse=True)
         self._words = words(b" ".join(literals))
@@ -131,7 +133,7 @@ class Wording:
         spans = {name: text.span(*found.span(name)) for name in found.groupdict()}
         values: dict[str, str | None] = {name: _joined(flowing(text.spaced[a:b])) for name, (a, b) in spans.items()}
         end = text.place(found.end() - 1) + 1
-        if self._ends_in_word and text.spaced[end : end + 1].islower():
+        if self._going_on and re.match(self._going_on, text.spaced[end : end + 1]):
             return None
         if self._first:
             values[self._first] = _value_before(text.spaced[max(start - _REACH, 0) : start], self._quoted)

@@ -114,7 +114,7 @@ def test_a_logger_that_names_its_file_is_no_traceback(explain):
 
 def test_a_later_error_has_no_part_in_an_earlier_traceback(explain):
     earlier = frames("pack.py", f"{INSTALLED}/torch/onnx/utils.py") + "KeyError: 'a'\nretrying\n"
-    (finding,) = explain(f"{earlier}RuntimeError: Expected all tensors to be on the same device\n")
+    finding, _ = explain(f"{earlier}RuntimeError: Expected all tensors to be on the same device\n")
     assert (finding["where"], "exported" in finding["cause"]) == ([], False)
 
 
@@ -133,3 +133,33 @@ def test_the_effect_of_an_effect_keeps_its_line(explain):
 def test_no_home_folder_is_shown(explain, path):
     (finding,) = explain(frames(path, f"{INSTALLED}/torch/onnx/utils.py") + "KeyError: 'a'")
     assert finding["where"][0]["file"] == "~/a.py"
+
+
+EXPORTING = frames("pack.py", f"{INSTALLED}/torch/export/_trace.py")
+
+
+def test_the_source_that_a_traceback_shows_is_no_error(explain):
+    log = f"{EXPORTING}        except ConstraintViolationError as error:\nAttributeError: reshap\n"
+    assert [finding["id"] for finding in explain(log)] == ["step-torch-export"]
+
+
+def test_a_warning_does_not_hide_the_error(explain):
+    findings = explain(f"pthread_setaffinity_np failed\n{EXPORTING}KeyError: 1\n")
+    assert [finding["id"] for finding in findings] == ["runtime-threads", "step-torch-export"]
+
+
+def test_a_project_may_be_named_as_a_library(explain):
+    assert explain(frames("/work/torchao/main.py", "/work/torchao/tools.py") + "KeyError: 1") == []
+    (finding,) = explain(frames("/work/main.py", "/work/torchao/tools.py") + "KeyError: 1")
+    assert finding["id"] == "step-torchao"
+
+
+def test_the_line_that_dynamo_traced_comes_first(explain):
+    log = f'{EXPORTING}KeyError: 1\n\nfrom user code:\n   File "net.py", line 3, in forward\n    x[1]\n'
+    assert [place["file"] for place in explain(log)[0]["where"]] == ["net.py", "pack.py"]
+
+
+def test_a_traceback_may_lie_across_two_pieces_of_a_log(explain):
+    log = "all is well\n" * 21480 + frames("a.py", *[f"{INSTALLED}/torch/export/_trace.py"] * 90) + "KeyError: 1\n"
+    (finding,) = explain(log + "all is well\n" * 30000)
+    assert finding["log"][0]["text"] == "KeyError: 1"
