@@ -109,6 +109,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "--report": _many("FILE", "also write a .json, .md, .html or JUnit .xml report"),
 }
 
+_FOR_ONE_COMMAND = {("check", "model"): {"nargs": "?"}, ("repair", "model"): {"help": "an ONNX file"}}
 _SHORT = {"--output": ["-o"], "--verbose": ["-v"]}
 _TAKES = {"run": (".py",), "check": (".onnx", ".xml", ".pt2"), "explain": (".log", ".txt")}
 _TARGET = ("--backend", "--device", "--dtype")
@@ -225,8 +226,8 @@ def _parser(name: str) -> _Parser:
         allow_abbrev=False,
     )
     for argument in command.arguments:
-        optional = {"nargs": "?"} if (name, argument) == ("check", "model") else {}
-        parser.add_argument(*_SHORT.get(argument, ()), argument, **{**ARGUMENTS[argument], **optional})
+        own = _FOR_ONE_COMMAND.get((name, argument), {})
+        parser.add_argument(*_SHORT.get(argument, ()), argument, **{**ARGUMENTS[argument], **own})
     parser.add_argument("--version", action="version", version=f"optdoctor {__version__}")
     parser.set_defaults(command=name, report=[], json=False, verbose=False)
     parser.set_defaults(python=None, no_cache=False, jobs=None, timeout=None, probes=[], machine=None)

@@ -1,4 +1,4 @@
-"""The record that describes a kind of error, and what a log showed of one."""
+"""The record that describes a kind of error."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,15 +6,14 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from doctor.diagnosis.logs.clues import Clue
+from doctor.diagnosis.logs.sightings import Problem, Sighting, Values
 from doctor.diagnosis.logs.tracebacks import Frame, has_frame
 from doctor.diagnosis.releases import Advice
-from doctor.wording import some
 
 #: The texts of a finding.
 TEXT_FIELDS = ("title", "cause", "fix", "command", "guess")
 #: Stands for a dtype where the fault does not depend on it.
 USUAL = "usual"
-Values = Mapping[str, str]
 
 
 class Depth(IntEnum):
@@ -24,54 +23,6 @@ class Depth(IntEnum):
     FAULT = 1
     SYMPTOM = 2
     STEP = 3
-
-
-class Sighting(NamedTuple):
-    values: Values
-    line: int
-    text: str
-    #: The text around it, squeezed.
-    around: str = ""
-    #: The name of the file that it is about.
-    model: str = ""
-    #: Those of its traceback.
-    frames: Sequence[Frame] = ()
-    #: If not, the line only resembles a wording.
-    is_exact: bool = True
-
-    @property
-    def is_source(self) -> bool:
-        """A traceback also shows code, which may raise something that was never raised."""
-        return bool(re.match(r"[\s>\d-]*(raise |f?[\"'][^\"']*[\"'],?$)", self.text))
-
-
-class Problem(NamedTuple):
-    """The sightings of one kind, with all that the log says elsewhere."""
-
-    sightings: Sequence[Sighting]
-    clues: Mapping[str, Clue]
-
-    def all(self, name: str) -> list[str]:
-        found = [sighting.values[name] for sighting in self.sightings if name in sighting.values]
-        if name == "model":
-            return [sighting.model for sighting in self.sightings if sighting.model][:1]
-        if name == "op":
-            found += [op.strip() for ops in self.all("ops") for op in ops.split(",")]
-        return list(dict.fromkeys(found))
-
-    def one(self, name: str) -> str:
-        return next(iter(self.all(name)), "") or (self.clues[name].value if name in self.clues else "")
-
-    def near(self, pattern: str) -> bool:
-        return any(re.search(pattern, sighting.around) for sighting in self.sightings)
-
-    def fill(self, text: str) -> str:
-        """``{name}`` is the values of that name, and ``{name|other}`` says what stands in for none."""
-        return re.sub(
-            r"\{([\w-]+)(?:\|([^{}]*))?\}",
-            lambda hole: some(self.all(hole[1]), 5) or self.one(hole[1]) or hole[2] or "",
-            text,
-        )
 
 
 class Named(NamedTuple):

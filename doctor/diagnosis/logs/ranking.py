@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from doctor.diagnosis import releases
 from doctor.diagnosis.logs.clues import Clue
-from doctor.diagnosis.logs.kind import TEXT_FIELDS, Depth, Kind, Named, Problem, Sighting, step_of
+from doctor.diagnosis.logs.kind import TEXT_FIELDS, Depth, Kind, Named, step_of
+from doctor.diagnosis.logs.sightings import Problem, Sighting
 from doctor.diagnosis.logs.tracebacks import users_frames
 from doctor.privacy import without_any_home
 from doctor.report import Finding, Severity

@@ -7,8 +7,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from doctor.diagnosis.logs import cleaning, clues, resemblance, tracebacks
-from doctor.diagnosis.logs.kind import Depth, Kind, Sighting, Values, step_of
+from doctor.diagnosis.logs.kind import Depth, Kind, step_of
 from doctor.diagnosis.logs.reading import Piece
+from doctor.diagnosis.logs.sightings import Sighting, Values
 from doctor.diagnosis.logs.tracebacks import Traceback
 from doctor.diagnosis.logs.wordings import Text, Wording, flowing
 from doctor.privacy import scrubber, without_any_home

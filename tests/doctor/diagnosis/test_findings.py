@@ -1,6 +1,13 @@
 """Each finding, from a real fault in a real environment. Only the GPU is a stand-in."""
 
+import copy
+
 import pytest
+
+from doctor.diagnosis import diagnose
+from matrix.catalog import Catalog
+from matrix.environment import Environment
+from probes.api.outcome import Cell, Outcome, Status
 
 ORT = ("--backend", "onnxruntime", "--device", "cpu", "--json")
 
@@ -101,3 +108,15 @@ def test_one_imprecise_op_does_not_condemn_a_dtype(doctor, in_workers):
     result = doctor("matrix", *ORT, "--op", "matmul,sqrt", "--dtype", "float64,float16", env=env)
     assert result.cells["onnxruntime/cpu/float64/sqrt"]["runs_as"] == "float32"
     assert "float64" not in result.findings["dtype-emulated"]["title"]
+
+
+def test_a_default_precision_is_told_only_for_a_device_that_was_asked_about(overview):
+    fields = copy.deepcopy(overview.json["environment"])
+    fields["backends"]["openvino"]["devices"] = [{"name": "cpu", "default_dtype": "bfloat16"}]
+    environment = Environment.from_json(fields)
+
+    def ids(cell, status):
+        return [finding.id for finding in diagnose(environment, [Outcome(cell, status)], Catalog())]
+
+    assert "default-precision" in ids(Cell("openvino", "cpu", "float32", "add"), Status.OK)
+    assert "default-precision" not in ids(Cell("torch", "cuda", "float32", "add"), Status.UNAVAILABLE)

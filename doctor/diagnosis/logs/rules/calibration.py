@@ -3,8 +3,9 @@
 import builtins
 import re
 
-from doctor.diagnosis.logs.kind import Problem, Rules
+from doctor.diagnosis.logs.kind import Rules
 from doctor.diagnosis.logs.rules.commands import CALIBRATION
+from doctor.diagnosis.logs.sightings import Problem
 from doctor.wording import listed
 
 #: Classes of items and of settings, which wrap no model.

@@ -1,7 +1,7 @@
 """Commands that several fixes give. A log may come from another machine, so they name no interpreter."""
 
 from doctor.diagnosis.cuda_builds import BLACKWELL, FIRST_BLACKWELL_DRIVER, OLDEST_DRIVER, CudaSetup
-from doctor.diagnosis.logs.kind import Problem
+from doctor.diagnosis.logs.sightings import Problem
 
 PREFLIGHT = 'doctor.preflight(model, example_inputs, dtype="{}", device="{}")'
 CALIBRATION = "doctor.check_calibration(model, data, transform_fn)"

@@ -1,6 +1,7 @@
 """Core ML: gaps in the converter, its limits, its native parts, and mixed-bit recipes."""
 
-from doctor.diagnosis.logs.kind import USUAL, Named, Rules, Values
+from doctor.diagnosis.logs.kind import USUAL, Named, Rules
+from doctor.diagnosis.logs.sightings import Values
 from matrix.atlas import parse_version
 
 #: No lossy model comes near it, so a higher PSNR is that of equal outputs.

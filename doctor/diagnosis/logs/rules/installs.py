@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from doctor.diagnosis.logs.clues import WHEELS, Clue
-from doctor.diagnosis.logs.kind import USUAL, Named, Problem, Rules
+from doctor.diagnosis.logs.kind import USUAL, Named, Rules
 from doctor.diagnosis.logs.rules.commands import pip, reinstall_torch
+from doctor.diagnosis.logs.sightings import Problem
 from doctor.wording import listed
 from matrix import atlas
 

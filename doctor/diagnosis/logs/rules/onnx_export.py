@@ -1,6 +1,7 @@
 """What torch's two ONNX exporters refuse."""
 
-from doctor.diagnosis.logs.kind import Problem, Rules
+from doctor.diagnosis.logs.kind import Rules
+from doctor.diagnosis.logs.sightings import Problem
 from matrix.atlas import parse_version
 
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 
 from doctor.diagnosis import releases
-from doctor.diagnosis.logs.kind import Problem, Rules
+from doctor.diagnosis.logs.kind import Rules
 from doctor.diagnosis.logs.rules.onnxruntime import cells
+from doctor.diagnosis.logs.sightings import Problem
 from matrix.atlas import parse_version
 
 

@@ -2,8 +2,9 @@
 
 import re
 
-from doctor.diagnosis.logs.kind import Named, Problem, Rules, Sighting, Values
+from doctor.diagnosis.logs.kind import Named, Rules
 from doctor.diagnosis.logs.rules.commands import cuda_setup, pip
+from doctor.diagnosis.logs.sightings import Problem, Sighting, Values
 from probes import dtypes
 
 _FUSED = ("NhwcConv", "GroupNorm", "SkipGroupNorm", "BiasSplitGelu", "BiasAdd", "MultiHeadAttention", "NhwcFusedConv")

@@ -1,6 +1,7 @@
 """OpenVINO: gaps in its converters, its default precision, and its plugins."""
 
-from doctor.diagnosis.logs.kind import USUAL, Named, Rules, Sighting
+from doctor.diagnosis.logs.kind import USUAL, Named, Rules
+from doctor.diagnosis.logs.sightings import Sighting
 
 
 def _cells(sighting: Sighting) -> list[Named]:

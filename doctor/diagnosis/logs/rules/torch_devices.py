@@ -1,6 +1,7 @@
 """torch: devices that lack an op, a dtype or autocast, and tensors on different devices."""
 
-from doctor.diagnosis.logs.kind import USUAL, Named, Problem, Rules, Sighting
+from doctor.diagnosis.logs.kind import USUAL, Named, Rules
+from doctor.diagnosis.logs.sightings import Problem, Sighting
 
 
 def _on_mps(sighting: Sighting) -> list[Named]:

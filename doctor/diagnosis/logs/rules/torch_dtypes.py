@@ -2,8 +2,9 @@
 
 import re
 
-from doctor.diagnosis.logs.kind import Named, Problem, Rules, Sighting, Values
+from doctor.diagnosis.logs.kind import Named, Rules
 from doctor.diagnosis.logs.rules.commands import PREFLIGHT
+from doctor.diagnosis.logs.sightings import Problem, Sighting, Values
 from doctor.wording import listed, place
 from probes import dtypes
 
