@@ -1,8 +1,9 @@
-"""Causes and fixes, as data: ``faults.toml`` for what was run, and ``errors/`` for what a log shows.
+"""Causes and fixes, as data: ``faults.json`` for what was run, and ``errors/`` for what a log shows.
 
 ``schema.json`` describes both.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -30,11 +31,12 @@ class Entry(NamedTuple):
         return Finding(self.id or kind, Severity(self.severity), title, cause, fix, self.command)
 
 
-def read(name: str) -> dict[str, Any]:
-    return files.parse_toml((FOLDER / f"{name}.toml").read_text("utf-8"))
+def errors(family: str) -> dict[str, Any]:
+    return files.parse_toml((FOLDER / "errors" / f"{family}.toml").read_text("utf-8"))
 
 
-FAULTS = read("faults")
+#: JSON, since the preflight checks also run in a Python 3.10 that has no reader for TOML.
+FAULTS = json.loads((FOLDER / "faults.json").read_text("utf-8"))
 GRAPH_FAULTS, MODULE_FAULTS, DATA_FAULTS = (
     {kind: Entry(**fields) for kind, fields in FAULTS[table].items()} for table in ("graph", "module", "data")
 )

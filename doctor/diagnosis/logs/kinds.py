@@ -71,4 +71,4 @@ def _kind(name: str, fields: dict[str, Any]) -> Kind:
     )
 
 
-KINDS = [_kind(*entry) for family in FAMILIES for entry in catalogue.read(f"errors/{family}").items()]
+KINDS = [_kind(*entry) for family in FAMILIES for entry in catalogue.errors(family).items()]

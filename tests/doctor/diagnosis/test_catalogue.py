@@ -23,7 +23,7 @@ def test_every_file_is_read_and_fits_the_schema():
     assert sorted(FAMILIES) == sorted(path.stem for path in (catalogue.FOLDER / "errors").iterdir())
     validate(catalogue.FAULTS, "faults")
     for family in FAMILIES:
-        validate(catalogue.read(f"errors/{family}"), "errors")
+        validate(catalogue.errors(family), "errors")
 
 
 @pytest.mark.parametrize(
