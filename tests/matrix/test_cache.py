@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from matrix import cache, machine, stack
+from matrix import cache, machine, stack, tempdir
 
 CELLS = ("matrix", "--backend=onnxruntime", "--device=cpu", "--dtype=float32", "--json")
 
@@ -108,3 +108,10 @@ def test_what_may_pass_is_not_remembered(cached, on_softmax, fault, remembered):
     env = on_softmax(fault)
     cached("--timeout=2", ops="add,softmax", **env)
     assert cached("--timeout=2", ops="add,softmax", **env) == remembered
+
+
+def test_a_folder_that_ends_while_it_is_examined_is_not_left(tmp_path, monkeypatch):
+    ending, lock_of = tempdir.TempDir(str(tmp_path)), tempdir._lock_of
+    monkeypatch.setattr(tempdir, "_lock_of", lambda folder: ending.close() or lock_of(folder))
+    tempdir.TempDir(str(tmp_path)).close()
+    assert list(tmp_path.iterdir()) == []
