@@ -25,7 +25,7 @@ def _clear_abandoned(parent: str, prefix: str) -> None:
             is_ours = entry.name.startswith(prefix) and not entry.is_symlink()
             if is_ours and os.path.exists(os.path.join(entry, _LOCKED)):
                 with suppress(OSError, NotImplementedError):
-                    # If its owner has just removed it, taking the lock made the folder again.
+                    # If its owner has just emptied it, taking the lock left a new file in it.
                     with _lock_of(entry.path), suppress(FileNotFoundError):
                         os.unlink(os.path.join(entry, _LOCKED))
                     shutil.rmtree(entry.path, ignore_errors=True)

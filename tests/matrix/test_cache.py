@@ -3,6 +3,7 @@
 import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -112,6 +113,14 @@ def test_what_may_pass_is_not_remembered(cached, on_softmax, fault, remembered):
 
 def test_a_folder_that_ends_while_it_is_examined_is_not_left(tmp_path, monkeypatch):
     ending, lock_of = tempdir.TempDir(str(tmp_path)), tempdir._lock_of
-    monkeypatch.setattr(tempdir, "_lock_of", lambda folder: ending.close() or lock_of(folder))
+
+    def emptied_first(folder):
+        if folder == ending.path:
+            ending._lock.release()
+            for path in Path(folder).iterdir():
+                path.unlink()
+        return lock_of(folder)
+
+    monkeypatch.setattr(tempdir, "_lock_of", emptied_first)
     tempdir.TempDir(str(tmp_path)).close()
     assert list(tmp_path.iterdir()) == []

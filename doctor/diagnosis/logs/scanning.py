@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 
 from doctor.diagnosis.logs import cleaning, clues, resemblance, tracebacks
 from doctor.diagnosis.logs.kind import Depth, Kind, step_of
@@ -52,7 +52,16 @@ class _SearchedPiece:
         self.text, self.own, self._line = text, own, line
         #: The kind that took the message which starts at each place.
         self.taken: dict[int, str] = {}
-        self.tracebacks = tracebacks.find(text)
+
+    @cached_property
+    def tracebacks(self) -> list[Traceback]:
+        return tracebacks.find(self.text)
+
+    def may_show(self, steps: Iterable[Kind]) -> bool:
+        """A quick test, since reading every frame of a long log is slow."""
+        folded = self.text.tight.replace(b"/", b"")
+        paths = (part.partition(":")[0] for step in steps for part in step.step_frames)
+        return any(path.replace("/", "").encode() in folded for path in paths)
 
     def traceback_at(self, place: int) -> Traceback | None:
         return next((one for one in self.tracebacks if one.start <= place < one.end), None)
@@ -103,7 +112,8 @@ class Scan:
         for kind, wording in likely:
             if len(self.sightings[kind.id]) < _MOST_SIGHTINGS:
                 self._search(kind, wording, searched)
-        for traceback in searched.tracebacks:
+        unseen = (step for step in self._steps if not self.sightings[step.id])
+        for traceback in searched.tracebacks if searched.may_show(unseen) else ():
             if traceback.error or not piece.after:  # else its end is in the next piece
                 self._note_step(traceback, searched)
         is_whole_log = not (piece.before or piece.after)
@@ -159,6 +169,8 @@ class Scan:
             return False
         around = text.tight[max(found.start() - _AROUND, 0) : found.end() + _AROUND].decode("latin-1")
         known, key = self.sightings[kind.id], tuple(sorted(values.values()))
+        if key in known and known[key].frames and not known[key].is_source:
+            return True
         start, end = text.span(*found.span())
         traceback = searched.traceback_at(start)
         if traceback and searched.is_shown_code(traceback, start, end) and not wording.template.startswith("assert"):
