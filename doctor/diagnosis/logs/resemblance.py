@@ -42,10 +42,10 @@ def _pairs(text: bytes, kinds: Sequence[Kind]) -> Iterator[tuple[Kind, bytes, re
             one for one, conditions in kind.wordings.items() if not (any(conditions) or _ABOUT_A_NAME.search(one))
         ):
             wording = _VALUE.sub(" ", template).encode()
-            own = words(wording)
+            own, letters = words(wording), _letters(wording)
             needed = max(_SHARE_OF_WORDS * len(own), 4)
-            if len(_letters(wording)) >= _FEWEST_LETTERS and len(own & vocabulary) >= needed:
-                yield from ((kind, _letters(wording), line) for line, its in lines if len(own & its) >= needed)
+            if len(letters) >= _FEWEST_LETTERS and len(own & vocabulary) >= needed:
+                yield from ((kind, letters, line) for line, its in lines if len(own & its) >= needed)
 
 
 def closest(text: bytes, kinds: Sequence[Kind]) -> tuple[Kind, int, int] | None:

@@ -101,7 +101,8 @@ class Scan:
         vocabulary = cleaning.words(plain)
         self.is_blank = self.is_blank and not plain.strip()
         clues.gather(self.clues, plain, vocabulary, piece.line)
-        likely = self._likely(vocabulary) if piece.before or piece.after else self._wordings
+        is_whole_log = not (piece.before or piece.after)
+        likely = self._wordings if is_whole_log else self._likely(vocabulary)
         if not likely and b"py" not in vocabulary:
             return
         text = Text(cleaning.bare(plain))
@@ -116,7 +117,6 @@ class Scan:
         for traceback in searched.tracebacks if searched.may_show(unseen) else ():
             if traceback.error or not piece.after:  # else its end is in the next piece
                 self._note_step(traceback, searched)
-        is_whole_log = not (piece.before or piece.after)
         if is_whole_log and not any(self.sightings[kind.id] for kind in self._kinds if kind.depth < Depth.STEP):
             self._take_closest(searched)
 
