@@ -3,4 +3,4 @@
 from timing import DOCTOR, in_turns, python, report
 
 ours, theirs = in_turns(DOCTOR, python("import torch"), rounds=9)
-report("`doctor`, cached", ours, "`import torch`", theirs, bar=0.25, goal=0.1)
+report("`doctor`, cached", ours, "`import torch`", theirs)

@@ -59,7 +59,7 @@ with tempfile.TemporaryDirectory() as scratch:
     minilm = shutil.copy(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"), scratch)
     lint = [sys.argv[1] if sys.argv[1:] else "polygraphy", "check", "lint", minilm]
     ours, theirs = in_turns([*DOCTOR, "check", minilm, *TARGET], lint, rounds=5)
-    report("`doctor check` on MiniLM", ours, "`polygraphy check lint`", theirs, bar=1.0, goal=0.5)
+    report("`doctor check` on MiniLM", ours, "`polygraphy check lint`", theirs)
     print()
     table(
         ("Nodes", "Culprits named", "Time", "A node"), *(scaling_row(scratch, length) for length in (10_000, 100_000))

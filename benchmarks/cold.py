@@ -6,4 +6,4 @@ from probes.backends import BACKENDS
 
 imports = python("import " + ", ".join(spec.module for spec in BACKENDS.values()))
 ours, theirs = in_turns([*DOCTOR, "--no-cache"], imports, rounds=5)
-report("`doctor --no-cache`", ours, "importing the five backends", theirs, bar=1.5, goal=1.0)
+report("`doctor --no-cache`", ours, "importing the five backends", theirs)

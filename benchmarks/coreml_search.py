@@ -60,6 +60,6 @@ with tempfile.TemporaryDirectory() as folder:
     name, texts = minilm(Path(folder), unseen=False)
     ours = seconds([*DOCTOR, "optimize", name, "--bits", "4", "--inputs", str(texts), "-o", f"{folder}/out"])
 theirs = seconds(python(BY_HAND.format(name=name)))
-report("`doctor optimize --bits 4`", [ours], "convert, and six uniform palettes", [theirs], bar=2, goal=1)
+report("`doctor optimize --bits 4`", [ours], "convert, and six uniform palettes", [theirs])
 print()
 memory()

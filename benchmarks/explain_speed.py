@@ -44,11 +44,11 @@ with tempfile.TemporaryDirectory() as folder:
     log = Path(folder, "pasted.log")
     log.write_bytes(b"Traceback (most recent call last):\n" + FRAME * 40 + ERROR + b"torch 2.0.1+cpu\n")
     ours, theirs = in_turns([*DOCTOR, "explain", str(log), "--no-run"], python("import torch"), rounds=7)
-    report("`doctor explain`, a usual log", ours, "`import torch`", theirs, bar=0.5, goal=0.2)
+    report("`doctor explain`, a usual log", ours, "`import torch`", theirs)
     rows = []
     for name, block in BLOCKS.items():
         seconds, peaks = zip(*(measure(block, size, log) for size in SIZES), strict=True)
         growth = (seconds[-1] / SIZES[-1]) / (seconds[0] / SIZES[0])
         rows.append((name, *(f"{each:.1f} s" for each in seconds), f"{growth:.2f}×", f"{max(peaks):.0f} MB"))
     print()
-    table(("Log", *(f"{size} MB" for size in SIZES), "Time a byte, largest to smallest", "Peak (bar 300 MB)"), *rows)
+    table(("Log", *(f"{size} MB" for size in SIZES), "Time a byte, largest to smallest", "Peak"), *rows)

@@ -3,4 +3,4 @@
 from timing import in_turns, python, report
 
 ours, theirs = in_turns(python("import doctor"), python("pass"), rounds=50)
-report("`import doctor`", ours, "`python -c pass`", theirs, bar=2, goal=1.2)
+report("`import doctor`", ours, "`python -c pass`", theirs)

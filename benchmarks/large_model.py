@@ -38,13 +38,7 @@ def write_model(folder):
 
 def row(folder, *arguments):
     seconds, most, _ = watched([*DOCTOR, *arguments], folder)
-    return (
-        f"`doctor {' '.join(arguments)}`",
-        f"{seconds:.0f} s",
-        f"{most / 1e9:.1f} GB",
-        f"{most / SIZE:.2f}×",
-        "3×",
-    )
+    return f"`doctor {' '.join(arguments)}`", f"{seconds:.0f} s", f"{most / 1e9:.1f} GB", f"{most / SIZE:.2f}×"
 
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -56,6 +50,6 @@ with tempfile.TemporaryDirectory() as scratch:
         ("repair", "large.onnx", "-o", "half.onnx", "--dtype", "float16"),
     )
     table(
-        ("Command", "Time", "Peak", "Of the model's size", "Bar"),
+        ("Command", "Time", "Peak", "Of the model's size"),
         *(row(scratch, *command) for command in commands),
     )

@@ -44,7 +44,7 @@ table(("Worker", "Cells a round", *rounds, "Growth a cell after round 2"), *map(
 if not sys.argv[1:]:
     print()
     table(
-        ("Command", "Peak of the `doctor` process", "Bar"),
-        ("`doctor --no-cache`", peak("--no-cache"), "150 MB"),
-        ("`doctor matrix --no-cache --json`", peak("matrix", "--no-cache", "--json"), "150 MB"),
+        ("Command", "Peak of the `doctor` process"),
+        ("`doctor --no-cache`", peak("--no-cache")),
+        ("`doctor matrix --no-cache --json`", peak("matrix", "--no-cache", "--json")),
     )

@@ -28,6 +28,4 @@ report(
     [seconds / cells for seconds in ours],
     f"one of {cases:,} node tests",
     [seconds / cases for seconds in theirs],
-    bar=0.25,
-    goal=0.1,
 )

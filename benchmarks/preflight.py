@@ -61,10 +61,10 @@ for weight in model.parameters():
     weight.sum()  # they are mapped from their file, and count only once they are read
 grown = peak(torch.float16)
 table(
-    ("What", "Peak growth", "The weights", "Ratio", "Bar"),
-    ("`preflight` in float16", f"{grown / 1e6:.0f} MB", f"{weights / 1e6:.0f} MB", f"{grown / weights:.2f}×", "1×"),
+    ("What", "Peak growth", "The weights", "Ratio"),
+    ("`preflight` in float16", f"{grown / 1e6:.0f} MB", f"{weights / 1e6:.0f} MB", f"{grown / weights:.2f}×"),
 )
 for dtype in (torch.float16, torch.bfloat16, torch.float32):
     ours, theirs = zip(*[(seconds(checked, dtype), seconds(by_hand, dtype)) for _ in range(10)][1:], strict=True)
     print()
-    report(f"`preflight` in {str(dtype)[6:]}", ours, "A copy in that dtype, run once", theirs, bar=5, goal=2)
+    report(f"`preflight` in {str(dtype)[6:]}", ours, "A copy in that dtype, run once", theirs)

@@ -14,4 +14,4 @@ def inside(code: str) -> float:
 
 pairs = [(inside(SUPPORTS), inside("import torch")) for _ in range(10)][1:]
 ours, theirs = zip(*pairs, strict=True)
-report("`import doctor` and a cached `supports`", ours, "`import torch`", theirs, bar=0.1, goal=0.05)
+report("`import doctor` and a cached `supports`", ours, "`import torch`", theirs)

@@ -66,11 +66,11 @@ def _shown(times: Sequence[float]) -> str:
     return f"{scale * statistics.median(times):.3g} {unit} ({scale * min(times):.3g} to {scale * max(times):.3g})"
 
 
-def report(what: str, ours: Sequence[float], yardstick: str, theirs: Sequence[float], bar: float, goal: float) -> None:
+def report(what: str, ours: Sequence[float], yardstick: str, theirs: Sequence[float]) -> None:
     ratio = statistics.median(ours) / statistics.median(theirs)
     table(
-        ("What", "Median (range)", "Yardstick", "Median (range)", "Ratio", "Bar", "Goal"),
-        (what, _shown(ours), yardstick, _shown(theirs), f"{ratio:.2f}×", f"{bar}×", f"{goal}×"),
+        ("What", "Median (range)", "Yardstick", "Median (range)", "Ratio"),
+        (what, _shown(ours), yardstick, _shown(theirs), f"{ratio:.2f}×"),
     )
 
 
