@@ -38,6 +38,8 @@ _ESCAPES = {
     **{b"\\u%04x" % byte: bytes([byte]) for byte in b"\"'<>&=+"},
     b"\0": b"\\",
 }
+#: In brackets, these are part of a message.
+_LIBRARY_MARK = rb"\w{1,30}Error|[CGN]PU|TRT|TensorRT|vpux-compiler|CL ext| NETWORK_NOT_READ "
 _PREFIXES = (
     rb"[>|]|#(?= )",  # quotes, comments, and the frames of exception groups
     rb"[^\t\n\r]{1,60}\t[^\t\n\r]{1,60}\t(?=\d{4}-)",  # the job and step of GitHub Actions
@@ -45,8 +47,7 @@ _PREFIXES = (
     rb"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d[\d:.,]*(?:Z|[+-]\d\d:?\d\d)?\]?(?: std(?:out|err) [FP])?(?: -)?",
     rb"[A-Z][a-z]{2} +\d\d? \d\d:\d\d:\d\d \S+ \S+:",  # syslog
     rb"(?:[EWI]\d{4} |\d\d-\d\d )?\d\d:\d\d:\d\d[\d.,]*(?: \d+)?(?: [\w/.]+:\d+\])?",
-    # Ranks, levels and threads, and not the marks that name a library.
-    rb"(?:##)?\[(?!ONNXRuntimeError|(?:GPU|CPU|TRT|TensorRT)\])[\w .:,/+=-]{1,48}\](?!:\()(?:<std\w+>)?:?",
+    rb"(?:##)?\[(?!(?:%b)\])[\w .:,/+=-]{1,48}\](?!:\()(?:<std\w+>)?:?" % _LIBRARY_MARK,  # ranks, levels and threads
     rb"\([\w .:-]{0,40}pid=\d+[^)\n]{0,40}\)",  # Ray and vLLM
     rb"[\w.-]{1,40} +\|(?= )",  # docker compose
     rb"#\d+ \d+\.\d+",  # docker build

@@ -90,10 +90,12 @@ class Kind(NamedTuple):
     unless: str
     depth: Depth
     step_frames: Sequence[str]
+    on_import: bool
     explains: Sequence[str]
     cases: Sequence[Case]
     rules: Rules
 
 
 def step_of(frames: Sequence[Frame], kinds: Sequence[Kind]) -> Kind | None:
-    return next((kind for kind in kinds if has_frame(frames, kind.step_frames)), None)
+    importing = [frame for frame in frames[-1:] if frame.function == "<module>" and not frame.is_users]
+    return next((kind for kind in kinds if has_frame(importing if kind.on_import else frames, kind.step_frames)), None)

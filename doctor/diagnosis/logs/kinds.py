@@ -65,6 +65,7 @@ def _kind(name: str, fields: dict[str, Any]) -> Kind:
         _DENIED if fields.get("deniable") else fields.get("unless", ""),
         Depth[fields.get("depth", "fault").upper()],
         fields.get("step_frames", ()),
+        "on_import" in fields,
         fields.get("explains", ()),
         [Case(_conditions(case), _texts(case)) for case in fields.get("cases", ())],
         RULES.get(name, Rules()),

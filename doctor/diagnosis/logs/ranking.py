@@ -59,7 +59,7 @@ def _finding(kind: Kind, problem: Problem) -> Finding:
 def _with_traceback(finding: Finding, kind: Kind, problem: Problem, kinds: Sequence[Kind]) -> Finding:
     """With what the traceback adds: the user's own lines, and the step that failed."""
     frames = next((one.frames for one in problem.sightings if one.frames), ())
-    own = users_frames(frames, [part for step in kinds for part in step.step_frames])
+    own = users_frames(frames, [part for step in kinds if not step.on_import for part in step.step_frames])
     where = [SourceLine(without_any_home(frame.path), frame.line) for frame in own[:_MOST_PLACES]]
     if kind.depth == Depth.STEP:
         innermost = f" Its traceback ends in {frames[-1].name.strip('/:')}." if frames and frames[-1] not in own else ""

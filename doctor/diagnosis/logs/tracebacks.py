@@ -97,7 +97,8 @@ def _frames(text: Text) -> Iterator[tuple[int, Frame]]:
 
 
 def _in_project(frames: Sequence[Frame]) -> list[Frame]:
-    project = frames[0].path.rpartition("/")[0] if frames[0].is_users else ""
+    is_shortened = frames[0].path.startswith(("...", "…"))  # by hand, and most often at site-packages
+    project = frames[0].path.rpartition("/")[0] if frames[0].is_users and not is_shortened else ""
     return [frame._replace(project=project) for frame in frames]
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from doctor.diagnosis.logs import cleaning
 from doctor.diagnosis.logs.kinds import KINDS
 
 _, *_PARTS = re.split(r"^===(.*)\n", (Path(__file__).parent / "logs.txt").read_text("utf-8"), flags=re.MULTILINE)
@@ -94,6 +95,11 @@ def test_a_line_may_break_anywhere(explain):
 
 def test_every_kind_has_a_log_and_one_entry():
     assert sorted(kind.id for kind in KINDS) == sorted({kind for kinds, *_ in LOGS for kind in kinds} | PROVOKED)
+
+
+def test_no_wording_is_taken_for_a_loggers_prefix():
+    wordings = [wording.encode() for kind in KINDS for wording in kind.wordings]
+    assert [one for one in wordings if not cleaning.bare(b"[rank0]: " + one).startswith(one)] == []
 
 
 def test_a_thread_gives_each_problem_once_and_the_installation_first(explain):

@@ -163,3 +163,17 @@ def test_a_traceback_may_lie_across_two_pieces_of_a_log(explain):
     log = "all is well\n" * 21480 + frames("a.py", *[f"{INSTALLED}/torch/export/_trace.py"] * 90) + "KeyError: 1\n"
     (finding,) = explain(log + "all is well\n" * 30000)
     assert finding["log"][0]["text"] == "KeyError: 1"
+
+
+def test_an_error_at_import_is_not_blamed_on_the_model(explain):
+    log = frames("pack.py", f"{INSTALLED}/onnxruntime/quantization/tables.py") + "KeyError: 1"
+    assert [finding["id"] for finding in explain(log)] == ["step-onnx-quantization"]
+    (finding,) = explain(log.replace("in f", "in <module>"))
+    assert (finding["id"], finding["where"][0]["file"]) == ("step-import", "pack.py")
+    assert explain(frames("/work/run.py", "/work/onnx/pack.py").replace("in f", "in <module>") + "KeyError: 1") == []
+
+
+@pytest.mark.parametrize("dots", ["...", "…"])
+def test_a_path_may_be_shortened_by_hand(explain, dots):
+    (finding,) = explain(frames(f"{dots}/coremltools/converters/ops.py") + "KeyError: 1")
+    assert finding["id"] == "step-coreml-conversion"
