@@ -9,6 +9,7 @@ from doctor.reports import Document, candidates, grid, summary
 from doctor.reports.summary import MARKS
 from doctor.reports.text import Line, paragraph
 from doctor.wording import SHORT, gist, some
+from matrix.selection import HEAVY_OPS
 
 _SEVERITIES = {"error": ("✗ ", "bold red"), "warning": ("! ", "bold yellow"), "info": ("• ", "cyan")}
 _MOST_CHANGES = 40
@@ -71,6 +72,12 @@ def _finding(finding: dict[str, Any], columns: int, brief: bool) -> Iterator[Lin
         yield [(f"    {row}", "cyan")]
 
 
+def _needs_no_action(finding: dict[str, Any]) -> bool:
+    """A few emulated ops, beside products that are native. The backend's line counts them."""
+    ops = {cell.rpartition("/")[2] for cell in finding["evidence"]}
+    return finding["id"] == "dtype-emulated" and ops.isdisjoint(HEAVY_OPS)
+
+
 def _findings(document: Document, columns: int) -> Iterator[Line]:
     """In an overview, what is only good to know gets a line. Single ops come last, and several refusals share one."""
     if not _is_brief(document):
@@ -81,7 +88,7 @@ def _findings(document: Document, columns: int) -> Iterator[Line]:
     refusals = [finding for finding in minor if finding["id"] == "op-unsupported"]
     refusals = refusals if len(refusals) > 1 else []
     for finding in sorted(document["findings"], key=lambda one: one in minor and one["id"].startswith("op-")):
-        if finding not in refusals:
+        if finding not in refusals and not _needs_no_action(finding):
             yield from _finding(finding, columns, brief=finding in minor)
     if ops := Counter(cell.rpartition("/")[2] for finding in refusals for cell in finding["evidence"]):
         names = some((op for op, _ in ops.most_common()), 4)
