@@ -1,5 +1,6 @@
 """What all tests share: a cache of their own, the command in a subprocess, and the other stacks."""
 
+import compileall
 import json
 import os
 import subprocess
@@ -14,6 +15,12 @@ ROOT = Path(__file__).resolve().parent.parent
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # the runtimes' idle threads would spin on the other test's core
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each command and each of its workers would compile the source anew."""
+    for package in ("doctor", "matrix", "probes"):
+        compileall.compile_dir(ROOT / package, quiet=2)
 
 
 class Result(NamedTuple):

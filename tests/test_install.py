@@ -82,7 +82,7 @@ def test_the_base_install_changes_no_package_of_the_2023_stack(wheel, stack):
     if not find_spec("uv"):
         pytest.skip("it needs uv")
     done = run(
-        sys.executable, "-m", "uv", "pip", "install", "--native-tls", "--dry-run", "--python", stack("2023"), wheel
+        sys.executable, "-m", "uv", "pip", "install", "--system-certs", "--dry-run", "--python", stack("2023"), wheel
     )
     changes = [line.split()[0] for line in done.stderr.splitlines() if line.startswith((" + ", " - "))]
     assert set(changes) == {"+"}, done.stderr

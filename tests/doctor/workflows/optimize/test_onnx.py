@@ -114,8 +114,9 @@ def test_a_candidate_that_dies_or_hangs_costs_only_itself(doctor, in_workers, ml
         onnxruntime.InferenceSession.__init__ = start
     """
     done = doctor("optimize", mlp, "-o", out, "--inputs", data(), *ORT, "--timeout", 8, "--json", env=in_workers(hook))
-    assert {path["id"]: path["status"] for path in done.json["paths"]}["onnxruntime/cpu/int8#dynamic"] == status
-    assert (done.code, done.json["chosen"]["dtype"]) == (0, "float32")
+    statuses = {path["id"]: path["status"] for path in done.json["paths"]}
+    assert (statuses["onnxruntime/cpu/int8#dynamic"], statuses["onnxruntime/cpu/float32"]) == (status, "ok")
+    assert (done.code, statuses[done.json["chosen"]["id"]]) == (0, "ok")
     assert "onnxruntime/cpu/float32" in done.err
 
 
