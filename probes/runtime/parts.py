@@ -74,7 +74,7 @@ class Channels:
             for quiet in sums.quiet_channels():
                 name = f"at {', '.join(_runs(quiet))} along axis {axis}"
                 yield name, float(sums.signal[quiet].sum()), float((sums.noise - sums.floor)[quiet].sum())
-        offset = self._sum**2 / max(self._size, 1)
+        offset = self._sum * self._sum / max(self._size, 1)  # a power would raise where this gives infinity
         spread = self._signal - offset
         if self._size >= FEWEST_VALUES and offset > _LARGE_OFFSET**2 * spread > offset * _ROUNDING**2:
             yield "once its mean is taken off", max(spread, offset * _LEAST_SPREAD**2), self._noise

@@ -77,3 +77,9 @@ def test_masked_values_hide_no_error_in_the_others(name, filler):
 
 def test_a_sequence_with_more_items_differs():
     assert measure([({}, npz.flat({"y": [np.ones(2)]}), npz.flat({"y": [np.ones(2)] * 2}))]).equal == 0
+
+
+def test_values_whose_square_overflows():
+    true = {"y": np.linspace(1, 2, 8) * 1e200}
+    assert measure([({}, true, true)]).snr_db == PERFECT
+    assert measure([({}, true, {"y": true["y"] / 2})]).snr_db < 10
