@@ -109,7 +109,8 @@ class _TrialRunner:
         typical, feeds = self._ran[0], npz.load(sample.inputs)
         if sample.stress and not (os.path.exists(typical.expected) and _is_usable(outputs, npz.load(typical.expected))):
             return
-        npz.save(sample.expected, outputs)
+        npz.save(f"{sample.expected}.part", outputs)  # the worker may be ended while it writes a huge output
+        os.replace(f"{sample.expected}.part", sample.expected)
         may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
         with suppress(BackendError):
             if self._request.is_random:
