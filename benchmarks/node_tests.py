@@ -65,6 +65,14 @@ def runs_directly(path, feeds):
     return True, ""
 
 
+def outcome(runs, passes, found, named):
+    if runs and found == ["nothing-compared"]:
+        return "runs, and has no finite output for check to compare"
+    if passes != runs:
+        return "disagree"
+    return "agree: runs" if runs else "agree: fails, node named" if named else "agree: fails as a whole"
+
+
 def checked(session, path, given):
     model = open_onnx(path)
     evaluator = Evaluator.of(session, model, load_dataset(session, model, Inputs(given)), Criteria())
@@ -98,15 +106,7 @@ def main():
                 passes, found, named = checked(session, path, given)
             except UsageError as error:
                 passes, found, named = None, [str(error)], False
-            tally[
-                "disagree"
-                if passes != runs
-                else "agree: runs"
-                if runs
-                else "agree: fails, node named"
-                if named
-                else "agree: fails as a whole"
-            ] += 1
+            tally[outcome(runs, passes, found, named)] += 1
             kinds.update(set(found))
             if passes != runs:
                 print(

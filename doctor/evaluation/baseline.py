@@ -129,7 +129,7 @@ def write(folder: str, baseline: Baseline) -> None:
         for ending, own in (("", call.outputs), (_FLOOR, call.noise_floors))
         for output, values in own.items()
     }
-    npz.save(outputs := io.BytesIO(), arrays)
+    npz.write(outputs := io.BytesIO(), arrays)
     file = _name_for(outputs.getvalue())
     head = {"kind": KIND, "schema": SCHEMA, "optdoctor": __version__, "versions": scrubbed(baseline.versions)}
     fields = {**head, "outputs": file, "parts": {name: _part_to_json(part) for name, part in baseline.parts.items()}}

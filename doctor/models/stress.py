@@ -13,7 +13,7 @@ from doctor.models import synthetic
 from doctor.models.edge_cases import Feeds
 from doctor.models.model import Model
 from probes.api.models import BATCH
-from probes.api.trials import Corner
+from probes.api.trials import MOST_IN_A_SETTING, Corner
 
 #: A call of more values than this is slow even in a small model.
 _SMALL_CALL = 200_000
@@ -60,7 +60,10 @@ class _Generator:
         self._has_windows = any("Pool" in node.op_type or "Conv" in node.op_type for node in nodes)
         self._masks = [name for name, values in call.items() if _is_mask(name, values)]
         plain = {name: values for name, values in call.items() if name not in self._masks and values.size}
-        self._floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
+        floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
+        setting_values = model.graph.setting_values if model.graph else ()
+        self._settings = [name for name in floats if name in setting_values and call[name].size <= MOST_IN_A_SETTING]
+        self._floats = [name for name in floats if name not in self._settings]
         self._integers = [name for name, values in plain.items() if values.dtype.kind in "iub"]
         self._specs = {spec.name: spec for spec in model.inputs if spec.name in call}
         held = synthetic.pinned_dims(model.inputs, pinned)
@@ -211,6 +214,15 @@ class _Generator:
         for name in self._floats[:4] if self._is_small and len(self._floats) > 1 else ():
             yield from self._magnitudes([name])
 
+    def settings(self) -> Iterator[Case]:
+        """A hundred times a size would fill the memory. Among several scales, a 1 marks an axis that is left alone."""
+        for name in self._settings:
+            values = self._call[name]
+            for factor in (0.5, 1.5):
+                other = np.where((values == 1) & (values.size > 1), values, values * factor)
+                shown = ", ".join(f"{value:g}" for value in other.flat)
+                yield self._with(f"with {name} = {shown}", {name: other}, extreme=True)
+
     def _counts(self, name: str, values: np.ndarray) -> Iterator[Case]:
         if values.dtype == bool:
             yield self._with(f"with {name} negated", {name: ~values})
@@ -276,7 +288,7 @@ class _Generator:
 def cases(call: Feeds, model: Model, pinned: Mapping[str, Sequence[int]]) -> Iterator[Case]:
     """No two have the same description."""
     generator, seen = _Generator(call, model, pinned), set()
-    for make in (generator.sizes, generator.floats, generator.integers, generator.masks):
+    for make in (generator.sizes, generator.floats, generator.settings, generator.integers, generator.masks):
         for case in make():
             is_typical = all(np.array_equal(values, call[name]) for name, values in case.call.items())
             key = case.description, *(values.shape for values in case.call.values())

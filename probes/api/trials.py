@@ -12,6 +12,9 @@ from probes.api.tasks import Score, Scoring
 #: In dB, it stands for no difference at all, which JSON could not hold as infinity. Its negative is for NaN.
 PERFECT = 300.0
 
+#: A float input of no more values may be a setting, such as a size or a rate, and not a signal.
+MOST_IN_A_SETTING = 8
+
 
 class Corner(NamedTuple):
     """A kind of input that few users give. A result that is wrong on it may refuse it, and still pass."""

@@ -7,13 +7,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from typing import Callable
 
 import numpy as np
 
-from probes.api.trials import Sample
+from probes.api.trials import MOST_IN_A_SETTING, Sample
 from probes.runtime import npz
 from probes.runtime.fidelity import Comparison
 
+Arrays = Mapping[str, np.ndarray]
 #: How often a random model runs on each call.
 RUNS = 8
 _NUDGE = 1e-6
@@ -28,8 +30,8 @@ def _markers(values: np.ndarray) -> np.ndarray:
     return np.isin(values, kinds[(times > max(values.size / 5, 1)) & (times < values.size)])
 
 
-def nudged(inputs: Mapping[str, np.ndarray], usual: Mapping[str, np.ndarray]) -> dict[str, np.ndarray] | None:
-    """With each float off by a millionth of itself and of the ``usual`` call's values. None if there is no float.
+def _nudged(inputs: Arrays, usual: Arrays) -> dict[str, np.ndarray]:
+    """The floats, each off by a millionth of itself and of the ``usual`` call's values.
 
     A marker among other values, such as 0 or -999, is exact in every runtime, and stays.
     """
@@ -40,7 +42,23 @@ def nudged(inputs: Mapping[str, np.ndarray], usual: Mapping[str, np.ndarray]) ->
             scale = np.abs(values) + (np.abs(like[np.isfinite(like)]).mean() if np.isfinite(like).any() else 0)
             step = _NUDGE * np.nan_to_num(scale, posinf=0) * random.uniform(-1, 1, values.shape)
             found[name] = np.asarray(np.where(_markers(values), values, values + step), values.dtype)
-    return {**inputs, **found} if found else None
+    return found
+
+
+def when_nudged(run: Callable[[Arrays], Arrays], inputs: Arrays, usual: Arrays, true: Arrays) -> Arrays | None:
+    """The outputs of a nudged call. None if there is nothing to nudge.
+
+    A size that is given as a float would round down, and other shapes excuse anything. Then only the signals move.
+    """
+    moved = _nudged(inputs, usual)
+    if not moved:
+        return None
+    outputs = run({**inputs, **moved})
+    signals = [name for name, values in inputs.items() if values.size > MOST_IN_A_SETTING]
+    keeps_shapes = all(name in outputs and outputs[name].shape == values.shape for name, values in true.items())
+    if keeps_shapes or not signals or set(moved) <= set(signals):
+        return outputs
+    return run({**inputs, **{name: moved[name] for name in signals if name in moved}})
 
 
 def _squared_error(true: np.ndarray, other: np.ndarray | None) -> np.ndarray:
@@ -63,17 +81,17 @@ def _floor(true: np.ndarray, others: Sequence[np.ndarray | None]) -> np.ndarray:
     return np.sum(errors, 0) / sum(totals) * max(totals) * min(_MARGIN * spread, _WIDEST_MARGIN)
 
 
-def of(true: Mapping[str, np.ndarray], others: Sequence[Mapping[str, np.ndarray]]) -> dict[str, np.ndarray]:
+def of(true: Arrays, others: Sequence[Arrays]) -> dict[str, np.ndarray]:
     """For each output that moved. ``others`` are the original's outputs from one nudged call, or from several draws."""
     floors = {name: _floor(values, [other.get(name) for other in others]) for name, values in true.items()}
     return {name: floor for name, floor in floors.items() if floor.any()}
 
 
-def save(sample: Sample, true: Mapping[str, np.ndarray], others: Sequence[Mapping[str, np.ndarray]]) -> None:
+def save(sample: Sample, true: Arrays, others: Sequence[Arrays]) -> None:
     if floors := of(true, others):
         npz.save(sample.noise_floor_file, floors)
 
 
-def against_original(sample: Sample, outputs: Mapping[str, np.ndarray]) -> Comparison:
+def against_original(sample: Sample, outputs: Arrays) -> Comparison:
     floor = npz.load(sample.noise_floor_file) if os.path.exists(sample.noise_floor_file) else {}
     return Comparison(npz.load(sample.inputs), npz.load(sample.expected), outputs, floor)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections.abc import Mapping
 from typing import IO, Any
@@ -37,9 +38,16 @@ def flat(values: Mapping[str, Any]) -> dict[str, np.ndarray]:
     return {key: array for name, value in values.items() for key, array in _arrays(name, value).items()}
 
 
-def save(path: str | IO[bytes], values: Mapping[str, Any]) -> None:
+def write(destination: IO[bytes], values: Mapping[str, Any]) -> None:
     """Not ``np.savez``, whose own parameters take names that a model may use, such as ``file``."""
-    with zipfile.ZipFile(path, "w") as archive:
+    with zipfile.ZipFile(destination, "w") as archive:
         for name, array in flat(values).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, array, allow_pickle=False)
+
+
+def save(path: str, values: Mapping[str, Any]) -> None:
+    """The file is whole or absent, since a worker may be ended while it writes."""
+    with open(f"{path}.draft", "wb") as file:
+        write(file, values)
+    os.replace(f"{path}.draft", path)

@@ -9,7 +9,7 @@ import re
 import runpy
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, Callable
@@ -31,6 +31,8 @@ from probes.tasks.tokens import TokenScorer
 #: A model that is too slow to win is verified only for this long.
 _LOSERS_MILLISECONDS = 3000
 _PROFILED_CALLS = 4
+#: In values, and as a multiple of the typical call's.
+_HUGE_OUTPUT, _MOST_GROWTH = 20_000_000, 8
 #: The models that take turns in a benchmark, each ready to run on the timed call.
 _benchmarked: dict[str, Callable[[], object]] = {}
 
@@ -72,8 +74,11 @@ def _loudest(calls: Sequence[str]) -> list[str]:
     return [*calls[:1], *sorted(calls[1:], key=npz.largest_value, reverse=True)][:_PROFILED_CALLS]
 
 
-def _is_usable(outputs: dict[str, np.ndarray], usual: dict[str, np.ndarray]) -> bool:
-    """The original does not take a call on which it gives NaN, or infinity where it usually gives none."""
+def _is_usable(sample: Sample, outputs: dict[str, np.ndarray], usual: dict[str, np.ndarray]) -> bool:
+    """Not with NaN, with infinity where there usually is none, or where other values alone make the outputs huge."""
+    size, usual_size = (sum(values.size for values in one.values()) for one in (outputs, usual))
+    if not sample.resized and size > max(_HUGE_OUTPUT, _MOST_GROWTH * usual_size):
+        return False
     floats = {name: values for name, values in outputs.items() if values.dtype.kind in "fc"}
     infinite = [name for name, values in floats.items() if np.isinf(values).any()]
     if any(np.isnan(values).any() for values in floats.values()):
@@ -97,6 +102,9 @@ class _TrialRunner:
         with stage("run"):
             return self._runner(feeds)
 
+    def _outputs(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return npz.flat(self._call(dict(feeds)))
+
     def _note_values(self, sample: Sample, outputs: dict[str, np.ndarray]) -> None:
         for name, values in outputs.items():
             if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -107,24 +115,27 @@ class _TrialRunner:
     def _record(self, sample: Sample, outputs: dict[str, np.ndarray]) -> None:
         """With its noise floor, where a made-up call may sit on a tie, or where an integer would show one."""
         typical, feeds = self._ran[0], npz.load(sample.inputs)
-        if sample.stress and not (os.path.exists(typical.expected) and _is_usable(outputs, npz.load(typical.expected))):
+        if sample.stress and not (
+            os.path.exists(typical.expected) and _is_usable(sample, outputs, npz.load(typical.expected))
+        ):
             return
-        npz.save(f"{sample.expected}.part", outputs)  # the worker may be ended while it writes a huge output
-        os.replace(f"{sample.expected}.part", sample.expected)
         may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
         with suppress(BackendError):
             if self._request.is_random:
-                draws = [npz.flat(self._call(feeds)) for _ in range(noise_floor.RUNS)]
+                draws = [self._outputs(feeds) for _ in range(noise_floor.RUNS)]
                 noise_floor.save(sample, outputs, draws)
                 if sample is typical:
                     self._noise_floor_db = measure((feeds, outputs, draw) for draw in draws).snr_db
-            elif may_show_a_tie and (nudged := noise_floor.nudged(feeds, npz.load(typical.inputs))):
-                noise_floor.save(sample, outputs, [npz.flat(self._call(nudged))])
+            elif may_show_a_tie:
+                nudged = noise_floor.when_nudged(self._outputs, feeds, npz.load(typical.inputs), outputs)
+                if nudged is not None:
+                    noise_floor.save(sample, outputs, [nudged])
+        npz.save(sample.expected, outputs)  # last, so that no other path meets a call on which the original died
 
     def _comparisons(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[tuple[Sample, Comparison]]:
         for sample in samples:
             try:
-                outputs = npz.flat(self._call(npz.load(sample.inputs)))
+                outputs = self._outputs(npz.load(sample.inputs))
             except BackendError as error:
                 if error.spoils_process:
                     raise

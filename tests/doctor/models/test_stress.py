@@ -1,0 +1,64 @@
+"""Inputs that set a size or a rate are no signals: stress cases leave them near what they are."""
+
+import numpy as np
+import pytest
+
+from doctor.models import stress
+from doctor.models.model import open_onnx
+
+ORT = ("--backend", "onnxruntime", "--device", "cpu")
+PICTURE = "g (float[1, 2, 4, 4] x, float[{}] setting) => (float[a, b, h, w] y) {{ {} }}"
+BY_SCALES = "y = Resize(x, , setting)"
+TO_A_SIZE = (
+    "sides = Cast<to = 7>(setting)  rest = Constant<value_ints = [1, 2]>()  size = Concat<axis = 0>(rest, sides)"
+    "  y = Resize(x, , , size)"
+)
+RESIZING = {"scales": (BY_SCALES, [1, 1, 2, 3]), "size": (TO_A_SIZE, [600, 900])}
+
+
+@pytest.fixture(params=RESIZING)
+def resizing(request, model, npz, normal):
+    """A function that saves the model with some nodes that turn ``x`` into ``changed`` first, and its inputs."""
+    nodes, setting = RESIZING[request.param]
+
+    def save(first, name):
+        return model(PICTURE.format(len(setting), f"{first}  {nodes.replace('(x,', '(changed,')}"), name=name)
+
+    return save, npz(x=np.tanh(normal(1, 2, 4, 4)), setting=np.float32(setting))
+
+
+def test_a_model_that_is_told_its_output_size_passes(check, resizing):
+    save, inputs = resizing
+    said = check(save("changed = Identity(x)", "model.onnx"), "--inputs", inputs)
+    assert (said.code, said["findings"]) == (0, [])
+
+
+def test_such_a_model_is_still_compared_on_large_values(run, resizing):
+    save, inputs = resizing
+    original = save("changed = Identity(x)", "original.onnx")
+    clipped = save("top = Constant<value_float = 20.0>()  changed = Min(x, top)", "clipped.onnx")
+    said = run("check", clipped, "--against", original, "--inputs", inputs, *ORT)
+    assert "x 100 times as large" in said.finding("inaccurate")["cause"]
+
+
+def test_scales_that_were_frozen_are_found(run, model, npz, normal):
+    scales = np.float32([1, 1, 2, 3])
+    original = model(PICTURE.format(4, BY_SCALES), name="original.onnx")
+    frozen = model(PICTURE.format(4, "y = Resize(x, , scales)"), scales=scales)
+    said = run("check", frozen, "--against", original, "--inputs", npz(x=normal(1, 2, 4, 4), setting=scales), *ORT)
+    assert "with setting = " in said.finding("inaccurate")["cause"]
+
+
+def test_dropout_that_is_given_a_rate_of_zero_is_never_made_random(model, normal):
+    path = model(
+        "g (float[3, 4, 5] x, float rate, bool training) => (float[3, 4, 5] y) { y = Dropout(x, rate, training) }"
+    )
+    call = {"x": normal(3, 4, 5), "rate": np.array(0, np.float32), "training": np.array(True)}
+    assert {float(case.call["rate"]) for case in stress.cases(call, open_onnx(str(path)), {})} == {0}
+
+
+def test_a_small_input_whose_shape_alone_sets_a_size_is_a_signal(run, model):
+    text = "g (float[4] x) => (float[4] y) {{ size = Shape(x)  {}  y = Reshape(changed, size) }}"
+    original = model(text.format("changed = Identity(x)"), name="original.onnx")
+    clipped = model(text.format("changed = Clip(x, low, top)"), low=np.float32(-20), top=np.float32(20))
+    assert "x 100 times as large" in run("check", clipped, "--against", original, *ORT).finding("inaccurate")["cause"]
