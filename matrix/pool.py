@@ -27,7 +27,7 @@ _LEAST_IMPORT_SECONDS = 30
 class _Task:
     job: Job[Any]
     done: Callable[[Reply[Any]], None]
-    crashed_before: bool = False
+    ended_a_worker: bool = False
 
 
 @dataclass
@@ -169,9 +169,9 @@ class Pool:
             return []
         left = deque(batch)
         for reply in worker.process.run([task.job.call for task in batch], self._timeout):
-            crashed = reply.error and reply.error.status is Status.CRASHED
-            if crashed and worker.served and not left[0].crashed_before:
-                left[0].crashed_before = True  # an earlier job may have done the damage
+            is_fatal = reply.error and (reply.error.status is Status.CRASHED or reply.error.spoils_process)
+            if is_fatal and worker.served and not left[0].ended_a_worker:
+                left[0].ended_a_worker = True  # an earlier job may have done the damage
                 break
             worker.served += 1
             left.popleft().done(reply)

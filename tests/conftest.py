@@ -130,6 +130,29 @@ def on_softmax(in_workers):
 
 
 @pytest.fixture
+def spoilt_by_softmax(in_workers):
+    """As ``on_softmax``, but nothing loads after it: OpenVINO 2023.0 is so on some CPUs after an int8 convolution."""
+
+    def environment(line):
+        return in_workers(f"""
+            import pathlib, onnxruntime
+            real, failure = onnxruntime.InferenceSession.__init__, RuntimeError("could not create a primitive")
+            is_spoilt = False
+            def start(self, model, *arguments, **options):
+                global is_spoilt
+                if is_spoilt:
+                    raise failure
+                if b"Softmax" in (model if isinstance(model, bytes) else pathlib.Path(model).read_bytes()):
+                    is_spoilt = True
+                    {line}
+                real(self, model, *arguments, **options)
+            onnxruntime.InferenceSession.__init__ = start
+        """)
+
+    return environment
+
+
+@pytest.fixture
 def nvidia_smi(tmp_path):
     """``nvidia_smi(line)`` gives an environment whose ``nvidia-smi`` prints that line."""
     if sys.platform == "win32":

@@ -62,24 +62,24 @@ class Sweeps:
         opsets: dict[str, int],
         halved: Sequence[str] = (),
     ) -> Culprits:
-        """The nodes that fail on the target. One that kills the worker costs one more pass."""
+        """The nodes that fail on the target. One that kills or spoils the worker costs one more pass."""
         assert model.graph
         folder, executor = self._session.workspace(), self._session.executor(target.backend, "", model.isolation)
         written, progress = plan.write(model.graph, folder, opsets), os.path.join(folder, "progress")
-        crashed: dict[str, str] = {}
+        fatal: dict[str, Failure] = {}
         for _ in range(_MOST_CRASHES):
             try:
-                return executor.run(jobs.culprits, written, target, samples, progress, crashed, halved)
+                return executor.run(jobs.culprits, written, target, samples, progress, fatal, halved)
             except BackendError as error:
                 noted = files.read_bytes(progress) if os.path.exists(progress) else b""
                 last, last_error = noted.partition(b"\0")[0].decode(errors="replace"), error
                 # A kill from outside, as for memory, is not the node's doing.
                 crashed_itself = error.status is Status.CRASHED and not error.transient
-                if not crashed_itself or last not in model.graph.nodes or last in crashed:
+                if not (crashed_itself or error.spoils_process) or last not in model.graph.nodes or last in fatal:
                     break
-                crashed.update(dict.fromkeys(_alike(model.graph, last), error.message))
-        failures = {name: (Failure("run", why, status=Status.CRASHED), samples[0]) for name, why in crashed.items()}
-        return Culprits(failures, {}, last_error)
+                failure = Failure(error.stage or "run", error.message, status=error.status)
+                fatal.update(dict.fromkeys(_alike(model.graph, last), failure))
+        return Culprits({name: (failure, samples[0]) for name, failure in fatal.items()}, {}, last_error)
 
     def intermediates(self, model: Model, target: Target, sample: Sample) -> Intermediates:
         """Raises ``BackendError`` if the worker dies."""

@@ -22,6 +22,8 @@ _DEVICE_LOST = re.compile(
     "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address|hardware stack error"
     "|invalid program counter|global/shared address space|(CUBLAS|CUDNN)_STATUS_EXECUTION_FAILED|" + _DEVICE_FAULTS
 )
+#: oneDNN could not generate a kernel's code. Without a descriptor it only has no such kernel, which does no harm.
+_CODE_GENERATION_FAILED = re.compile("could not create a primitive(?! descriptor)")
 
 
 def lacks_resources(message: str) -> bool:
@@ -43,8 +45,8 @@ class BackendError(Exception):
 
     @property
     def spoils_process(self) -> bool:
-        """After these errors CUDA fails every later call in the process."""
-        return bool(_DEVICE_LOST.search(self.message))
+        """After these errors CUDA fails every later call in the process, and oneDNN every later kernel."""
+        return bool(_DEVICE_LOST.search(self.message) or _CODE_GENERATION_FAILED.search(self.message))
 
 
 def refusal(why: str) -> BackendError:

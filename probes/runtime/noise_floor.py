@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 import numpy as np
 
@@ -15,7 +15,9 @@ from probes.api.trials import MOST_IN_A_SETTING, Sample
 from probes.runtime import npz
 from probes.runtime.fidelity import Comparison
 
-Arrays = Mapping[str, np.ndarray]
+if TYPE_CHECKING:
+    Arrays = Mapping[str, np.ndarray]
+
 #: How often a random model runs on each call.
 RUNS = 8
 _NUDGE = 1e-6

@@ -56,6 +56,12 @@ def test_a_cell_is_not_blamed_for_an_earlier_cells_damage(doctor, in_workers):
     assert [cell["status"] for cell in doctor(*CELLS, env=env).cells.values()] == ["ok"] * 3
 
 
+@pytest.mark.parametrize(("line", "status"), [("raise failure", "unsupported"), ("pass", "ok")])
+def test_a_failure_that_stays_in_the_process_is_not_held_against_later_cells(doctor, spoilt_by_softmax, line, status):
+    cells = doctor(*CELLS, env=spoilt_by_softmax(line)).cells.values()
+    assert {cell["op"]: cell["status"] for cell in cells} == {"matmul": "ok", "softmax": status, "add": "ok"}
+
+
 def test_a_bug_of_ours_is_an_error_and_is_not_cached(doctor, in_workers):
     env = in_workers("import numpy.random, onnxruntime; numpy.square = None")
     for _ in range(2):

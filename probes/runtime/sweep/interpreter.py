@@ -185,6 +185,8 @@ class Sweep:
         try:
             return self._target.run(step, operands)
         except BackendError as error:
+            if error.spoils_process:
+                raise
             if not doubtful or _LACKING.search(error.message) or self._fails_without_values(step, operands):
                 self.failures[step.name] = Failure(error.stage, error.message, self.other_dtype(step, operands))
             return None
@@ -216,7 +218,9 @@ class Sweep:
 def _fails(engine: Engine, step: Step, operands: list[Operand]) -> bool:
     try:
         engine.run(step, operands)
-    except BackendError:
+    except BackendError as error:
+        if error.spoils_process:
+            raise
         return True
     return False
 

@@ -13,7 +13,6 @@ import numpy as np
 from probes.api.behaviour import Intermediates
 from probes.api.errors import BackendError
 from probes.api.models import ONNX, Target
-from probes.api.outcome import Status
 from probes.api.trials import Sample
 from probes.backends import BACKENDS, reference_backend
 from probes.onnx_graph import wire
@@ -72,16 +71,21 @@ def _announce(file: IO[bytes], name: str) -> None:
 
 
 def culprits(
-    plan: str, target: Target, samples: Sequence[Sample], progress: str, crashed: dict[str, str], halved: Sequence[str]
+    plan: str,
+    target: Target,
+    samples: Sequence[Sample],
+    progress: str,
+    fatal: dict[str, Failure],
+    halved: Sequence[str],
 ) -> Culprits:
     """Run every node on the target. The nodes in ``halved`` get float16, and then the outputs go to ``expected``.
 
-    The node that is being run is kept in the file ``progress``. If it ends the process, the host
-    asks again with it in ``crashed``.
+    The node that is being run is kept in the file ``progress``. If it ends or spoils the process, the host
+    asks again with it in ``fatal``.
     """
     loaded, place = _read(plan), (target.backend, target.device)
     sweep = Sweep(loaded, Engine(*place, loaded.opsets), None if place == STEADY else _steady(loaded))
-    sweep.failures.update({name: Failure("run", message, status=Status.CRASHED) for name, message in crashed.items()})
+    sweep.failures.update(fatal)
     sweep.adapt = _in_half(set(halved))
     found = Culprits({}, {})
 

@@ -189,6 +189,13 @@ def test_a_node_that_kills_the_runtime_is_named_on_a_stack_without_onnx(check, m
     assert check(path, *old).blamed == {"crash": {"y"}}
 
 
+def test_nodes_after_one_that_spoils_the_process_are_not_blamed(doctor, model, spoilt_by_softmax):
+    path = model("g (float[4] x) => (float[4] y) { a = Neg(x)  b = Softmax(a)  c = Abs(b)  y = Relu(c) }")
+    arguments = ("--backend=onnxruntime", "--device=cpu", "--dtype=float32", "--json")
+    result = doctor("check", str(path), *arguments, env=spoilt_by_softmax("raise failure"))
+    assert [node for finding in result.json["findings"] for node in finding["nodes"]] == ["b"]
+
+
 def test_nodes_on_the_cpu_beside_a_gpu_are_listed():
     """The profile stands in for a GPU."""
     from probes.api.trials import Placement
