@@ -106,9 +106,9 @@ def main():
                 passes, found, named = checked(session, path, given)
             except UsageError as error:
                 passes, found, named = None, [str(error)], False
-            tally[outcome(runs, passes, found, named)] += 1
+            tally[result := outcome(runs, passes, found, named)] += 1
             kinds.update(set(found))
-            if passes != runs:
+            if result == "disagree":
                 print(
                     f"{case.name}: the runtime says {message[:150] or 'it runs'}; check says {found or 'it runs'}",
                     flush=True,

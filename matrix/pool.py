@@ -29,6 +29,10 @@ class _Task:
     done: Callable[[Reply[Any]], None]
     ended_a_worker: bool = False
 
+    @property
+    def needs_new_worker(self) -> bool:
+        return self.job.fresh or self.ended_a_worker
+
 
 @dataclass
 class _Worker:
@@ -95,7 +99,7 @@ class Pool:
                     return
                 batch = self._take_batch(backend)
                 try:
-                    worker = self._claim(backend, batch[0].job.fresh)
+                    worker = self._claim(backend, batch[0])
                 except OSError as error:
                     for task in batch:
                         task.done(
@@ -120,7 +124,7 @@ class Pool:
 
     def _is_ready(self, backend: str) -> bool:
         spec = BACKENDS[backend]
-        if self._waiting[backend][0].job.fresh or self._idle_worker(backend):
+        if self._waiting[backend][0].needs_new_worker or self._idle_worker(backend):
             return True
         workers = sum(worker.kind == spec.process for worker in self._workers)
         return not workers or self._backlog(backend) > 1.5 * workers * sum(spec.import_seconds.values())
@@ -134,15 +138,15 @@ class Pool:
         waiting = self._waiting[backend]
         batch = [waiting.popleft()]
         seconds = _BATCH_SECONDS if batch[0].job.fresh else batch[0].job.seconds
-        while waiting and seconds < _BATCH_SECONDS and not waiting[0].job.fresh:
+        while waiting and seconds < _BATCH_SECONDS and not waiting[0].needs_new_worker:
             batch.append(waiting.popleft())
             seconds += batch[-1].job.seconds
         return batch
 
-    def _claim(self, backend: str, fresh: bool) -> _Worker:
-        worker = None if fresh else self._idle_worker(backend)
+    def _claim(self, backend: str, first: _Task) -> _Worker:
+        worker = None if first.needs_new_worker else self._idle_worker(backend)
         if worker is None:
-            worker = _Worker("" if fresh else BACKENDS[backend].process, self._start())
+            worker = _Worker("" if first.job.fresh else BACKENDS[backend].process, self._start())
             self._workers.append(worker)
         worker.busy = True
         return worker
@@ -169,8 +173,7 @@ class Pool:
             return []
         left = deque(batch)
         for reply in worker.process.run([task.job.call for task in batch], self._timeout):
-            is_fatal = reply.error and (reply.error.status is Status.CRASHED or reply.error.spoils_process)
-            if is_fatal and worker.served and not left[0].ended_a_worker:
+            if reply.error and reply.error.is_fatal and worker.served and not left[0].ended_a_worker:
                 left[0].ended_a_worker = True  # an earlier job may have done the damage
                 break
             worker.served += 1

@@ -174,7 +174,7 @@ class Evaluator:
             time_to_beat = math.inf
         evaluation.run = run = self.trials.run_once(request, model, time_to_beat)
         corners = {sample.corner for sample in request.edge_cases if sample.corner}
-        if corners and run.error and run.error.status is Status.CRASHED:
+        if corners and run.error and run.error.is_fatal:
             request = request._replace(edge_cases=[sample for sample in request.edge_cases if not sample.corner])
             evaluation.run = self.trials.submit(self.trials.timed(request, time_to_beat), model.isolation)
             self.corners[config.runtime] |= set() if evaluation.run.error else corners

@@ -94,7 +94,7 @@ class Reference:
         stress = [one for one in self.dataset.stress_for(self.model, self.target) if one not in self.frozen.endless]
         request = request._replace(records=True, is_random=self.model.is_random)
         run = self._trials.submit(request._replace(edge_cases=[*usual, *stress]), self.model.isolation)
-        died = run.error if run.error and run.error.status in (Status.CRASHED, Status.TIMEOUT) else None
+        died = run.error if run.error and (run.error.is_fatal or run.error.status is Status.TIMEOUT) else None
         if died and stress and os.path.exists(self.dataset.samples[0].expected):
             self._skipped_checks.append(
                 _not_examined("The original died on a stress case, so some were left out", died)

@@ -16,14 +16,13 @@ from matrix.session import Session
 from probes.api.behaviour import Intermediates
 from probes.api.errors import BackendError
 from probes.api.models import Target
-from probes.api.outcome import Status
 from probes.api.trials import Sample
 from probes.backends import BACKENDS
 from probes.runtime.sweep import jobs
 from probes.runtime.sweep.interpreter import Failure
 from probes.runtime.sweep.jobs import Culprits, Values, Versions
 
-_MOST_CRASHES = 8
+_MOST_PASSES = 8
 
 
 class TrueValues(NamedTuple):
@@ -37,7 +36,7 @@ class TrueValues(NamedTuple):
 
 
 def _alike(graph: OnnxModel, name: str) -> list[str]:
-    """The nodes that are the same op with the same attributes and types, and so would crash as well."""
+    """The nodes that are the same op with the same attributes and types, and so would fail as well."""
     node, types = graph.nodes[name], graph.typing.of
     same = (one for one in graph.nodes.values() if one.op_type == node.op_type and one.attribute == node.attribute)
     return [other.name for other in same if types[other.name].inputs == types[name].inputs]
@@ -67,15 +66,14 @@ class Sweeps:
         folder, executor = self._session.workspace(), self._session.executor(target.backend, "", model.isolation)
         written, progress = plan.write(model.graph, folder, opsets), os.path.join(folder, "progress")
         fatal: dict[str, Failure] = {}
-        for _ in range(_MOST_CRASHES):
+        for _ in range(_MOST_PASSES):
             try:
                 return executor.run(jobs.culprits, written, target, samples, progress, fatal, halved)
             except BackendError as error:
                 noted = files.read_bytes(progress) if os.path.exists(progress) else b""
                 last, last_error = noted.partition(b"\0")[0].decode(errors="replace"), error
                 # A kill from outside, as for memory, is not the node's doing.
-                crashed_itself = error.status is Status.CRASHED and not error.transient
-                if not (crashed_itself or error.spoils_process) or last not in model.graph.nodes or last in fatal:
+                if not error.is_fatal or error.transient or last not in model.graph.nodes or last in fatal:
                     break
                 failure = Failure(error.stage or "run", error.message, status=error.status)
                 fatal.update(dict.fromkeys(_alike(model.graph, last), failure))

@@ -61,8 +61,8 @@ class _Generator:
         self._masks = [name for name, values in call.items() if _is_mask(name, values)]
         plain = {name: values for name, values in call.items() if name not in self._masks and values.size}
         floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
-        setting_values = model.graph.setting_values if model.graph else ()
-        self._settings = [name for name in floats if name in setting_values and call[name].size <= MOST_IN_A_SETTING]
+        setting_names = model.graph.setting_names if model.graph else ()
+        self._settings = [name for name in floats if name in setting_names and call[name].size <= MOST_IN_A_SETTING]
         self._floats = [name for name in floats if name not in self._settings]
         self._integers = [name for name, values in plain.items() if values.dtype.kind in "iub"]
         self._specs = {spec.name: spec for spec in model.inputs if spec.name in call}

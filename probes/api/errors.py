@@ -22,7 +22,7 @@ _DEVICE_LOST = re.compile(
     "illegal (memory access|instruction)|device-side assert|launch failure|misaligned address|hardware stack error"
     "|invalid program counter|global/shared address space|(CUBLAS|CUDNN)_STATUS_EXECUTION_FAILED|" + _DEVICE_FAULTS
 )
-#: oneDNN could not generate a kernel's code. Without a descriptor it only has no such kernel, which does no harm.
+#: oneDNN could not generate a kernel's code. The message with "descriptor" only says that it has no such kernel.
 _CODE_GENERATION_FAILED = re.compile("could not create a primitive(?! descriptor)")
 
 
@@ -47,6 +47,11 @@ class BackendError(Exception):
     def spoils_process(self) -> bool:
         """After these errors CUDA fails every later call in the process, and oneDNN every later kernel."""
         return bool(_DEVICE_LOST.search(self.message) or _CODE_GENERATION_FAILED.search(self.message))
+
+    @property
+    def is_fatal(self) -> bool:
+        """Its worker cannot go on."""
+        return self.status is Status.CRASHED or self.spoils_process
 
 
 def refusal(why: str) -> BackendError:
@@ -75,3 +80,13 @@ def stage(name: Stage) -> Iterator[None]:
         raise
     except Exception as error:
         raise BackendError(Status.UNSUPPORTED, name, message_of(error)) from error
+
+
+@contextmanager
+def tolerating_refusal() -> Iterator[None]:
+    """For a call that may fail. An error that spoils the process must still reach the pool."""
+    try:
+        yield
+    except BackendError as error:
+        if error.spoils_process:
+            raise

@@ -12,7 +12,7 @@ from probes.api.tasks import Score, Scoring
 #: In dB, it stands for no difference at all, which JSON could not hold as infinity. Its negative is for NaN.
 PERFECT = 300.0
 
-#: A float input of no more values may be a setting, such as a size or a rate, and not a signal.
+#: A float input of at most this many values may be a setting, such as a size or a rate, and not a signal.
 MOST_IN_A_SETTING = 8
 
 

@@ -50,17 +50,24 @@ def _nudged(inputs: Arrays, usual: Arrays) -> dict[str, np.ndarray]:
 def when_nudged(run: Callable[[Arrays], Arrays], inputs: Arrays, usual: Arrays, true: Arrays) -> Arrays | None:
     """The outputs of a nudged call. None if there is nothing to nudge.
 
-    A size that is given as a float would round down, and other shapes excuse anything. Then only the signals move.
+    An output that changes its shape would excuse any error. So where a setting is to blame, such as a size that is
+    given as a float and then rounds down, only the other inputs are nudged.
     """
+
+    def keeps_shapes(outputs: Arrays) -> bool:
+        return all(name in outputs and outputs[name].shape == values.shape for name, values in true.items())
+
     moved = _nudged(inputs, usual)
     if not moved:
         return None
     outputs = run({**inputs, **moved})
-    signals = [name for name, values in inputs.items() if values.size > MOST_IN_A_SETTING]
-    keeps_shapes = all(name in outputs and outputs[name].shape == values.shape for name, values in true.items())
-    if keeps_shapes or not signals or set(moved) <= set(signals):
+    if keeps_shapes(outputs):
         return outputs
-    return run({**inputs, **{name: moved[name] for name in signals if name in moved}})
+    small = [name for name, values in moved.items() if values.size <= MOST_IN_A_SETTING]
+    settings = [name for name in small if not keeps_shapes(run({**inputs, name: moved[name]}))]
+    if not settings or len(settings) == len(inputs):
+        return outputs
+    return run({**inputs, **{name: values for name, values in moved.items() if name not in settings}})
 
 
 def _squared_error(true: np.ndarray, other: np.ndarray | None) -> np.ndarray:

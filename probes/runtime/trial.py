@@ -17,7 +17,7 @@ from typing import Any, Callable
 import numpy as np
 
 from probes.api.backend import Runner
-from probes.api.errors import BackendError, stage
+from probes.api.errors import BackendError, stage, tolerating_refusal
 from probes.api.models import RunnerConfig
 from probes.api.trials import PERFECT, KernelTime, Placement, Sample, ServingStats, Trial, TrialRequest
 from probes.backends import BACKENDS
@@ -120,7 +120,9 @@ class _TrialRunner:
         ):
             return
         may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
-        with suppress(BackendError):
+        if may_show_a_tie or self._request.is_random:  # a model may write its next outputs into the same memory
+            outputs = {name: values.copy() for name, values in outputs.items()}
+        with tolerating_refusal():
             if self._request.is_random:
                 draws = [self._outputs(feeds) for _ in range(noise_floor.RUNS)]
                 noise_floor.save(sample, outputs, draws)

@@ -178,8 +178,8 @@ class OnnxModel:
         ]
 
     @cached_property
-    def setting_values(self) -> set[str]:
-        """Those whose content, and not only whose shape, sets a size or a rate, as the scales of a Resize do."""
+    def setting_names(self) -> set[str]:
+        """Of the values whose content, and not only whose shape, sets a size or a rate, as a Resize's scales do."""
         found: set[str] = set()
         for node in reversed(self.nodes.values()):
             operands = _SETTING_OPERANDS.get(node.op_type, ())

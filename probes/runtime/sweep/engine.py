@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from probes.api.errors import BackendError
+from probes.api.errors import BackendError, tolerating_refusal
 from probes.backends import BACKENDS
 from probes.onnx_graph import types, wire
 from probes.runtime.sweep.plan import Step, Weight
@@ -117,8 +116,8 @@ class Engine:
         exotic = [position for position in constants if not _can_pass(operands[position].type)]
         try:
             return self._attempt(step, operands, exotic)
-        except BackendError:
-            with suppress(BackendError):
-                if constants != exotic:  # some ops take certain inputs only as constants
+        except BackendError as error:
+            with tolerating_refusal():
+                if constants != exotic and not error.spoils_process:  # some ops take certain inputs only as constants
                     return self._attempt(step, operands, constants)
             raise

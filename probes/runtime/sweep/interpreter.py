@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
-from probes.api.errors import BackendError, message_of
+from probes.api.errors import BackendError, message_of, tolerating_refusal
 from probes.api.outcome import Stage, Status
 from probes.dtypes import FLOATS
 from probes.onnx_graph import types
@@ -216,13 +216,10 @@ class Sweep:
 
 
 def _fails(engine: Engine, step: Step, operands: list[Operand]) -> bool:
-    try:
+    with tolerating_refusal():
         engine.run(step, operands)
-    except BackendError as error:
-        if error.spoils_process:
-            raise
-        return True
-    return False
+        return False
+    return True
 
 
 def _quietly(engine: Engine, step: Step, operands: list[Operand]) -> list[Any] | None:

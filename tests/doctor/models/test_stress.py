@@ -62,3 +62,10 @@ def test_a_small_input_whose_shape_alone_sets_a_size_is_a_signal(run, model):
     original = model(text.format("changed = Identity(x)"), name="original.onnx")
     clipped = model(text.format("changed = Clip(x, low, top)"), low=np.float32(-20), top=np.float32(20))
     assert "x 100 times as large" in run("check", clipped, "--against", original, *ORT).finding("inaccurate")["cause"]
+
+
+def test_a_stress_case_that_spoils_the_originals_process_is_left_out(run, torch_model):
+    lines = "if x.abs().max() > 50:", "    raise RuntimeError('could not create a primitive')", "return self.linear(x)"
+    said = run("check", torch_model(*lines), "--backend", "torch", "--device", "cpu", "--dtype", "float32")
+    assert said.code == 0
+    assert "stress case" in said.finding("not-examined")["cause"]

@@ -5,7 +5,7 @@ import pytest
 
 from probes.api.models import RunnerConfig, Target
 from probes.api.trials import Sample, TrialRequest
-from probes.runtime import npz, trial
+from probes.runtime import noise_floor, npz, trial
 
 SIGNAL = np.linspace(0.1, 1, 16, dtype=np.float32)
 
@@ -49,3 +49,17 @@ def test_a_file_that_was_not_written_to_its_end_is_absent(tmp_path, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         npz.save(str(tmp_path / "outputs.npz"), {"y": SIGNAL})
     assert not (tmp_path / "outputs.npz").exists()
+
+
+def test_outputs_are_kept_as_they_were_before_the_model_reused_their_memory(record, tmp_path):
+    record("model.y = getattr(model, 'y', x.copy())", "model.y[:] = x", "return {'y': model.y}")
+    assert np.array_equal(npz.load(str(tmp_path / "loud.npz"))["y"], 100 * SIGNAL)
+
+
+def test_a_nudged_size_does_not_excuse_a_signal_of_few_values():
+    def repeated(call):
+        return {"y": np.repeat(call["x"], int(call["times"].prod()))}
+
+    call = {"x": SIGNAL[:4], "times": np.float32([2, 3, 4])}
+    nudged = noise_floor.when_nudged(repeated, call, call, repeated(call))["y"]
+    assert 0 < np.abs(nudged - repeated(call)["y"]).max() < 1e-5
