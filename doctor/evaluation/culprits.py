@@ -102,10 +102,11 @@ def classify(graph: OnnxModel, target: Target, found: Culprits) -> list[Fault]:
 
 
 def _stale_shapes(graph: OnnxModel, shapes: dict[str, list[int]]) -> Iterator[Fault]:
+    """An empty value is left out: a runtime gives that for a size that is not valid."""
     producers = {name: node.name for node in graph.nodes.values() for name in node.output}
     for value in (value for inner in walk.graphs(graph.proto.graph) for value in (*inner.value_info, *inner.output)):
         actual, dims = shapes.get(value.name), value.type.tensor_type.shape.dim
-        if actual is None or not value.type.tensor_type.HasField("shape"):
+        if actual is None or 0 in actual or not value.type.tensor_type.HasField("shape"):
             continue
         if len(dims) != len(actual) or any(
             dim.dim_value > 0 and dim.dim_value != size for dim, size in zip(dims, actual, strict=True)

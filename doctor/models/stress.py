@@ -60,10 +60,11 @@ class _Generator:
         self._has_windows = any("Pool" in node.op_type or "Conv" in node.op_type for node in nodes)
         self._masks = [name for name, values in call.items() if _is_mask(name, values)]
         plain = {name: values for name, values in call.items() if name not in self._masks and values.size}
-        floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
-        setting_names = model.graph.setting_names if model.graph else ()
-        self._settings = [name for name in floats if name in setting_names and call[name].size <= MOST_IN_A_SETTING]
-        self._floats = [name for name in floats if name not in self._settings]
+        self._floats = [name for name, values in plain.items() if values.dtype.kind == "f"]
+        #: Beside other inputs, a few floats may set a size, a rate or a strength.
+        self._settings = [name for name in self._floats if call[name].size <= MOST_IN_A_SETTING and len(call) > 1]
+        if model.graph and model.graph.random_nodes:  # at a tiny rate, a few runs would not show that it is random
+            self._floats = [name for name in self._floats if name not in self._settings]
         self._integers = [name for name, values in plain.items() if values.dtype.kind in "iub"]
         self._specs = {spec.name: spec for spec in model.inputs if spec.name in call}
         held = synthetic.pinned_dims(model.inputs, pinned)
@@ -211,17 +212,22 @@ class _Generator:
                 }
                 yield self._with(f"with {number:g} among the values", mixed, extreme=True)
         yield from self._magnitudes(self._floats)
+        if signals := [name for name in self._floats if name not in self._settings]:
+            yield from self._magnitudes(signals)  # the original may refuse all of the above, for its settings
         for name in self._floats[:4] if self._is_small and len(self._floats) > 1 else ():
             yield from self._magnitudes([name])
 
     def settings(self) -> Iterator[Case]:
-        """A hundred times a size would fill the memory. Among several scales, a 1 marks an axis that is left alone."""
+        """One value at a time, and to one that is seldom whole, since most others are not valid."""
         for name in self._settings:
             values = self._call[name]
-            for factor in (0.5, 1.5):
-                other = np.where((values == 1) & (values.size > 1), values, values * factor)
-                shown = ", ".join(f"{value:g}" for value in other.flat)
-                yield self._with(f"with {name} = {shown}", {name: other}, extreme=True)
+            for position in range(values.size) if self._is_small else [values.size - 1]:
+                usual = float(values.flat[position])
+                for value in [1.25 * usual] if usual else [0.25, 2.5]:
+                    other = values.copy()
+                    other.flat[position] = value
+                    shown = ", ".join(f"{one:g}" for one in other.flat)
+                    yield self._with(f"with {name} = {shown}", {name: other}, extreme=True)
 
     def _counts(self, name: str, values: np.ndarray) -> Iterator[Case]:
         if values.dtype == bool:

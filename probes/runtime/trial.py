@@ -25,14 +25,13 @@ from probes.prediction.loop import DECODER, Loop
 from probes.runtime import noise_floor, npz, timer
 from probes.runtime.cores import system_file
 from probes.runtime.fidelity import Comparison, Meter, measure
+from probes.runtime.growth import Growth, size_of
 from probes.tasks.scoring import Scorer
 from probes.tasks.tokens import TokenScorer
 
 #: A model that is too slow to win is verified only for this long.
 _LOSERS_MILLISECONDS = 3000
 _PROFILED_CALLS = 4
-#: In values, and as a multiple of the typical call's.
-_HUGE_OUTPUT, _MOST_GROWTH = 20_000_000, 8
 #: The models that take turns in a benchmark, each ready to run on the timed call.
 _benchmarked: dict[str, Callable[[], object]] = {}
 
@@ -74,11 +73,8 @@ def _loudest(calls: Sequence[str]) -> list[str]:
     return [*calls[:1], *sorted(calls[1:], key=npz.largest_value, reverse=True)][:_PROFILED_CALLS]
 
 
-def _is_usable(sample: Sample, outputs: dict[str, np.ndarray], usual: dict[str, np.ndarray]) -> bool:
-    """Not with NaN, with infinity where there usually is none, or where other values alone make the outputs huge."""
-    size, usual_size = (sum(values.size for values in one.values()) for one in (outputs, usual))
-    if not sample.resized and size > max(_HUGE_OUTPUT, _MOST_GROWTH * usual_size):
-        return False
+def _is_usable(outputs: dict[str, np.ndarray], usual: dict[str, np.ndarray]) -> bool:
+    """The original does not take a call on which it gives NaN, or infinity where it usually gives none."""
     floats = {name: values for name, values in outputs.items() if values.dtype.kind in "fc"}
     infinite = [name for name, values in floats.items() if np.isinf(values).any()]
     if any(np.isnan(values).any() for values in floats.values()):
@@ -95,6 +91,8 @@ class _TrialRunner:
         self._load_ms = 1000 * (time.perf_counter() - began)
         self._failures: list[tuple[Sample, str]] = []
         self._ran: list[Sample] = []
+        #: Of the original, once it has run.
+        self._growth: Growth | None = None
         self._nan_outputs: dict[str, None] = {}
         self._all_finite, self._noise_floor_db = True, PERFECT
 
@@ -115,9 +113,11 @@ class _TrialRunner:
     def _record(self, sample: Sample, outputs: dict[str, np.ndarray]) -> None:
         """With its noise floor, where a made-up call may sit on a tie, or where an integer would show one."""
         typical, feeds = self._ran[0], npz.load(sample.inputs)
-        if sample.stress and not (
-            os.path.exists(typical.expected) and _is_usable(sample, outputs, npz.load(typical.expected))
-        ):
+        if sample.stress and not (os.path.exists(typical.expected) and _is_usable(outputs, npz.load(typical.expected))):
+            return
+        if sample is typical:
+            self._growth = Growth(self._outputs, feeds, size_of(outputs))
+        elif sample.stress and not sample.resized and self._growth and self._growth.is_huge(size_of(outputs)):
             return
         may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
         if may_show_a_tie or self._request.is_random:  # a model may write its next outputs into the same memory
@@ -136,8 +136,11 @@ class _TrialRunner:
 
     def _comparisons(self, samples: Sequence[Sample], are_edge_cases: bool) -> Iterator[tuple[Sample, Comparison]]:
         for sample in samples:
+            feeds = npz.load(sample.inputs)
+            if sample.stress and self._growth and self._growth.rules_out(feeds):
+                continue
             try:
-                outputs = self._outputs(npz.load(sample.inputs))
+                outputs = self._outputs(feeds)
             except BackendError as error:
                 if error.spoils_process:
                     raise

@@ -24,13 +24,6 @@ MOST_NODES = 1_000_000
 DEEPEST = 64
 _REMARKS = ("doc_string", "producer_", "metadata_props", "denotation")
 _QUANTIZED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
-#: By op, the operands whose values set the size of its output, or a rate.
-_SETTING_OPERANDS = {
-    "Resize": (1, 2, 3),
-    "Range": (0, 1, 2),
-    "ConstantOfShape": (0,),
-    **dict.fromkeys(("Upsample", "Expand", "Tile", "Pad", "Reshape", "OneHot", "Dropout"), (1,)),
-}
 
 
 def _parse(path: str) -> onnx.ModelProto:
@@ -176,17 +169,6 @@ class OnnxModel:
             for name, node in self.nodes.items()
             if node.op_type.startswith(kinds) or (node.op_type == "Dropout" and len(node.input) > 2)
         ]
-
-    @cached_property
-    def setting_names(self) -> set[str]:
-        """Of the values whose content, and not only whose shape, sets a size or a rate, as a Resize's scales do."""
-        found: set[str] = set()
-        for node in reversed(self.nodes.values()):
-            operands = _SETTING_OPERANDS.get(node.op_type, ())
-            found.update(name for position, name in enumerate(node.input) if name and position in operands)
-            if node.op_type not in ("Shape", "Size") and not found.isdisjoint(node.output):
-                found.update(walk.reads(node))
-        return found
 
     @cached_property
     def misshapen_nodes(self) -> set[str]:

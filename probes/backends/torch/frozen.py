@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from probes.api.behaviour import TRACE_DB, Frozen
+from probes.api.errors import stage
 from probes.api.faults import Fault
 from probes.api.models import ModelSpec, TensorSpec, axis_sizes
 from probes.api.trials import Sample
@@ -23,6 +24,7 @@ from probes.backends.torch.ops import to_numpy
 from probes.backends.torch.seeding import seed
 from probes.runtime import npz
 from probes.runtime.fidelity import snr
+from probes.runtime.growth import Growth
 
 #: A call that takes this many times the example's torch functions is taken not to end.
 _ENDLESS = 2000
@@ -77,6 +79,11 @@ class Tracer:
 
     def on(self, tensors: Sequence[torch.Tensor], substitutes: Mapping[Site, Any] | None = None) -> Trace:
         return guards.trace(self._adapter.module, tensors, substitutes, _ENDLESS * (self.usual.calls + 10))
+
+    def outputs(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        with stage("run"):
+            outputs = self.on(self._adapter.tensors(feeds)).outputs
+        return {str(position): to_numpy(output) for position, output in enumerate(outputs)}
 
     def _matters(self, site: Site, guard: Guard, held: Mapping[Site, Any]) -> bool:
         """With another value there the trace is another program, which a check that only raises or logs is not.
@@ -169,8 +176,11 @@ def examine(model: ModelSpec, inputs: Sequence[TensorSpec], samples: Sequence[Sa
     crossed: set[Site] = set()
     silent: set[Site] = set()
     endless, broken = [], {}
+    growth = Growth(tracer.outputs, typical, sum(output.numel() for output in tracer.usual.outputs))
     for sample in samples[1:] if suspects else ():
         feeds = npz.load(sample.inputs)
+        if sample.stress and growth.rules_out(feeds):
+            continue
         tensors = adapter.tensors(feeds)
         try:
             other = tracer.on(tensors)

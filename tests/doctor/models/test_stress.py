@@ -1,4 +1,4 @@
-"""Inputs that set a size or a rate are no signals: stress cases leave them near what they are."""
+"""Inputs that set a size or a rate are varied too, but not until they fill the memory."""
 
 import numpy as np
 import pytest
@@ -41,27 +41,41 @@ def test_such_a_model_is_still_compared_on_large_values(run, resizing):
     assert "x 100 times as large" in said.finding("inaccurate")["cause"]
 
 
-def test_scales_that_were_frozen_are_found(run, model, npz, normal):
-    scales = np.float32([1, 1, 2, 3])
-    original = model(PICTURE.format(4, BY_SCALES), name="original.onnx")
-    frozen = model(PICTURE.format(4, "y = Resize(x, , scales)"), scales=scales)
-    said = run("check", frozen, "--against", original, "--inputs", npz(x=normal(1, 2, 4, 4), setting=scales), *ORT)
-    assert "with setting = " in said.finding("inaccurate")["cause"]
-
-
-def test_dropout_that_is_given_a_rate_of_zero_is_never_made_random(model, normal):
-    path = model(
-        "g (float[3, 4, 5] x, float rate, bool training) => (float[3, 4, 5] y) { y = Dropout(x, rate, training) }"
+@pytest.mark.parametrize(
+    ("example", "misread"),
+    [
+        ([1, 1, 1, 1], "scales = Constant<value_floats = [1.0, 1.0, 1.0, 1.0]>()"),
+        ([1, 1, 2, 2], "scales = Floor(setting)"),
+        ([1, 1, 2, 2], "order = Constant<value_ints = [0, 1, 3, 2]>()  scales = Gather(setting, order)"),
+    ],
+    ids=["frozen", "rounded", "swapped"],
+)
+def test_scales_that_are_misread_are_found(run, model, npz, normal, example, misread):
+    resize = 'y = Resize<mode = "linear">(x, , scales)'
+    original = model(PICTURE.format(4, f"scales = Identity(setting)  {resize}"), name="original.onnx")
+    other, inputs = (
+        model(PICTURE.format(4, f"{misread}  {resize}")),
+        npz(x=normal(1, 2, 4, 4), setting=np.float32(example)),
     )
+    said = run("check", other, "--against", original, "--inputs", inputs, *ORT)
+    assert "with setting" in said.finding("inaccurate")["cause"]
+
+
+def test_a_rate_of_dropout_is_never_made_tiny(model, normal):
+    text = "g (float[3, 4, 5] x, float rate, bool training) => (float[3, 4, 5] y) { y = Dropout(x, rate, training) }"
     call = {"x": normal(3, 4, 5), "rate": np.array(0, np.float32), "training": np.array(True)}
-    assert {float(case.call["rate"]) for case in stress.cases(call, open_onnx(str(path)), {})} == {0}
+    rates = {float(case.call["rate"]) for case in stress.cases(call, open_onnx(str(model(text))), {})}
+    assert min(rates - {0}) > 0.1
 
 
-def test_a_small_input_whose_shape_alone_sets_a_size_is_a_signal(run, model):
-    text = "g (float[4] x) => (float[4] y) {{ size = Shape(x)  {}  y = Reshape(changed, size) }}"
-    original = model(text.format("changed = Identity(x)"), name="original.onnx")
-    clipped = model(text.format("changed = Clip(x, low, top)"), low=np.float32(-20), top=np.float32(20))
-    assert "x 100 times as large" in run("check", clipped, "--against", original, *ORT).finding("inaccurate")["cause"]
+def test_a_signal_that_also_sets_a_length_still_gets_large_values(run, model, npz):
+    text = """g (float[6] x) => (float[n] steps, float[6] y) {{
+        total = ReduceSum<keepdims = 0>(x)  steps = Range(one, total, one)  y = {}
+    }}"""
+    original = model(text.format("Identity(x)"), name="original.onnx", one=np.float32(1))
+    clipped = model(text.format("Min(x, top)"), one=np.float32(1), top=np.float32(50))
+    said = run("check", clipped, "--against", original, "--inputs", npz(x=np.float32([1, 2, 3, 4, 5, 6])), *ORT)
+    assert "x 100 times as large" in said.finding("inaccurate")["cause"]
 
 
 def test_a_stress_case_that_spoils_the_originals_process_is_left_out(run, torch_model):
