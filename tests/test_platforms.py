@@ -16,7 +16,8 @@ import psutil
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-SHOWS = {"windows": ("Windows", "AMD64"), "arm": ("aarch64", "0xd0c"), "haswell": ("x86_64", "model 60")}
+# Wine shows the host's CPU, as "AMD64 Family ..." or "Intel64 Family ...".
+SHOWS = {"windows": ("Windows", "64 Family"), "arm": ("aarch64", "0xd0c"), "haswell": ("x86_64", "model 60")}
 ONNX_RUNTIME = ("--backend", "onnxruntime", "--device", "cpu")
 whole = pytest.mark.skipif(
     os.environ.get("DOCTOR_TEST_PLATFORMS") != "whole", reason="DOCTOR_TEST_PLATFORMS=whole runs it"
