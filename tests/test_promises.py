@@ -35,7 +35,10 @@ def fields(value, prefix=""):
     return {name for key, part in value.items() for name in (prefix + key, *fields(part, f"{prefix}{key}."))}
 
 
-def documents(doctor, release, folder):
+@pytest.fixture(scope="module")
+def documents(doctor, tmp_path_factory):
+    """What each command prints today."""
+    release, folder = RELEASES[0], tmp_path_factory.mktemp("documents")
     model = release / "optimized" / "model.onnx"
     one = ("--backend", "onnxruntime", "--device", "cpu")
     commands = {
@@ -80,11 +83,10 @@ def test_all_that_is_public_is_pinned():
 
 
 @each_release
-def test_the_json_fields(release, doctor, tmp_path):
+def test_the_json_fields(release, documents):
     promised = json.loads((release / "surface.json").read_text())["json"]
-    given = documents(doctor, release, tmp_path)
     for command, names in promised.items():
-        assert set(names) - fields(given[command]) == set(), command
+        assert set(names) - fields(documents[command]) == set(), command
 
 
 @each_release
