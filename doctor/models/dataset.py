@@ -122,9 +122,16 @@ class Dataset:
             example = npz.load(model.example)
             if all(spec.fits(example[spec.name].shape) for spec in model.inputs):
                 cases.append(stress.Case(example, "on the model's own example"))
-        for call, description, resized, extreme, corner in cases:
-            sample = self.new_sample(call)._replace(stress=description, resized=resized, extreme=extreme, optional=True)
-            found.append(sample._replace(corner=corner if corner and not self._has(corner) else None))
+        for case in cases:
+            sample = self.new_sample(case.call)._replace(
+                stress=case.description,
+                optional=True,
+                resized=case.resized,
+                extreme=case.extreme,
+                varies_a_scalar=case.varies_a_scalar,
+                corner=case.corner if case.corner and not self._has(case.corner) else None,
+            )
+            found.append(sample)
         return replace(self, stress_cases=found)
 
     def _has(self, corner: Corner) -> bool:
@@ -135,13 +142,15 @@ class Dataset:
     def stress_for(self, model: Model, target: Target) -> list[Sample]:
         """A result that is quantized here is fitted to real inputs, and its float model has met these.
 
-        Extreme values are for full precision, and for a model in which saturation brings no ties.
+        Extreme values are for full precision. A model that ranks its values takes only those that bring no ties.
         """
         if target.quantization:
             return []
-        takes_extremes = target.dtype in ("float32", "float64") and not model.behaviour.ranks_values
-        takes_extremes &= not (model.graph and model.graph.has_16_bit_values)
-        return [sample for sample in self.stress_cases if takes_extremes or not sample.extreme]
+        if target.dtype not in ("float32", "float64") or (model.graph and model.graph.has_16_bit_values):
+            return [sample for sample in self.stress_cases if not sample.extreme]
+        if model.behaviour.ranks_values:
+            return [sample for sample in self.stress_cases if not sample.extreme or sample.varies_a_scalar]
+        return list(self.stress_cases)
 
     def has_outputs(self) -> bool:
         return all(os.path.exists(sample.expected) for sample in self.everything)

@@ -35,6 +35,7 @@ class Case(NamedTuple):
     resized: bool = False
     extreme: bool = False
     corner: Corner | None = None
+    varies_a_scalar: bool = False
 
 
 def _prime_above(number: int) -> int:
@@ -227,7 +228,8 @@ class _Generator:
                     other = values.copy()
                     other.flat[position] = value
                     shown = ", ".join(f"{one:g}" for one in other.flat)
-                    yield self._with(f"with {name} = {shown}", {name: other}, extreme=True)
+                    case = self._with(f"with {name} = {shown}", {name: other}, extreme=True)
+                    yield case._replace(varies_a_scalar=values.size == 1)
 
     def _counts(self, name: str, values: np.ndarray) -> Iterator[Case]:
         if values.dtype == bool:

@@ -83,3 +83,19 @@ def test_a_stress_case_that_spoils_the_originals_process_is_left_out(run, torch_
     said = run("check", torch_model(*lines), "--backend", "torch", "--device", "cpu", "--dtype", "float32")
     assert said.code == 0
     assert "stress case" in said.finding("not-examined")["cause"]
+
+
+@pytest.mark.parametrize("frozen", ["overlap", "least"])
+def test_a_frozen_threshold_is_found_in_a_model_that_ranks(run, check, model, npz, frozen):
+    text = """g (float[1, 40, 4] boxes, float[1, 1, 40] scores, float[1] overlap, float[1] least) => (int64[n, 3] y) {{
+        y = NonMaxSuppression(boxes, scores, most, {})
+    }}"""
+    half, random = np.float32([0.5]), np.random.default_rng(0)
+    original = model(text.format("overlap, least"), name="original.onnx", most=np.int64([40]))
+    other = model(text.format("overlap, least".replace(frozen, "half")), most=np.int64([40]), half=half)
+    corners = 0.5 * random.random((1, 40, 2), np.float32)
+    boxes = np.concatenate([corners, corners + 0.5], -1)
+    inputs = npz(boxes=boxes, scores=random.random((1, 1, 40), np.float32), overlap=half, least=half)
+    assert check(original, "--inputs", inputs).code == 0
+    said = run("check", other, "--against", original, "--inputs", inputs, *ORT)
+    assert f"with {frozen} = 0.625" in said.finding("inaccurate")["cause"]
