@@ -38,8 +38,8 @@ def fields(value, prefix=""):
 @pytest.fixture(scope="module")
 def documents(doctor, tmp_path_factory):
     """What each command prints today."""
-    release, folder = RELEASES[0], tmp_path_factory.mktemp("documents")
-    model = release / "optimized" / "model.onnx"
+    oldest, folder = RELEASES[0], tmp_path_factory.mktemp("documents")
+    model = oldest / "optimized" / "model.onnx"
     one = ("--backend", "onnxruntime", "--device", "cpu")
     commands = {
         "doctor": ("--op=add,nhwc_conv", *one),
@@ -50,7 +50,7 @@ def documents(doctor, tmp_path_factory):
         "run": ("run", "--fix", folder / "program.py"),
         "explain": ("explain", "-"),
         "history": ("history", "torch/cpu/float16/conv2d"),
-        "diff": ("diff", release / "report.json", release / "report.json"),
+        "diff": ("diff", oldest / "report.json", oldest / "report.json"),
         "list": ("list", "--op", "add"),
     }
     log = "RuntimeError: \"slow_conv2d_cpu\" not implemented for 'Half'"

@@ -128,7 +128,7 @@ class Dataset:
                 optional=True,
                 resized=case.resized,
                 extreme=case.extreme,
-                varies_a_scalar=case.varies_a_scalar,
+                expected_if_frozen=self.samples[0].expected if case.seeks_frozen_setting else "",
                 corner=case.corner if case.corner and not self._has(case.corner) else None,
             )
             found.append(sample)
@@ -142,14 +142,15 @@ class Dataset:
     def stress_for(self, model: Model, target: Target) -> list[Sample]:
         """A result that is quantized here is fitted to real inputs, and its float model has met these.
 
-        Extreme values are for full precision. A model that ranks its values takes only those that bring no ties.
+        Extreme values are for full precision. They bring ties, so a model that ranks its values
+        takes only the cases that seek a frozen setting.
         """
         if target.quantization:
             return []
         if target.dtype not in ("float32", "float64") or (model.graph and model.graph.has_16_bit_values):
             return [sample for sample in self.stress_cases if not sample.extreme]
         if model.behaviour.ranks_values:
-            return [sample for sample in self.stress_cases if not sample.extreme or sample.varies_a_scalar]
+            return [sample for sample in self.stress_cases if not sample.extreme or sample.expected_if_frozen]
         return list(self.stress_cases)
 
     def has_outputs(self) -> bool:

@@ -24,6 +24,8 @@ _SOUND = 4000
 _MANY_TIMES = 8
 _ROOM_FOR_WINDOWS = 32
 _LOUD, _QUIET = 100.0, 1e-3
+#: Not round, so that a changed threshold equals no score.
+_STEP_UP, _SCALE_DOWN = 0.413, 0.617
 #: An integer input with no more values than this is a count, a length or a mode.
 _FEW_INTEGERS, _LARGEST_COUNT, _LARGEST_THRESHOLD = 4, 1000, 1_000_001
 
@@ -35,7 +37,8 @@ class Case(NamedTuple):
     resized: bool = False
     extreme: bool = False
     corner: Corner | None = None
-    varies_a_scalar: bool = False
+    #: It only asks whether a result ignores the setting that was changed.
+    seeks_frozen_setting: bool = False
 
 
 def _prime_above(number: int) -> int:
@@ -228,8 +231,17 @@ class _Generator:
                     other = values.copy()
                     other.flat[position] = value
                     shown = ", ".join(f"{one:g}" for one in other.flat)
-                    case = self._with(f"with {name} = {shown}", {name: other}, extreme=True)
-                    yield case._replace(varies_a_scalar=values.size == 1)
+                    yield self._with(f"with {name} = {shown}", {name: other}, extreme=True)
+
+    def scalars(self) -> Iterator[Case]:
+        """A fraction stays one, and moves far: it may be a threshold or a probability."""
+        if self._model.is_random:  # it may give its typical outputs again by chance
+            return
+        for name in (name for name in self._settings if self._call[name].size == 1):
+            usual = self._call[name].item()
+            value = usual + _STEP_UP if 0 <= usual < _STEP_UP else usual * _SCALE_DOWN
+            case = self._with(f"with {name} = {value:g}", {name: np.full_like(self._call[name], value)}, extreme=True)
+            yield case._replace(seeks_frozen_setting=True)
 
     def _counts(self, name: str, values: np.ndarray) -> Iterator[Case]:
         if values.dtype == bool:
@@ -296,7 +308,14 @@ class _Generator:
 def cases(call: Feeds, model: Model, pinned: Mapping[str, Sequence[int]]) -> Iterator[Case]:
     """No two have the same description."""
     generator, seen = _Generator(call, model, pinned), set()
-    for make in (generator.sizes, generator.floats, generator.settings, generator.integers, generator.masks):
+    for make in (
+        generator.sizes,
+        generator.floats,
+        generator.settings,
+        generator.scalars,
+        generator.integers,
+        generator.masks,
+    ):
         for case in make():
             is_typical = all(np.array_equal(values, call[name]) for name, values in case.call.items())
             key = case.description, *(values.shape for values in case.call.values())

@@ -43,8 +43,8 @@ class Sample(NamedTuple):
     stress: str = ""
     #: Its values lie far outside the real ones, so only a path that gives up no precision is held to it.
     extreme: bool = False
-    #: Only an input of one float differs, such as a threshold. That brings no ties among the other values.
-    varies_a_scalar: bool = False
+    #: For a stress case that only asks if a setting is frozen: the file of the original's outputs on the typical call.
+    expected_if_frozen: str = ""
     corner: Corner | None = None
     #: For a call that the user gave: the file with what is known of each of its items, and how many they are.
     annotations: str = ""

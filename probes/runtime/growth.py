@@ -34,7 +34,7 @@ class Growth:
         self._run, self._usual, self._usual_size = run, usual, max(usual_size, 1)
         self._powers: dict[str, list[float]] = {}
 
-    def _growth(self, name: str, factors: np.ndarray | float) -> float:
+    def _size_ratio(self, name: str, factors: np.ndarray | float) -> float:
         """0 if the model refuses."""
         values = self._usual[name]
         with tolerating_refusal():
@@ -48,8 +48,10 @@ class Growth:
         if name not in self._powers:
             values = self._usual[name]
             doublings = (1 + np.eye(values.size)).reshape(values.size, *values.shape)
-            sets_a_size = self._growth(name, 0.5) != 1
-            self._powers[name] = [math.log2(max(self._growth(name, one), 1)) if sets_a_size else 0 for one in doublings]
+            sets_a_size = self._size_ratio(name, 0.5) != 1
+            self._powers[name] = [
+                math.log2(max(self._size_ratio(name, one), 1)) if sets_a_size else 0 for one in doublings
+            ]
         return self._powers[name]
 
     def _rules_out_setting(self, name: str, values: np.ndarray) -> bool:

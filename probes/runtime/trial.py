@@ -17,6 +17,7 @@ from typing import Any, Callable
 import numpy as np
 
 from probes.api.backend import Runner
+from probes.api.behaviour import TRACE_DB
 from probes.api.errors import BackendError, stage, tolerating_refusal
 from probes.api.models import RunnerConfig
 from probes.api.trials import PERFECT, KernelTime, Placement, Sample, ServingStats, Trial, TrialRequest
@@ -24,7 +25,7 @@ from probes.backends import BACKENDS
 from probes.prediction.loop import DECODER, Loop
 from probes.runtime import noise_floor, npz, timer
 from probes.runtime.cores import system_file
-from probes.runtime.fidelity import Comparison, Meter, measure
+from probes.runtime.fidelity import Comparison, Meter, measure, snr
 from probes.runtime.growth import Growth, size_of
 from probes.tasks.scoring import Scorer
 from probes.tasks.tokens import TokenScorer
@@ -82,6 +83,27 @@ def _is_usable(outputs: dict[str, np.ndarray], usual: dict[str, np.ndarray]) -> 
     return all(name in usual and np.isinf(usual[name]).any() for name in infinite)
 
 
+def _copied(outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A model may write its next outputs into the same memory."""
+    return {name: values.copy() for name, values in outputs.items()}
+
+
+def _is_same(true: np.ndarray, other: np.ndarray | None) -> bool:
+    if other is None or other.shape != true.shape:
+        return False
+    return snr(true, other) >= TRACE_DB if true.dtype.kind == "f" else np.array_equal(true, other)
+
+
+def _ignores_setting(sample: Sample, outputs: Mapping[str, np.ndarray]) -> bool:
+    """They are the outputs of the typical call, though the original's have changed."""
+    typical = npz.load(sample.expected_if_frozen)
+
+    def are_typical(found: Mapping[str, np.ndarray]) -> bool:
+        return all(_is_same(values, found.get(name)) for name, values in typical.items())
+
+    return are_typical(outputs) and not are_typical(npz.load(sample.expected))
+
+
 class _TrialRunner:
     """One runner's way through the samples. A sample that fails does not stop the others."""
 
@@ -103,6 +125,9 @@ class _TrialRunner:
     def _outputs(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         return npz.flat(self._call(dict(feeds)))
 
+    def _copied_outputs(self, feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return _copied(self._outputs(feeds))
+
     def _note_values(self, sample: Sample, outputs: dict[str, np.ndarray]) -> None:
         for name, values in outputs.items():
             if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -120,16 +145,16 @@ class _TrialRunner:
         elif sample.stress and not sample.resized and self._growth and self._growth.is_huge(size_of(outputs)):
             return
         may_show_a_tie = sample.stress or any(values.dtype.kind in "iub" for values in outputs.values())
-        if may_show_a_tie or self._request.is_random:  # a model may write its next outputs into the same memory
-            outputs = {name: values.copy() for name, values in outputs.items()}
+        if may_show_a_tie or self._request.is_random:
+            outputs = _copied(outputs)
         with tolerating_refusal():
             if self._request.is_random:
-                draws = [self._outputs(feeds) for _ in range(noise_floor.RUNS)]
+                draws = [self._copied_outputs(feeds) for _ in range(noise_floor.RUNS)]
                 noise_floor.save(sample, outputs, draws)
                 if sample is typical:
                     self._noise_floor_db = measure((feeds, outputs, draw) for draw in draws).snr_db
             elif may_show_a_tie:
-                nudged = noise_floor.when_nudged(self._outputs, feeds, npz.load(typical.inputs), outputs)
+                nudged = noise_floor.when_nudged(self._copied_outputs, feeds, npz.load(typical.inputs), outputs)
                 if nudged is not None:
                     noise_floor.save(sample, outputs, [nudged])
         npz.save(sample.expected, outputs)  # last, so that no other path meets a call on which the original died
@@ -144,7 +169,7 @@ class _TrialRunner:
             except BackendError as error:
                 if error.spoils_process:
                     raise
-                if not (sample.corner or (sample.optional and self._request.records)):
+                if not (sample.corner or sample.expected_if_frozen or (sample.optional and self._request.records)):
                     self._failures.append((sample, error.message))
                 continue
             self._ran.append(sample)
@@ -152,6 +177,9 @@ class _TrialRunner:
                 self._note_values(sample, outputs)
             if self._request.records:
                 self._record(sample, outputs)
+            elif sample.expected_if_frozen:
+                if _ignores_setting(sample, outputs):
+                    yield sample, Comparison(feeds, npz.load(sample.expected), outputs)
             elif os.path.exists(sample.expected):
                 yield sample, noise_floor.against_original(sample, outputs)
 

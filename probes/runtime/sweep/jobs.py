@@ -11,7 +11,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from probes.api.behaviour import Intermediates
-from probes.api.errors import BackendError
+from probes.api.errors import BackendError, tolerating_refusal
 from probes.api.models import ONNX, Target
 from probes.api.trials import Sample
 from probes.backends import BACKENDS, reference_backend
@@ -145,7 +145,7 @@ def compute(plan: str, samples: Sequence[Sample], ranges: bool, widen: bool, run
     sweep.widen = widen
 
     def rerun(step: Step, operands: list[Operand]) -> list[Any] | None:
-        with suppress(BackendError):
+        with tolerating_refusal():
             if steady and step.name not in sweep.referenced:
                 return steady.run(step, operands)
         return substitutes.by_reference(step, operands, loaded.own_opsets)

@@ -85,17 +85,42 @@ def test_a_stress_case_that_spoils_the_originals_process_is_left_out(run, torch_
     assert "stress case" in said.finding("not-examined")["cause"]
 
 
-@pytest.mark.parametrize("frozen", ["overlap", "least"])
-def test_a_frozen_threshold_is_found_in_a_model_that_ranks(run, check, model, npz, frozen):
+@pytest.mark.parametrize(("frozen", "value"), [("overlap", 0.5), ("overlap", 0.9), ("least", 0.5), ("least", 0.001)])
+def test_a_frozen_threshold_is_found_in_a_model_that_ranks(run, check, model, npz, frozen, value):
     text = """g (float[1, 40, 4] boxes, float[1, 1, 40] scores, float[1] overlap, float[1] least) => (int64[n, 3] y) {{
         y = NonMaxSuppression(boxes, scores, most, {})
     }}"""
-    half, random = np.float32([0.5]), np.random.default_rng(0)
+    settings = {"overlap": np.float32([0.9]), "least": np.float32([0.1]), frozen: np.float32([value])}
     original = model(text.format("overlap, least"), name="original.onnx", most=np.int64([40]))
-    other = model(text.format("overlap, least".replace(frozen, "half")), most=np.int64([40]), half=half)
+    other = model(text.format("overlap, least".replace(frozen, "fixed")), most=np.int64([40]), fixed=settings[frozen])
+    random = np.random.default_rng(0)
     corners = 0.5 * random.random((1, 40, 2), np.float32)
     boxes = np.concatenate([corners, corners + 0.5], -1)
-    inputs = npz(boxes=boxes, scores=random.random((1, 1, 40), np.float32), overlap=half, least=half)
+    inputs = npz(boxes=boxes, scores=random.random((1, 1, 40), np.float32), **settings)
     assert check(original, "--inputs", inputs).code == 0
     said = run("check", other, "--against", original, "--inputs", inputs, *ORT)
-    assert f"with {frozen} = 0.625" in said.finding("inaccurate")["cause"]
+    assert f"with {frozen} = " in said.finding("inaccurate")["cause"]
+
+
+def test_a_frozen_threshold_is_found_among_scores_so_dense_that_a_nudge_moves_some_across(run, model, npz):
+    text = """g (float[2000000] x, float least) => (int64[1, n] y, int64[1] best) {{
+        kept = Greater(x, {})  y = NonZero(kept)  best = ArgMax(x)
+    }}"""
+    half = np.array(0.5, np.float32)
+    original, other = model(text.format("least"), name="original.onnx"), model(text.format("fixed"), fixed=half)
+    scores = np.linspace(0, 1, 2_000_000, dtype=np.float32)
+    said = run("check", other, "--against", original, "--inputs", npz(x=scores, least=half), *ORT)
+    assert "with least = " in said.finding("inaccurate")["cause"]
+
+
+def test_ties_that_a_changed_threshold_brings_may_fall_either_way(run, model, npz):
+    text = """g (float[20] x, float least) => (int64[18] y) {{
+        floored = Max(x, least)  {}
+    }}"""
+    first_wins = "best, y = TopK(floored, k)"
+    last_wins = "turned = Gather(floored, backwards)  best, places = TopK(turned, k)  y = Gather(backwards, places)"
+    original = model(text.format(first_wins), name="original.onnx", k=np.int64([18]))
+    other = model(text.format(last_wins), k=np.int64([18]), backwards=np.arange(20)[::-1].copy())
+    scores = np.random.default_rng(0).permutation(np.linspace(0.01, 1, 20, dtype=np.float32))
+    inputs = npz(x=scores, least=np.array(0.001, np.float32))
+    assert run("check", other, "--against", original, "--inputs", inputs, *ORT).code == 0
