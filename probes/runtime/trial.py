@@ -178,7 +178,7 @@ class _TrialRunner:
             if self._request.records:
                 self._record(sample, outputs)
             elif sample.expected_if_frozen:
-                if _ignores_setting(sample, outputs):
+                if os.path.exists(sample.expected_if_frozen) and _ignores_setting(sample, outputs):
                     yield sample, Comparison(feeds, npz.load(sample.expected), outputs)
             elif os.path.exists(sample.expected):
                 yield sample, noise_floor.against_original(sample, outputs)
